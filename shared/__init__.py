@@ -1,0 +1,1 @@
+"""Helpers for the handlers, vendored into each published repo."""

@@ -1,0 +1,135 @@
+"""Find a checkpoint and read it strictly. No code in it is ever run."""
+
+import functools
+import json
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from huggingface_hub.utils import HFValidationError, validate_repo_id
+from safetensors import safe_open
+
+from shared.errors import StartupError
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+_SAFETENSORS = ["model.safetensors", "model-*-of-*.safetensors", "adapter_model.safetensors"]
+_PICKLES = ["pytorch_model.bin", "pytorch_model-*-of-*.bin", "ckpt.pt", "model_*.pt", "meta.pkl"]
+
+
+def locate(source: str | os.PathLike[str], revision: str | None = None) -> Path:
+    """A local path as it is, or a Hub repo's configs, tokenizer and one format of weights."""
+    name = os.fspath(source)
+    if os.path.exists(name or "."):
+        return Path(os.path.abspath(name))
+    try:
+        validate_repo_id(name)
+    except HFValidationError:
+        raise StartupError(f"{name} is neither a folder nor a Hub repo id") from None
+    download = functools.partial(snapshot_download, name, revision=revision, ignore_patterns="*/*")
+    try:
+        folder = Path(download(allow_patterns=_SMALL_FILES + _SAFETENSORS))
+        if not any(folder.glob("model*.safetensors")):
+            download(allow_patterns=_PICKLES)
+    except Exception as error:
+        raise StartupError(
+            f"{name} is not a folder, and the Hub did not give it: {error}"
+        ) from error
+    return folder
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(file.read_bytes())
+    except FileNotFoundError:
+        raise StartupError(f"{file} is missing") from None
+    except (OSError, ValueError) as error:
+        raise StartupError(f"{file} cannot be read: {error}") from error
+    if not isinstance(content, dict):
+        raise StartupError(f"{file} must hold a JSON object")
+    return content
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The files of a transformers checkpoint, whole or sharded, with safetensors preferred."""
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if (folder / name).exists():
+            return [folder / name]
+        index = folder / f"{name}.index.json"
+        if index.exists():
+            shards = set(read_json(index).get("weight_map", {}).values())
+            return [folder / shard for shard in sorted(shards)]
+    raise StartupError(f"{folder} has no weights: model.safetensors is missing")
+
+
+def _read_tensor(file: Path, name: str) -> torch.Tensor:
+    # Mapping the file anew for each tensor lets its pages go as soon as it is converted.
+    with safe_open(file, framework="pt") as stored:
+        tensor: torch.Tensor = stored.get_tensor(name)
+    return tensor
+
+
+class Tensors:
+    """A checkpoint's tensors, read on demand and checked against the shapes a model expects."""
+
+    def __init__(self, origin: str, readers: Mapping[str, Callable[[], torch.Tensor]]) -> None:
+        self.origin = origin
+        self._readers = dict(readers)
+        self._untaken = set(readers)
+
+    @classmethod
+    def in_memory(cls, origin: str, tensors: Mapping[str, torch.Tensor]) -> "Tensors":
+        return cls(origin, {name: tensor.detach for name, tensor in tensors.items()})
+
+    @classmethod
+    def open(cls, path: Path) -> "Tensors":
+        """Open a checkpoint's folder, or one file of tensors."""
+        readers: dict[str, Callable[[], torch.Tensor]] = {}
+        files = weight_files(path) if path.is_dir() else [path]
+        for file in files:
+            try:
+                if file.suffix == ".safetensors":
+                    with safe_open(file, framework="pt") as stored:
+                        names = stored.keys()
+                    readers |= {name: functools.partial(_read_tensor, file, name) for name in names}
+                else:
+                    loaded = torch.load(file, map_location="cpu", weights_only=True)
+                    readers |= {name: tensor.detach for name, tensor in loaded.items()}
+            except Exception as error:
+                raise StartupError(f"{file} cannot be read: {error}") from error
+        return cls(str(files[0] if len(files) == 1 else path), readers)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._readers)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._readers
+
+    def renamed(self, rename: Callable[[str], str | None]) -> "Tensors":
+        """The same tensors under new names. A name mapped to None is dropped."""
+        pairs = ((rename(name), reader) for name, reader in self._readers.items())
+        return Tensors(self.origin, {name: reader for name, reader in pairs if name is not None})
+
+    def take(self, name: str, *shape: int) -> torch.Tensor:
+        """The tensor in float32, whatever precision it is stored in. No shape means any."""
+        if name not in self._readers:
+            raise StartupError(f"{self.origin} lacks the tensor {name}")
+        tensor = self._readers[name]()
+        if shape and tuple(tensor.shape) != shape:
+            raise StartupError(
+                f"{self.origin}: the tensor {name} has shape {list(tensor.shape)}, "
+                f"but the config needs {list(shape)}"
+            )
+        if not tensor.is_floating_point():
+            raise StartupError(f"{self.origin}: the tensor {name} is {tensor.dtype}, not a float")
+        self._untaken.discard(name)
+        return tensor.float()
+
+    def refuse_leftovers(self) -> None:
+        """Tensors that nothing took mean that the config describes another model."""
+        if self._untaken:
+            names = ", ".join(sorted(self._untaken)[:5])
+            raise StartupError(f"{self.origin} has tensors that its config does not use: {names}")

@@ -1,0 +1,26 @@
+"""Logging to standard error. Users' text and audio are never logged."""
+
+import contextlib
+import functools
+import sys
+
+from loguru import logger
+
+from shared.settings import env_choice
+
+_LEVELS = ("TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
+_FORMAT = "{time:YYYY-MM-DD HH:mm:ss.SSS} {level: <7} {message}"
+
+
+@functools.cache
+def configure_logging() -> None:
+    """Swap loguru's own sink for one at LOG_LEVEL, leaving the host program's sinks alone."""
+    level = env_choice("LOG_LEVEL", "INFO", _LEVELS)
+    with contextlib.suppress(ValueError):
+        logger.remove(0)
+    # With diagnose on, a traceback would print local variables, and so users' text.
+    logger.add(_write, level=level, format=_FORMAT, backtrace=False, diagnose=False)
+
+
+def _write(line: str) -> None:
+    sys.stderr.write(line)

@@ -1,0 +1,1 @@
+"""Running models: devices, kernels, compiled steps, search and the worker thread."""

@@ -1,0 +1,96 @@
+"""Choose the device, the precision and the thread count."""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from shared.errors import StartupError
+from shared.settings import Settings
+
+_CGROUP = Path("/sys/fs/cgroup")
+_BFLOAT16_CAPABILITY = 8
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """Where and how a model computes."""
+
+    device: torch.device
+    dtype: torch.dtype  # of activations, and of weights unless `int8`
+    int8: bool  # work on many rows uses 8-bit weights
+    threads: int
+    settings: Settings
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def wants_step_graph(self) -> bool:
+        return not self.on_gpu and self.settings.dtype in ("auto", "int8")
+
+    @property
+    def precision(self) -> str:
+        return "int8" if self.int8 else str(self.dtype).removeprefix("torch.")
+
+    def place(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.device, self.dtype)
+
+
+def has_native_bfloat16() -> bool:
+    """oneDNN's own test also says yes where it emulates bfloat16, four times slower."""
+    tests = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
+    return any(getattr(torch.cpu, name, bool)() for name in tests)
+
+
+def cpu_quota(cgroup: Path = _CGROUP) -> int:
+    """The cores that this container may use, which can be far fewer than the host has."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cores = cores or 1
+    for names in (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")):
+        if (cgroup / names[0]).exists():
+            quota, period = " ".join((cgroup / name).read_text() for name in names).split()
+            if quota.isdecimal():
+                return min(cores, math.ceil(int(quota) / int(period)))
+    return cores
+
+
+def use_threads(count: int) -> None:
+    """Set torch's threads. A compiled step takes 1, or torch's idle pool spins against its own."""
+    if torch.get_num_threads() != count:
+        torch.set_num_threads(count)
+
+
+def _choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, index = name.partition(":")
+    if kind not in ("cpu", "cuda") or not (index or "0").isdecimal():
+        raise StartupError(f"DEVICE must be auto, cpu, cuda or cuda:N, got {name!r}")
+    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+        raise StartupError(f"DEVICE is {name}, but torch sees {torch.cuda.device_count()} GPUs")
+    return torch.device(kind, int(index or 0)) if kind == "cuda" else torch.device("cpu")
+
+
+def choose_runtime(settings: Settings, gpu_dtype: torch.dtype = torch.bfloat16) -> Runtime:
+    """Call this on the thread that will run the model. `gpu_dtype` is what `auto` means there."""
+    device = _choose_device(settings.device)
+    threads = settings.threads or cpu_quota()
+    use_threads(threads)
+    name = settings.dtype
+    if device.type == "cuda":
+        if name == "int8":
+            raise StartupError("DTYPE=int8 is for a CPU. On a GPU, leave DTYPE at auto")
+        torch.cuda.set_device(device)
+        dtype = gpu_dtype if name == "auto" else getattr(torch, name)
+        capability, _ = torch.cuda.get_device_capability(device)
+        if dtype == torch.bfloat16 and capability < _BFLOAT16_CAPABILITY:
+            dtype = torch.float16
+        return Runtime(device, dtype, False, threads, settings)
+    if name == "auto":
+        name = "bfloat16" if has_native_bfloat16() else "int8"
+    dtype = torch.float32 if name == "int8" else getattr(torch, name)
+    return Runtime(device, dtype, name == "int8", threads, settings)
