@@ -1,0 +1,1 @@
+"""Benchmarks beside the engines that users would pick instead."""

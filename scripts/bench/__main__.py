@@ -1,0 +1,24 @@
+"""`make bench`: run one model's benchmark, or each in turn."""
+
+import argparse
+import importlib
+from pathlib import Path
+
+from bench.harness import ROOT, describe_machine
+
+
+def main() -> None:
+    folders = sorted(manifest.parent.name for manifest in ROOT.glob("*/endpoint.toml"))
+    models = [name for name in folders if Path(__file__).with_name(f"{name}.py").exists()]
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("data", type=Path, help="the folder described in docs/performance.md")
+    parser.add_argument("--model", choices=models)
+    arguments, rest = parser.parse_known_args()
+    if not arguments.data.is_dir():
+        parser.error(f"{arguments.data} is not a folder")
+    print(describe_machine(), flush=True)
+    for model in [arguments.model] if arguments.model else models:
+        importlib.import_module(f"bench.{model}").main(arguments.data.resolve(), rest)
+
+
+main()
