@@ -1,0 +1,68 @@
+"""What a handler's `complete` gives: text as it is produced, for a server to stream."""
+
+import queue
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+FinishReason = Literal["length", "eos_token", "stop_sequence"]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """More of one sequence's text. Each sequence's last piece, and no other, has a reason."""
+
+    prompt_index: int
+    sequence_index: int
+    text: str
+    finish_reason: FinishReason | None
+    generated_tokens: int  # by this sequence so far
+
+
+Emit = Callable[[Piece], None]
+
+
+class Completion:
+    """One request under way. Iterate over it once; a failure of the model is raised there.
+
+    With `return_full_text`, which is the default, each sequence's first piece is its prompt.
+    """
+
+    def __init__(
+        self,
+        prompt_tokens: Sequence[int],
+        sequences: int,
+        start: Callable[[Emit], Sequence[Future[Any]]],
+    ) -> None:
+        self.prompt_tokens = tuple(prompt_tokens)  # the length of each prompt
+        self.sequences = sequences  # for each prompt
+        self._arrivals: queue.SimpleQueue[Piece | Future[Any]] = queue.SimpleQueue()
+        self._futures = start(self._arrivals.put)
+        for future in self._futures:
+            future.add_done_callback(self._arrivals.put)
+
+    def __iter__(self) -> Iterator[Piece]:
+        running = len(self._futures)
+        try:
+            while running:
+                arrival = self._arrivals.get()
+                if isinstance(arrival, Piece):
+                    yield arrival
+                elif arrival.cancelled():
+                    return
+                else:
+                    arrival.result()
+                    running -= 1
+        finally:
+            self.cancel()
+
+    def cancel(self) -> None:
+        """Stop the work and end the iteration. Any thread may call it, any number of times."""
+        for future in self._futures:
+            future.cancel()
+
+
+class Completer(Protocol):
+    def complete(self, prompts: Sequence[str | Sequence[int]], parameters: Any, /) -> Completion:
+        """Raise RequestError at once, or start generating."""

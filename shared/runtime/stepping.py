@@ -1,0 +1,160 @@
+"""Three ways to run a language model's one-token step on a preallocated cache.
+
+A cache is a tensor [2 * layers, rows, key heads, room, width]: each layer's keys, then values.
+The caller writes each prompt into it, keeps its live rows first, and passes one token for each.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shared.runtime.device import Runtime, use_threads
+from shared.runtime.gpu import capture
+from shared.runtime.step_graph import StepGraph
+
+# (tokens [rows], positions [rows], cache) to logits [rows, vocabulary], with no trip to the host.
+Forward = Callable[[Tensor, Tensor, Tensor], Tensor]
+# Each live row's newest token and its position, to logits.
+Step = Callable[[Sequence[int], Sequence[int]], Tensor]
+
+_ROOM_MULTIPLE = 128
+_KEPT_GRAPHS = 16
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    layers: int
+    key_heads: int
+    head_width: int
+
+    def shape(self, rows: int, room: int) -> tuple[int, ...]:
+        return 2 * self.layers, rows, self.key_heads, room, self.head_width
+
+
+class Steps(Protocol):
+    def open(
+        self, rows: int, room: int, /
+    ) -> contextlib.AbstractContextManager[tuple[Tensor, Step]]:
+        """A cache of at least this size, and its step. Several may be open at once."""
+
+
+class CachedAttention:
+    """One step's attention, for a `Forward` to call once a layer."""
+
+    def __init__(self, cache: Tensor, positions: Tensor) -> None:
+        self._cache, self._positions = cache, positions
+        self._rows = torch.arange(len(positions), device=cache.device)
+        unseen = torch.arange(cache.shape[3], device=cache.device) > positions[:, None, None, None]
+        self._mask = cache.new_zeros(unseen.shape).masked_fill_(unseen, -torch.inf)
+
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Takes [rows, heads or key heads, width], and gives [rows, heads * width]."""
+        keys, values = self._cache[2 * layer], self._cache[2 * layer + 1]
+        keys[self._rows, :, self._positions] = key
+        values[self._rows, :, self._positions] = value
+        # The heads that share a key head stand where several queries would.
+        grouped = query.unflatten(1, (keys.shape[1], -1))
+        return F.scaled_dot_product_attention(grouped, keys, values, self._mask).flatten(1)
+
+
+class EagerSteps:
+    """Torch on a CPU, which computes only the live rows and the positions in use."""
+
+    def __init__(self, forward: Forward, layout: CacheLayout, runtime: Runtime) -> None:
+        self._forward, self._layout, self._runtime = forward, layout, runtime
+
+    @contextlib.contextmanager
+    def open(self, rows: int, room: int) -> Iterator[tuple[Tensor, Step]]:
+        cache = torch.zeros(self._layout.shape(rows, room), dtype=self._runtime.dtype)
+
+        def step(tokens: Sequence[int], positions: Sequence[int]) -> Tensor:
+            use_threads(self._runtime.threads)
+            used = cache[:, : len(tokens), :, : max(positions) + 1]
+            return self._forward(torch.tensor(tokens), torch.tensor(positions), used)
+
+        yield cache, step
+
+
+class GraphSteps:
+    """The 8-bit graph. Its input "embedded" [rows, 1, width] is `embed(tokens, positions)`."""
+
+    def __init__(
+        self, graph: StepGraph, embed: Callable[[Tensor, Tensor], Tensor], layout: CacheLayout
+    ) -> None:
+        self._graph, self._embed, self._layout = graph, embed, layout
+
+    @contextlib.contextmanager
+    def open(self, rows: int, room: int) -> Iterator[tuple[Tensor, Step]]:
+        cache = torch.empty(self._layout.shape(rows, room))
+        bound = functools.cache(lambda live: self._graph.bind(cache[:, :live]))
+
+        def step(tokens: Sequence[int], positions: Sequence[int]) -> Tensor:
+            embedded = self._embed(torch.tensor(tokens), torch.tensor(positions))[:, None]
+            logits: Tensor = bound(len(tokens))([at + 1 for at in positions], embedded=embedded)
+            return logits
+
+        yield cache, step
+
+
+class _Arena:
+    """Memory for one open batch, with the steps captured on it for each shape of cache."""
+
+    def __init__(self, forward: Forward, runtime: Runtime) -> None:
+        self._forward, self._runtime = forward, runtime
+        self._memory = torch.empty(0, device=runtime.device, dtype=runtime.dtype)
+        self._captured: dict[tuple[int, ...], tuple[Tensor, Step]] = {}
+
+    def take(self, shape: tuple[int, ...]) -> tuple[Tensor, Step]:
+        size = math.prod(shape)
+        if size > len(self._memory):
+            self._captured.clear()
+            self._memory = self._memory.new_empty(0)  # so that the two never exist together
+            self._memory = self._memory.new_empty(size)
+        cache, step = self._captured.pop(shape, None) or self._capture(
+            self._memory[:size].view(shape)
+        )
+        self._captured[shape] = cache, step
+        if len(self._captured) > _KEPT_GRAPHS:
+            del self._captured[next(iter(self._captured))]
+        # A mask does not hide a NaN that an earlier batch left.
+        return cache.zero_(), step
+
+    def _capture(self, cache: Tensor) -> tuple[Tensor, Step]:
+        rows, forward = cache.shape[1], self._forward
+        inputs = torch.zeros(2, rows, dtype=torch.int64, device=cache.device)
+        replay = capture(lambda: forward(inputs[0], inputs[1], cache), self._runtime)
+
+        def step(tokens: Sequence[int], positions: Sequence[int]) -> Tensor:
+            idle = [0] * (rows - len(tokens))
+            inputs.copy_(torch.tensor([[*tokens, *idle], [*positions, *idle]]))
+            return replay()[: len(tokens)]
+
+        return cache, step
+
+
+class CapturedSteps:
+    """A CUDA graph for each size of cache. Sizes are rounded up, so that few are needed."""
+
+    def __init__(self, forward: Forward, layout: CacheLayout, runtime: Runtime) -> None:
+        self._forward, self._layout, self._runtime = forward, layout, runtime
+        self._free: list[_Arena] = []
+
+    @contextlib.contextmanager
+    def open(self, rows: int, room: int) -> Iterator[tuple[Tensor, Step]]:
+        shape = self._layout.shape(1 << (rows - 1).bit_length(), room + -room % _ROOM_MULTIPLE)
+        arena = self._free.pop() if self._free else _Arena(self._forward, self._runtime)
+        try:
+            yield arena.take(shape)
+        finally:
+            self._free.append(arena)
+
+
+def torch_steps(forward: Forward, layout: CacheLayout, runtime: Runtime) -> Steps:
+    return (CapturedSteps if runtime.on_gpu else EagerSteps)(forward, layout, runtime)
