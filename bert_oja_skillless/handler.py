@@ -1,0 +1,70 @@
+"""Job-advert sentence classification on Hugging Face Inference Endpoints."""
+
+import os
+import sys
+
+# Not every container puts the repo on the path. In the checkout, shared/ is one level up.
+_HERE = os.path.dirname(os.path.abspath(__file__))
+_ROOT = _HERE if os.path.isdir(os.path.join(_HERE, "shared")) else os.path.dirname(_HERE)
+sys.path[:0] = [folder for folder in dict.fromkeys((_HERE, _ROOT)) if folder not in sys.path]
+
+from typing import Any
+
+import numpy as np
+from oja_checkpoint import Checkpoint
+from oja_engine import BACKENDS, Engine, Piece
+from oja_plan import plan
+from oja_reply import Scores, format_adverts, format_scores
+from oja_request import Limits, Options, read_texts
+from oja_sentences import split_adverts
+from oja_tokens import Text
+
+from shared.logs import configure_logging
+from shared.runtime.worker import Worker
+from shared.settings import Settings, env_choice, env_flag
+
+
+class EndpointHandler:
+    def __init__(self, path: str = "") -> None:
+        configure_logging()
+        settings = self._settings = Settings.from_env()
+        self._limits = Limits.from_env()
+        self._label_names = env_flag("LABEL_NAMES")
+        backend = env_choice("BACKEND", "auto", BACKENDS)
+        checkpoint = self._checkpoint = Checkpoint.open(path, with_graph=backend == "onnx")
+        self._worker = Worker(lambda: Engine(checkpoint, settings, backend))
+        assert isinstance(self._worker.model, Engine)
+        self._engine = self._worker.model
+
+    @property
+    def alive(self) -> bool:
+        return self._worker.alive
+
+    def __call__(self, data: dict[str, Any]) -> list[Any]:
+        options = Options.read(
+            data,
+            self._checkpoint,
+            label_names=self._label_names,
+            strict=self._settings.strict_parameters,
+        )
+        texts = read_texts(data, self._limits, pairs=not options.split_sentences)
+        if not options.split_sentences:
+            return self._score(texts, options)
+        adverts = split_adverts([text.first for text in texts], self._limits.sentences)
+        sentences = [Text(sentence.text) for advert in adverts for sentence in advert]
+        return format_adverts(adverts, self._score(sentences, options))
+
+    def _score(self, texts: list[Text], options: Options) -> list[Scores]:
+        if not texts:
+            return []
+        tokens = self._checkpoint.tokenizer.encode(texts, options.max_length)
+        batches, places = plan(tokens, self._engine.token_budget)
+        natural = options.function == self._checkpoint.function
+        logits = self._worker.map(Piece(batch, exact=not natural) for batch in batches)
+        return format_scores(np.concatenate(logits)[places], options)
+
+
+if __name__ == "__main__":
+    from shared.entry import main
+
+    main(EndpointHandler, __file__)
