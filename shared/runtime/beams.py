@@ -18,6 +18,7 @@ class Hypothesis:
     tokens: tuple[int, ...] = ()  # without the prompt or the stop token
     log_probability: float = 0.0  # with the stop token
     stopped: bool = False  # by a stop token, rather than by the limit
+    totals: tuple[float, ...] = ()  # the log-probability after each step
 
 
 def top_candidates(scores: Tensor, count: int) -> list[Candidates]:
@@ -80,7 +81,7 @@ class BeamSearch:
         ):
             stopped = token in self._stop_tokens
             tokens = self.beams[parent].tokens + (() if stopped else (token,))
-            hypothesis = Hypothesis(tokens, -cost, stopped)
+            hypothesis = Hypothesis(tokens, -cost, stopped, (*self.beams[parent].totals, -cost))
             if stopped or length >= self._max_new_tokens:
                 if rank < self.width:
                     self._finished.append((-cost / scale, hypothesis))

@@ -1,0 +1,63 @@
+"""Decide where chunks begin and end. Everything here counts in the voice detector's frames."""
+
+import numpy as np
+
+from shared.audio.decode import Samples
+from shared.audio.voice import FRAME_SECONDS, SHORTEST_SPEECH, SPEECH
+
+Span = tuple[int, int]
+
+# Kept around speech, since the detector is late at soft beginnings.
+MARGIN = round(0.5 / FRAME_SECONDS)
+# A shorter pause stays in a chunk whole, in case the detector missed a word there.
+LONG_SILENCE = round(4 / FRAME_SECONDS)
+
+_AMPLE_PAUSE = round(0.6 / FRAME_SECONDS)
+_SMOOTHING = 5
+
+
+def _runs(flags: np.ndarray) -> list[Span]:
+    edges = np.flatnonzero(np.diff(flags, prepend=False, append=False)).tolist()
+    return list(zip(edges[::2], edges[1::2], strict=True))
+
+
+def speech_spans(voice: Samples) -> list[Span]:
+    return [(start, end) for start, end in _runs(voice >= SPEECH) if end - start >= SHORTEST_SPEECH]
+
+
+def best_cut(voice: Samples, loudness: Samples, earliest: int, latest: int) -> int:
+    """A cut in the longest pause (the last, of ample ones), or else at the quietest point."""
+    pauses = _runs(voice[earliest:latest] < SPEECH)
+    if pauses:
+        start, end = max(pauses, key=lambda pause: (min(pause[1] - pause[0], _AMPLE_PAUSE), pause))
+        if end - start >= _AMPLE_PAUSE:
+            return earliest + (start + end) // 2
+        if end - start >= _SMOOTHING:
+            earliest, latest = earliest + start, earliest + end
+    padded = np.pad(loudness, _SMOOTHING // 2, mode="edge")
+    smooth = np.convolve(padded, np.ones(_SMOOTHING), mode="valid")
+    return earliest + int(smooth[earliest:latest].argmin())
+
+
+def lookahead(longest: int) -> int:
+    """The frames that `next_chunk` must see, unless the recording ends sooner."""
+    return longest + 2 * LONG_SILENCE
+
+
+def next_chunk(voice: Samples, loudness: Samples, longest: int) -> tuple[int, bool]:
+    """How many frames to take from the front, and whether they are speech or to be skipped."""
+    spans = speech_spans(voice)
+    if not spans:
+        ended = len(voice) < lookahead(longest)
+        return len(voice) - (0 if ended else LONG_SILENCE), False
+    if spans[0][0] >= LONG_SILENCE // 2:
+        return spans[0][0] - MARGIN, False
+    following = [start for start, _ in spans[1:]] + [len(voice)]
+    for (_, end), resumes in zip(spans, following, strict=True):
+        if resumes - end >= LONG_SILENCE and end + MARGIN <= longest:
+            return end + MARGIN, True
+    if len(voice) <= longest:
+        return len(voice), True
+    # Leave the next chunk more than a scrap, in which a model would find phantom words.
+    latest = min(longest, len(voice) - LONG_SILENCE // 2)
+    return best_cut(voice, loudness, max(longest // 2, spans[0][0] + 1), latest), True

@@ -1,0 +1,140 @@
+"""The one entrance for audio: every form that a request's `inputs` may take."""
+
+import binascii
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from shared import values
+from shared.audio import SAMPLE_RATE, decode
+from shared.audio.decode import Block, Recording
+from shared.errors import RequestError, TooLargeError
+from shared.settings import env_integer
+
+MEBIBYTE = 1024 * 1024
+
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_MOST_CHANNELS = 64
+
+
+class InputFormatError(RequestError):
+    def __init__(self) -> None:
+        message = "Invalid input format. Expected base64 string or bytes"
+        super().__init__(message, parameter="inputs")
+
+
+class Base64Error(RequestError):
+    def __init__(self) -> None:
+        super().__init__("Invalid base64 encoded audio", parameter="inputs")
+
+
+class FileTooLargeError(TooLargeError):
+    def __init__(self, megabytes: int) -> None:
+        super().__init__(f"File too large (max {megabytes}MB)", parameter="inputs")
+
+
+@dataclass(frozen=True)
+class AudioLimits:
+    file_megabytes: int = 200
+    seconds: int = 4 * 3600  # of all the clips in a request
+    clips: int = 1024
+
+    @classmethod
+    def from_env(cls, file_megabytes: int = 200) -> "AudioLimits":
+        return cls(
+            env_integer("MAX_FILE_MB", file_megabytes),
+            env_integer("MAX_AUDIO_SECONDS", cls.seconds),
+            env_integer("MAX_CLIPS", cls.clips),
+        )
+
+
+def decode_base64(text: str) -> bytes:
+    """Takes line breaks, the URL-safe alphabet, missing padding and a data: URI."""
+    if text.lstrip()[:5].lower() == "data:":
+        text = text.rpartition(",")[2]
+    try:
+        letters = text.encode("ascii").translate(_URL_SAFE, delete=b" \t\r\n").rstrip(b"=")
+        return binascii.a2b_base64(letters + b"=" * (-len(letters) % 4), strict_mode=True)
+    except ValueError:
+        raise Base64Error from None
+
+
+def _file_content(value: Any, megabytes: int) -> bytes:
+    if isinstance(value, str):
+        if len(value) > 2 * megabytes * MEBIBYTE:
+            raise FileTooLargeError(megabytes)
+        value = decode_base64(value)
+    if not isinstance(value, bytes | bytearray | memoryview):
+        raise InputFormatError
+    if len(value) > megabytes * MEBIBYTE:
+        raise FileTooLargeError(megabytes)
+    if not value:
+        raise decode.EmptyAudioError
+    return bytes(value)
+
+
+def _frames(value: Any) -> decode.Samples:
+    """[frames, channels], from one channel or from several laid out either way."""
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError):
+        raise InputFormatError from None
+    if array.dtype.kind not in "fiu" or array.ndim not in (1, 2):
+        raise InputFormatError
+    if not array.size:
+        raise decode.EmptyAudioError
+    if array.ndim == 1:
+        array = array[:, None]
+    elif array.shape[0] < array.shape[1]:
+        array = array.T
+    if array.shape[1] > _MOST_CHANNELS:
+        raise decode.AudioError(f"An array may have at most {_MOST_CHANNELS} channels")
+    with np.errstate(over="ignore"):
+        frames = array.astype(np.float32, copy=False)
+    if array.dtype.kind != "f" and array.itemsize <= 4:  # PCM. JSON's integers are 64-bit
+        half_range = 2.0 ** (8 * array.itemsize - 1)
+        frames = frames / half_range - (array.dtype.kind == "u")
+    return frames
+
+
+def _source(clip: Any, megabytes: int) -> Callable[[], Iterable[Block]]:
+    if isinstance(clip, Mapping):
+        samples = clip.get("raw") if clip.get("raw") is not None else clip.get("array")
+        if samples is None:
+            return functools.partial(
+                decode.file_blocks, _file_content(clip.get("bytes"), megabytes)
+            )
+        rate = values.to_integer(
+            "sampling_rate", clip.get("sampling_rate"), decode.LOWEST_RATE, decode.HIGHEST_RATE
+        )
+        return functools.partial(decode.array_blocks, _frames(samples), rate)
+    if isinstance(clip, list | tuple) or hasattr(clip, "__array__"):
+        return functools.partial(decode.array_blocks, _frames(clip), SAMPLE_RATE)
+    return functools.partial(decode.file_blocks, _file_content(clip, megabytes))
+
+
+def is_clip_list(inputs: Any) -> bool:
+    """A list of numbers is one clip's samples. Any other list holds clips."""
+    return isinstance(inputs, list | tuple) and not (inputs and isinstance(inputs[0], Real))
+
+
+def read_audio(inputs: Any, limits: AudioLimits) -> list[Recording]:
+    """One recording, or one for each clip of a list. A string is never opened as a path or URL."""
+    clips = inputs if is_clip_list(inputs) else [inputs]
+    if len(clips) > limits.clips:
+        message = f"A request may hold at most {limits.clips} clips, got {len(clips)}"
+        raise TooLargeError(message, parameter="inputs")
+    sources = (_source(clip, limits.file_megabytes) for clip in clips)
+    recordings: list[Recording] = []
+    try:
+        for recording in decode.read_recordings(sources, limits.seconds):
+            recordings.append(recording)
+    except RequestError as error:
+        if clips is inputs:
+            error.args = (f"{error} (clip {len(recordings)} of the list, counting from 0)",)
+        raise
+    return recordings

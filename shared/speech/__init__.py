@@ -1,0 +1,1 @@
+"""One pipeline from recordings to timed text, over any engine."""

@@ -1,0 +1,94 @@
+"""Place a chunk's passages and words on the recording's clock."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from shared.speech.engine import UNSPACED_LANGUAGES, Decoding, Word
+from shared.speech.quality import compression_ratio
+
+Span = tuple[float, float]
+
+_PAUSE_SECONDS = 0.3  # no word holds a longer silence
+_SOFT_EDGE_SECONDS = 0.1  # the voice detector misses about this much at a word's edge
+
+
+@dataclass(frozen=True)
+class Segment:
+    text: str  # with the space before it
+    start: float
+    end: float
+    words: tuple[Word, ...] = ()
+    tokens: tuple[int, ...] = ()
+    chunk_start: float = 0.0
+    temperature: float = 0.0
+    mean_log_probability: float = 0.0
+    compression_ratio: float = 0.0
+    no_speech_probability: float = 0.0
+
+
+def join_spans(spans: Sequence[Span]) -> list[Span]:
+    joined: list[Span] = []
+    for start, end in spans:
+        if joined and start - joined[-1][1] < _PAUSE_SECONDS:
+            joined[-1] = (joined[-1][0], end)
+        else:
+            joined.append((start, end))
+    return joined
+
+
+def fit_to_speech(word: Word, speech: Sequence[Span]) -> Word:
+    """Alignment gives each pause to a word beside it. Keep the part in which someone speaks."""
+    overlaps = [(min(word.end, end) - max(word.start, start), start, end) for start, end in speech]
+    overlap, start, end = max(overlaps, default=(0.0, 0.0, 0.0))
+    if overlap <= 0:
+        return word
+    return replace(
+        word,
+        start=max(word.start, start - _SOFT_EDGE_SECONDS),
+        end=min(word.end, end + _SOFT_EDGE_SECONDS),
+    )
+
+
+def build_segments(
+    decoding: Decoding,
+    words: Sequence[Sequence[Word]] | None,
+    span: Span,
+    temperature: float,
+) -> list[Segment]:
+    """Segments in order, inside the chunk's span and not overlapping, whatever the model said."""
+    offset, chunk_end = span
+    clock = offset
+
+    def place(seconds: float) -> float:
+        nonlocal clock
+        clock = min(max(clock, offset + seconds), chunk_end)
+        return round(clock, 3)
+
+    segments: list[Segment] = []
+    for number, passage in enumerate(decoding.passages):
+        if not passage.text.strip():
+            continue
+        spaced = segments or passage.text[0].isspace() or decoding.language in UNSPACED_LANGUAGES
+        space = "" if spaced else " "
+        timed = [Word(w.text, place(w.start), place(w.end)) for w in words[number]] if words else []
+        if timed:
+            timed[0] = replace(timed[0], text=space + timed[0].text)
+            start, end = timed[0].start, timed[-1].end
+        else:
+            start = place(passage.start or 0.0)
+            end = place(chunk_end if passage.end is None else passage.end)
+        segments.append(
+            Segment(
+                space + passage.text,
+                start,
+                end,
+                tuple(timed),
+                passage.tokens,
+                offset,
+                temperature,
+                passage.mean_log_probability,
+                compression_ratio(passage.text),
+                decoding.no_speech_probability,
+            )
+        )
+    return segments

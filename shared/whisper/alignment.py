@@ -1,0 +1,133 @@
+"""Time words by following the decoder's attention through the audio."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shared.speech.engine import UNSPACED_LANGUAGES, Align, Word
+from shared.whisper.config import WhisperConfig
+from shared.whisper.decoder import TorchDecoder
+from shared.whisper.features import SAMPLES_A_POSITION
+from shared.whisper.tokens import SECONDS_A_TIMESTAMP, Vocabulary
+
+_MEDIAN_WIDTH = 7
+_OPENING_MARKS = frozenset("\"'“‘«¿¡([{-–—")
+
+
+def entry_frames(affinity: np.ndarray) -> list[int]:
+    """The frame at which the best forward path through [tokens, frames] reaches each token."""
+    tokens, frames = affinity.shape
+    entries = np.zeros((tokens, frames), np.int64)
+    best = affinity[0].cumsum(dtype=np.float64)
+    for token in range(1, tokens):
+        # A path enters this token at some frame, from above or diagonally, and then runs along it.
+        arriving = np.maximum(best, np.concatenate([[-np.inf], best[:-1]]))
+        running = affinity[token].cumsum(dtype=np.float64)
+        gains = arriving - (running - affinity[token])
+        peaks = np.maximum.accumulate(gains)
+        entered = np.maximum.accumulate(np.where(gains == peaks, np.arange(frames), 0))
+        diagonal = arriving[entered] > best[entered]
+        entries[token] = 2 * entered + diagonal
+        best = peaks + running
+    path, frame = [], frames - 1
+    for token in range(tokens - 1, 0, -1):
+        entered_at, was_diagonal = divmod(int(entries[token, frame]), 2)
+        path.append(entered_at)
+        frame = entered_at - was_diagonal
+    return [0, *reversed(path)]
+
+
+def _characters(tokens: Sequence[int], vocabulary: Vocabulary) -> Iterator[tuple[str, int, int]]:
+    """The shortest runs of tokens that are whole characters, as text, first token and end."""
+    start = 0
+    for end in range(1, len(tokens) + 1):
+        text = vocabulary.decode(tokens[start:end])
+        if not text.endswith("\ufffd") or end == len(tokens):
+            yield text, start, end
+            start = end
+
+
+def split_words(
+    tokens: Sequence[int], vocabulary: Vocabulary, spaced: bool
+) -> list[tuple[str, int, int]]:
+    """Each word with its punctuation, and the tokens of its letters: marks take no time to say."""
+    groups: list[list[tuple[str, int, int]]] = []
+    spoken = False  # whether the last group has a letter yet
+    for piece in _characters(tokens, vocabulary):
+        text = piece[0]
+        has_letters = any(map(str.isalnum, text))
+        after_space = text[:1].isspace() or (bool(groups) and groups[-1][-1][0][-1:].isspace())
+        opens = text[:1].isspace() and text.strip()[:1] in _OPENING_MARKS
+        if not groups or (spoken and (opens or (has_letters and (after_space or not spaced)))):
+            groups.append([])
+            spoken = False
+        groups[-1].append(piece)
+        spoken |= has_letters
+    words = []
+    for group in groups:
+        said = [piece for piece in group if any(map(str.isalnum, piece[0]))] or group
+        words.append(("".join(text for text, _, _ in group), said[0][1], said[-1][2]))
+    return words
+
+
+class Aligner:
+    def __init__(
+        self, decoder: TorchDecoder, config: WhisperConfig, vocabulary: Vocabulary
+    ) -> None:
+        self._decoder, self._config, self._vocabulary = decoder, config, vocabulary
+
+    def __call__(self, task: Align, cross: Iterator[Tensor]) -> list[list[Word]]:
+        vocabulary, language = self._vocabulary, task.decoding.language or "en"
+        untimed = replace(task.options, segment_times=False)
+        prompt = [vocabulary.start, *vocabulary.instructions(language, untimed)]
+        text = task.decoding.tokens
+        frames = -(-len(task.chunk.samples) // SAMPLES_A_POSITION)
+        affinity = self._affinity((prompt + text)[: self._config.text_positions], cross, frames)
+        # The row before a token is the one that predicts it.
+        starts = entry_frames(affinity[len(prompt) - 1 :])
+        starts += [frames] * (len(text) + 1 - len(starts))
+        times = [frame * SECONDS_A_TIMESTAMP for frame in starts]
+        passages = task.decoding.passages
+        offsets = itertools.accumulate((len(passage.tokens) for passage in passages), initial=0)
+        spaced = task.options.translate or language not in UNSPACED_LANGUAGES
+        return [
+            [
+                Word(word, times[offset + start], times[offset + end])
+                for word, start, end in split_words(passage.tokens, vocabulary, spaced)
+            ]
+            for passage, offset in zip(passages, offsets, strict=False)
+        ]
+
+    def _affinity(self, tokens: list[int], layers: Iterator[Tensor], frames: int) -> np.ndarray:
+        """How much the alignment heads attend from each token to each frame."""
+        cross = torch.cat(list(layers))[:, None].to(self._decoder.dtype)
+        cache = cross.new_zeros(*cross.shape[:3], len(tokens), cross.shape[4])
+        total = torch.zeros(len(tokens), frames, device=cross.device)
+
+        def watch(number: int, queries: Tensor, keys: Tensor) -> None:
+            for layer, head in self._config.alignment_heads:
+                if layer == number:
+                    weights = (queries[0, head].float() @ keys[0, head, :frames].float().T).softmax(
+                        -1
+                    )
+                    spread, mean = torch.std_mean(weights, 0, correction=0)
+                    total.add_(_median_filter((weights - mean) / spread.clamp_min(1e-12)))
+
+        self._decoder.read(tokens, 0, cache, cross, watch)
+        return total.cpu().numpy()
+
+
+def _median_filter(rows: Tensor) -> Tensor:
+    padded = F.pad(rows, (_MEDIAN_WIDTH // 2,) * 2, mode="replicate")
+    # A sorting network over shifted copies is several times faster than torch.median.
+    lanes = list(padded.unfold(1, _MEDIAN_WIDTH, 1).unbind(2))
+    for sweep in range(_MEDIAN_WIDTH):
+        for low in range(sweep % 2, _MEDIAN_WIDTH - 1, 2):
+            left, right = lanes[low : low + 2]
+            lanes[low : low + 2] = left.minimum(right), left.maximum(right)
+    return lanes[_MEDIAN_WIDTH // 2]

@@ -1,0 +1,44 @@
+"""Whisper's log-mel features."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shared.audio import SAMPLE_RATE
+
+HOP = 160
+SAMPLES_A_POSITION = 2 * HOP  # the encoder halves the frames
+
+_WINDOW = 400
+_FLOOR = 1e-10
+_RANGE_DECADES = 8.0
+
+
+def _mel_filters(bins: int) -> Tensor:
+    """Slaney's triangles [bins, frequencies]: even below 1 kHz, logarithmic above, equal in area."""
+    knee, step = 15.0, math.log(6.4) / 27
+    mels = torch.linspace(0, knee + math.log(SAMPLE_RATE / 2000) / step, bins + 2).double()
+    edges = torch.where(mels < knee, mels * 1000 / knee, 1000 * ((mels - knee) * step).exp())
+    low, centre, high = edges[:-2, None], edges[1:-1, None], edges[2:, None]
+    hertz = torch.linspace(0, SAMPLE_RATE / 2, _WINDOW // 2 + 1)
+    triangles = torch.minimum((hertz - low) / (centre - low), (high - hertz) / (high - centre))
+    return (triangles.clamp_min(0) * 2 / (high - low)).float()
+
+
+class LogMel:
+    def __init__(self, bins: int, device: torch.device) -> None:
+        self._filters = _mel_filters(bins).to(device)
+        self._window = torch.hann_window(_WINDOW, device=device)
+
+    def __call__(self, samples: Tensor, frames: int) -> Tensor:
+        """[frames, bins], as if the samples were padded with silence to that many frames."""
+        # The padding's spectrum is known, so only the frames that touch sound are computed.
+        length = min(frames * HOP, len(samples) + 2 * _WINDOW)
+        padded = F.pad(samples.to(self._window.device), (0, length - len(samples)))
+        spectrum = torch.stft(padded, _WINDOW, HOP, window=self._window, return_complex=True)
+        power = (spectrum.real.square() + spectrum.imag.square()).T[:frames]
+        mel = F.pad(power @ self._filters.T, (0, 0, 0, frames - len(power)))
+        decades = mel.clamp_min(_FLOOR).log10()
+        return (decades.maximum(decades.max() - _RANGE_DECADES) + 4) / 4

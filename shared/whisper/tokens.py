@@ -1,0 +1,118 @@
+"""Whisper's vocabulary. Special tokens are found by name, as their ids differ between models."""
+
+import itertools
+import re
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+
+from tokenizers import Tokenizer, decoders, pre_tokenizers
+
+from shared.errors import StartupError
+from shared.speech.engine import Passage, SpeechOptions
+from shared.whisper.config import WhisperConfig
+
+SECONDS_A_TIMESTAMP = 0.02
+
+_ENGLISH_ONLY_END = 50256  # these models keep GPT-2's vocabulary
+_LANGUAGE_TOKEN = re.compile(r"<\|([a-z]{2,3})\|>")
+
+
+def _load_tokenizer(folder: Path) -> Tokenizer:
+    file = folder / "tokenizer.json"
+    if not file.exists() and not (folder / "vocab.json").exists():
+        raise StartupError(f"{folder} has no tokenizer: tokenizer.json is missing")
+    try:
+        if file.exists():
+            return Tokenizer.from_file(str(file))
+        # Fine-tuning scripts often save only vocab.json and merges.txt. This import takes seconds.
+        from transformers import WhisperTokenizerFast
+
+        tokenizer: Tokenizer = WhisperTokenizerFast.from_pretrained(folder).backend_tokenizer
+    except Exception as error:
+        name = file.name if file.exists() else "vocab.json"
+        raise StartupError(f"{folder / name} cannot be read: {error}") from error
+    return tokenizer
+
+
+class Vocabulary:
+    def __init__(self, folder: Path, config: WhisperConfig) -> None:
+        full = _load_tokenizer(folder)
+        added = {token.content: id for id, token in full.get_added_tokens_decoder().items()}
+
+        def find(*names: str) -> int:
+            for name in names:
+                if f"<|{name}|>" in added:
+                    return int(added[f"<|{name}|>"])
+            raise StartupError(f"The tokenizer in {folder} lacks the token <|{names[0]}|>")
+
+        self.end = find("endoftext")
+        self.start = find("startoftranscript")
+        self.previous = find("startofprev")
+        self.transcribe, self.translate = find("transcribe"), find("translate")
+        self.no_speech = find("nospeech", "nocaptions")
+        self.no_timestamps = find("notimestamps")
+        self.first_timestamp = self.no_timestamps + 1
+        needed = self.first_timestamp + config.audio_positions + 1
+        if needed != config.vocabulary:
+            raise StartupError(
+                f"The tokenizer in {folder} is for a vocabulary of {needed} tokens, "
+                f"but config.json has {config.vocabulary}"
+            )
+        self.multilingual = config.multilingual
+        if self.multilingual is None:
+            self.multilingual = self.end != _ENGLISH_ONLY_END
+        found = ((_LANGUAGE_TOKEN.fullmatch(name), id) for name, id in added.items())
+        self.languages: dict[str, int] = {match[1]: id for match, id in found if match}
+        if not self.multilingual:
+            self.languages = {"en": find("en")}
+        self._positions = config.text_positions
+
+        # Without the added tokens, so that one of them typed in a prompt stays text.
+        self._text = Tokenizer(full.model)
+        self._text.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        self._text.decoder = decoders.ByteLevel()
+        self.space: int = self.encode(" ")[0]
+
+    def encode(self, text: str) -> list[int]:
+        return list(self._text.encode(text).ids)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self._text.decode([token for token in tokens if token < self.end]))
+
+    def opening(self, prompt: str) -> list[int]:
+        """Up to start-of-transcript. A long prompt keeps its end, leaving half the positions."""
+        if not prompt.strip():
+            return [self.start]
+        kept = self.encode(" " + prompt.strip())[-(self._positions // 2 - 1) :]
+        return [self.previous, *kept, self.start]
+
+    def instructions(self, language: str, options: SpeechOptions) -> list[int]:
+        """What follows start-of-transcript."""
+        task = self.translate if options.translate else self.transcribe
+        tokens = [self.languages[language], task] if self.multilingual else []
+        return tokens if options.segment_times else [*tokens, self.no_timestamps]
+
+    def passages(
+        self, tokens: Sequence[int], log_probabilities: Sequence[float], timed: bool
+    ) -> tuple[Passage, ...]:
+        """The text between timestamps. The last passage may have no end."""
+
+        def seconds(place: int) -> float | None:
+            if timed and 0 <= place < len(tokens):
+                return (tokens[place] - self.first_timestamp) * SECONDS_A_TIMESTAMP
+            return None
+
+        def is_timestamp(place: int) -> bool:
+            return timed and tokens[place] >= self.first_timestamp
+
+        passages = []
+        for timestamps, run in itertools.groupby(range(len(tokens)), is_timestamp):
+            places = list(run)
+            kept = [place for place in places if tokens[place] < self.end]
+            if kept and not timestamps:
+                ids = tuple(tokens[place] for place in kept)
+                mean = statistics.fmean(log_probabilities[place] for place in kept)
+                times = seconds(places[0] - 1), seconds(places[-1] + 1)
+                passages.append(Passage(self.decode(ids), ids, mean, *times))
+        return tuple(passages)

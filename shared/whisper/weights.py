@@ -1,0 +1,97 @@
+"""Read Whisper's layers from a checkpoint, fused as every back end wants them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from shared.checkpoint import Tensors
+from shared.whisper.config import Stack, WhisperConfig
+
+Pair = tuple[Tensor, Tensor]  # a weight and its bias
+
+
+@dataclass(frozen=True)
+class CrossWeights:
+    norm: Pair
+    query: Pair
+    output: Pair
+
+
+@dataclass(frozen=True)
+class LayerWeights:
+    """Queries are already scaled, so attention over them uses a scale of 1."""
+
+    attention_norm: Pair
+    qkv: Pair
+    attention_output: Pair
+    feed_norm: Pair
+    expand: Pair
+    contract: Pair
+
+
+class WeightReader:
+    def __init__(self, tensors: Tensors, config: WhisperConfig) -> None:
+        self.tensors, self.config = tensors, config
+
+    def pair(self, name: str, *shape: int) -> Pair:
+        take = self.tensors.take
+        return take(f"{name}.weight", *shape), take(f"{name}.bias", shape[0])
+
+    def norm(self, name: str) -> Pair:
+        return self.pair(name, self.config.width)
+
+    def _square(self, name: str) -> Pair:
+        return self.pair(name, self.config.width, self.config.width)
+
+    def _query(self, attention: str, stack: Stack) -> Pair:
+        weight, bias = self._square(f"{attention}.q_proj")
+        scale = (self.config.width // stack.heads) ** -0.5
+        return weight * scale, bias * scale
+
+    def _keys_and_values(self, attention: str) -> list[Pair]:
+        width = self.config.width
+        keys = self.tensors.take(f"{attention}.k_proj.weight", width, width), torch.zeros(width)
+        return [keys, self._square(f"{attention}.v_proj")]
+
+    def layers(self, side: str, stack: Stack) -> Iterator[LayerWeights]:
+        width = self.config.width
+        for number in range(stack.layers):
+            layer = f"{side}.layers.{number}"
+            own = f"{layer}.self_attn"
+            yield LayerWeights(
+                self.norm(f"{own}_layer_norm"),
+                _fuse([self._query(own, stack), *self._keys_and_values(own)]),
+                self._square(f"{own}.out_proj"),
+                self.norm(f"{layer}.final_layer_norm"),
+                self.pair(f"{layer}.fc1", stack.inner_width, width),
+                self.pair(f"{layer}.fc2", width, stack.inner_width),
+            )
+
+    def decoder_layers(self) -> Iterator[tuple[LayerWeights, CrossWeights]]:
+        for number, layer in enumerate(self.layers("decoder", self.config.decoder)):
+            cross = f"decoder.layers.{number}.encoder_attn"
+            query = self._query(cross, self.config.decoder)
+            norm, output = self.norm(f"{cross}_layer_norm"), self._square(f"{cross}.out_proj")
+            yield layer, CrossWeights(norm, query, output)
+
+    def cross_keys_and_values(self) -> Iterator[Pair]:
+        for number in range(self.config.decoder.layers):
+            yield _fuse(self._keys_and_values(f"decoder.layers.{number}.encoder_attn"))
+
+    def embeddings(self) -> tuple[Tensor, Tensor]:
+        """Of tokens, and of their positions."""
+        config, take = self.config, self.tensors.take
+        return (
+            take("decoder.embed_tokens.weight", config.vocabulary, config.width),
+            take("decoder.embed_positions.weight", config.text_positions, config.width),
+        )
+
+    def head(self) -> Tensor:
+        name = "proj_out" if "proj_out.weight" in self.tensors else "decoder.embed_tokens"
+        return self.tensors.take(f"{name}.weight", self.config.vocabulary, self.config.width)
+
+
+def _fuse(pairs: list[Pair]) -> Pair:
+    return torch.cat([weight for weight, _ in pairs]), torch.cat([bias for _, bias in pairs])

@@ -1,0 +1,66 @@
+"""French transcription on Hugging Face Inference Endpoints."""
+
+import os
+import sys
+
+# Not every container puts the repo on the path. In the checkout, shared/ is one level up.
+_HERE = os.path.dirname(os.path.abspath(__file__))
+_ROOT = _HERE if os.path.isdir(os.path.join(_HERE, "shared")) else os.path.dirname(_HERE)
+sys.path[:0] = [folder for folder in dict.fromkeys((_HERE, _ROOT)) if folder not in sys.path]
+
+from typing import Any
+
+from french_options import FILE_MEGABYTES, FrenchSettings, error_reply, read_options
+from loguru import logger
+
+from shared.audio.inputs import AudioLimits, is_clip_list
+from shared.checkpoint import locate
+from shared.errors import RequestError
+from shared.logs import configure_logging
+from shared.options import Parameters
+from shared.settings import Settings
+from shared.speech.pipeline import SpeechPipeline
+from shared.speech.replies import render_reply
+from shared.whisper.engine import WhisperEngine
+
+
+class EndpointHandler:
+    def __init__(self, path: str = "") -> None:
+        configure_logging()
+        self._settings = Settings.from_env()
+        self._french = FrenchSettings.from_env()
+        limits = AudioLimits.from_env(FILE_MEGABYTES)
+        usual, _ = read_options(Parameters({}), self._french)
+        engine = WhisperEngine(locate(path), self._settings, usual)
+        self.pipeline = SpeechPipeline(engine, limits)
+
+    @property
+    def alive(self) -> bool:
+        return self.pipeline.engine.alive
+
+    def __call__(self, data: dict[str, Any]) -> Any:
+        try:
+            return self._reply(data)
+        except Exception as error:
+            if self._settings.raise_errors:
+                raise
+            if not isinstance(error, RequestError):
+                logger.exception("Transcription failed")
+            return error_reply(error)
+
+    def _reply(self, data: dict[str, Any]) -> Any:
+        parameters = Parameters(data)
+        options, timestamps = read_options(parameters, self._french)
+        parameters.finish(strict=self._settings.strict_parameters)
+        inputs = data.get("inputs")
+        transcripts = self.pipeline.start(inputs, options).result()
+        replies = [
+            {"transcription": one.text, **render_reply(one, timestamps)} for one in transcripts
+        ]
+        return replies if is_clip_list(inputs) else replies[0]
+
+
+if __name__ == "__main__":
+    from shared.entry import main
+
+    main(EndpointHandler, __file__)
