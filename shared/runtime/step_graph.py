@@ -35,6 +35,14 @@ def quantize_blocks(weight: Tensor, block: int) -> tuple[Tensor, Tensor]:
     return blocks.div_(scales[..., None]).add_(128.5).to(torch.uint8), scales
 
 
+def fold_norm(weight: Tensor, bias: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor | None]:
+    """A linear layer that also applies the gain and bias of the norm before it."""
+    gain, shift = norm
+    if shift is not None:
+        bias = weight @ shift if bias is None else weight @ shift + bias
+    return weight * gain, bias
+
+
 class GraphBuilder:
     """Values are names, and float32 unless said. Large tensors go to a file as they are added."""
 
@@ -97,10 +105,7 @@ class GraphBuilder:
     ) -> str:
         """`norm` is the gain and bias of the norm that `x` came from, to fold into this layer."""
         if norm is not None:
-            gain, shift = norm
-            if shift is not None:
-                bias = weight @ shift if bias is None else weight @ shift + bias
-            weight = weight * gain
+            weight, bias = fold_norm(weight, bias, norm)
         codes, scales = quantize_blocks(weight, block)
         inputs = [x, self.constant(codes), self.constant(scales.flatten())]
         if bias is not None:
@@ -111,12 +116,18 @@ class GraphBuilder:
         )
 
     def head(self, x: str, weight: Tensor, norm: Norm, block: int = 32) -> str:
-        """Logits [rows, vocabulary] of the last position, less a constant for each row.
+        """Logits [rows, vocabulary] of the last position.
 
-        Taking away the mean row changes no probability, and leaves less to round.
+        Taking away the mean row leaves less to round. It is applied apart, in float32, since a
+        repetition penalty depends on a logit's sign and size.
         """
         last = self.op("Gather", x, self.constant(-1), axis=1)
-        return self.linear(last, weight - weight.mean(0), norm=norm, block=block)
+        mean = weight.mean(0, keepdim=True)
+        column, shift = fold_norm(mean, None, norm)
+        level = self.op("MatMul", last, self.constant(column.T))
+        if shift is not None:
+            level = self.op("Add", level, self.constant(shift))
+        return self.op("Add", self.linear(last, weight - mean, norm=norm, block=block), level)
 
     def layer_norm(self, x: str, width: int, epsilon: float = 1e-5) -> str:
         """A LayerNorm with no gain or bias: give those to the next `linear`."""

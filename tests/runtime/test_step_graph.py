@@ -64,8 +64,8 @@ class Toy:
         return graph.head(graph.layer_norm(x, WIDTH), self.head, self.norm)
 
 
-def assert_same_distribution(logits, expected, tolerance=0.06):
-    assert (logits.log_softmax(-1) - expected.log_softmax(-1)).abs().max() < tolerance
+def assert_close(logits, expected, tolerance=0.06):
+    assert (logits - expected).abs().max() < tolerance
 
 
 @pytest.mark.parametrize("block", [32, 64, 128])
@@ -88,17 +88,17 @@ def test_prompts_of_different_lengths_then_step_together(fused):
         step = graph.bind(cache[:, row : row + 1])
         step([1], embedded=toy.table[text[:1]][None])
         logits = step([len(text) - 1], embedded=toy.table[text[1:-1]][None])
-        assert_same_distribution(logits[0], toy.uncached(text[:-1]))
+        assert_close(logits[0], toy.uncached(text[:-1]))
     last = toy.table[[text[-1] for text in TEXTS]][:, None]
     logits = graph.bind(cache)([len(text) for text in TEXTS], embedded=last)
-    assert_same_distribution(logits, torch.stack([toy.uncached(text) for text in TEXTS]))
+    assert_close(logits, torch.stack([toy.uncached(text) for text in TEXTS]))
 
 
 def test_equal_prompts_share_a_pass_and_the_cache_cannot_be_overrun():
     toy, texts = Toy(), [text[:4] for text in TEXTS]
     step = StepGraph(toy.describe, threads=1).bind(torch.empty(LAYOUT.shape(3, 4)))
     logits = step([4] * 3, embedded=toy.table[torch.tensor(texts)])
-    assert_same_distribution(logits, torch.stack([toy.uncached(text) for text in texts]))
+    assert_close(logits, torch.stack([toy.uncached(text) for text in texts]))
     with pytest.raises(IndexError, match="room for 4"):
         step([5] * 3, embedded=toy.table[:3, None])
 
@@ -126,7 +126,7 @@ def test_open_batches_keep_apart_while_rows_finish(kind, device):
                 other([1, 1, 1], [at] * 3)
                 logits = step([text[at] for text in live], [at] * len(live))
                 expected = torch.stack([toy.uncached(text[: at + 1]) for text in live])
-                assert_same_distribution(logits, expected, tolerance)
+                assert_close(logits, expected, tolerance)
             cache.fill_(torch.nan)
 
 
