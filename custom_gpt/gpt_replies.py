@@ -1,0 +1,41 @@
+"""Finished sequences as JSON. `details` has Text Generation Inference's shape."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from gpt_engine import Row, Task
+from gpt_tokenizer import Tokenizer
+
+from shared.runtime.stopping import TextDecoder
+
+
+def format_replies(tasks: Iterable[Task], tokenizer: Tokenizer) -> list[list[dict[str, Any]]]:
+    """For each prompt, one object for each sequence."""
+    replies: dict[int, list[dict[str, Any]]] = {}
+    for task in tasks:
+        for row in task.rows:
+            reply: dict[str, Any] = {"generated_text": task.prompt.shown + row.continuation.text}
+            if task.options.details:
+                reply["details"] = _details(task, row, tokenizer)
+            replies.setdefault(task.index, []).append(reply)
+    return list(replies.values())
+
+
+def _details(task: Task, row: Row, tokenizer: Tokenizer) -> dict[str, Any]:
+    decoder = TextDecoder(tokenizer.decode, task.prompt.tokens)
+    pairs = zip(row.continuation.tokens, row.log_probabilities, strict=True)
+    return {
+        "finish_reason": row.continuation.finish_reason,
+        "generated_tokens": len(row.continuation.tokens),
+        "seed": task.options.sampling.seed,
+        "prefill": [],
+        "tokens": [
+            {
+                "id": token,
+                "text": decoder.push(token),
+                "logprob": log_probability,
+                "special": token in tokenizer.special,
+            }
+            for token, log_probability in pairs
+        ],
+    }

@@ -1,0 +1,89 @@
+"""Text generation from a nanoGPT or GPT-2 checkpoint on Hugging Face Inference Endpoints."""
+
+import os
+import sys
+
+# Not every container puts the repo on the path. In the checkout, shared/ is one level up.
+_HERE = os.path.dirname(os.path.abspath(__file__))
+_ROOT = _HERE if os.path.isdir(os.path.join(_HERE, "shared")) else os.path.dirname(_HERE)
+sys.path[:0] = [folder for folder in dict.fromkeys((_HERE, _ROOT)) if folder not in sys.path]
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, cast
+
+from gpt_engine import Engine, Task, start_engine
+from gpt_options import Limits, Options, Prompt, parse_options, parse_prompts
+from gpt_replies import format_replies
+from loguru import logger
+
+from shared.completion import Completion
+from shared.errors import RequestError
+from shared.logs import configure_logging
+from shared.runtime.worker import Worker
+from shared.settings import Settings
+
+
+class EndpointHandler:
+    def __init__(self, model_dir: str = "", device: Any = None, *, path: str = "") -> None:
+        """`model_dir`, or `path`, is a folder, a checkpoint file or a Hub id."""
+        configure_logging()
+        settings = Settings.from_env()
+        if device is not None:
+            settings = replace(settings, device=str(device).lower())
+        self._settings, self._limits = settings, Limits.from_env()
+        self._worker: Worker[Task, Task] = Worker(lambda: start_engine(model_dir or path, settings))
+        self._engine = cast(Engine, self._worker.model)
+
+    @property
+    def alive(self) -> bool:
+        return self._worker.alive
+
+    def __call__(self, data: Any) -> list[Any]:
+        try:
+            options = self._options(data)
+            inputs = data.get("inputs")
+            several = isinstance(inputs, list | tuple)
+            prompts = self._prompts(inputs if several else [inputs], options)
+            tasks = self._worker.map(self._engine.tasks(prompts, options))
+        except Exception as error:
+            if self._settings.raise_errors:
+                raise
+            if not isinstance(error, RequestError):
+                logger.exception("A request failed")
+            return [{"error": str(error)}]
+        replies = format_replies(tasks, self._engine.tokenizer)
+        return replies if several else replies[0]
+
+    def complete(
+        self, prompts: Sequence[str | Sequence[int]], parameters: Any = None
+    ) -> Completion:
+        """Start generating, and give the text as it comes. A refusal is raised at once."""
+        options = self._options({"parameters": parameters})
+        parsed = self._prompts(prompts, options)
+        return Completion(
+            [len(prompt.tokens) for prompt in parsed],
+            options.sequences,
+            lambda emit: self._worker.submit(self._engine.tasks(parsed, options, emit)),
+        )
+
+    def _options(self, data: Any) -> Options:
+        return parse_options(data, self._limits, strict=self._settings.strict_parameters)
+
+    def _prompts(self, inputs: Any, options: Options) -> list[Prompt]:
+        return parse_prompts(inputs, options, self._engine.tokenizer, self._limits)
+
+
+def __getattr__(name: str) -> Any:
+    """The training classes, on demand: serving does without transformers and its slow import."""
+    if name not in ("CustomGPTConfig", "HuggingFaceGPT"):
+        raise AttributeError(name)
+    import nova_model
+
+    return getattr(nova_model, name)
+
+
+if __name__ == "__main__":
+    from shared.entry import main
+
+    main(EndpointHandler, __file__)
