@@ -1,0 +1,1 @@
+"""The `endpoint-handlers` command. Handlers run in subprocesses, and are never imported here."""

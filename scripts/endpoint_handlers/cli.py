@@ -1,0 +1,172 @@
+"""The commands. Each imports what it needs when it runs, so that --help is instant."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from endpoint_handlers.console import Failure, complain, say
+from endpoint_handlers.folders import Folder, find_folder, find_folders
+
+app = typer.Typer(
+    help="Try, check, publish and deploy handlers for Hugging Face Inference Endpoints.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+Model = Annotated[str, Argument(metavar="MODEL", help="A model folder's name or path.")]
+Models = Annotated[str, Argument(metavar="MODEL", help="A model folder's name or path, or all.")]
+Weights = Annotated[
+    str | None, Option(metavar="ID_OR_PATH", help="A Hub repo, a folder or a checkpoint file.")
+]
+Repo = Annotated[
+    str | None, Option(metavar="OWNER/NAME", help="The Hub repo. Default: <you>/<MODEL>.")
+]
+Bundle = Annotated[bool, Option("--bundle", help="Include the base models that the weights name.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Show what would change, and write nothing.")]
+Force = Annotated[bool, Option("--force", help="Also replace files that no publish wrote.")]
+
+
+def _for_each(model: str, work: Callable[[Folder], None], **single: str | None) -> None:
+    """Go on past a folder that fails. The `single` options make sense for one folder only."""
+    folders = find_folders(model)
+    if model != "all":
+        return work(folders[0])
+    for name, value in single.items():
+        if value:
+            raise Failure(f"--{name} belongs to one model. Name it.")
+    failed = []
+    for folder in folders:
+        say(f"\n== {folder.name}")
+        try:
+            work(folder)
+        except Failure as failure:
+            complain(str(failure))
+            failed.append(folder.name)
+    if failed:
+        raise Failure(f"{len(failed)} of {len(folders)} failed: {', '.join(failed)}")
+
+
+@app.command()
+def smoke(model: Models = "all", weights: Weights = None) -> None:
+    """Answer a real sample with small weights, and check the reply."""
+    from endpoint_handlers import processes
+
+    _for_each(model, lambda folder: processes.smoke(folder, weights), weights=weights)
+
+
+@app.command()
+def serve(
+    model: Model,
+    weights: Weights = None,
+    port: Annotated[int, Option(min=1, max=65535, help="The port on loopback.")] = 8000,
+) -> None:
+    """Run the endpoint on this machine."""
+    from endpoint_handlers import processes
+
+    processes.serve(find_folder(model), weights, port)
+
+
+@app.command()
+def stage(
+    model: Model,
+    out: Annotated[Path, Option(metavar="DIR", help="An empty folder, or an earlier stage.")],
+    weights: Weights = None,
+    bundle: Bundle = False,
+) -> None:
+    """Write the self-contained repo into a folder."""
+    from endpoint_handlers import staging
+
+    staging.stage(find_folder(model), out, weights, bundle=bundle)
+
+
+@app.command()
+def check(model: Models = "all", weights: Weights = None, bundle: Bundle = False) -> None:
+    """Check the staged repo, and run it as each container would."""
+    from endpoint_handlers.preflight import check_folder
+
+    _for_each(model, lambda folder: check_folder(folder, weights, bundle=bundle), weights=weights)
+
+
+@app.command()
+def publish(
+    model: Models,
+    repo: Repo = None,
+    weights: Weights = None,
+    bundle: Bundle = False,
+    dry_run: DryRun = False,
+    force: Force = False,
+    public: Annotated[bool, Option("--public", help="Make a new repo public.")] = False,
+    create_pr: Annotated[bool, Option("--create-pr", help="Open a pull request.")] = False,
+) -> None:
+    """Check, then push to the Hub in one commit.
+
+    Without --weights, a repo keeps the weights it has, and one with none gets the defaults.
+    """
+    from endpoint_handlers import publishing
+
+    options = publishing.Options(repo, weights, bundle, dry_run, force, public, create_pr)
+    _for_each(model, lambda folder: publishing.publish(folder, options), repo=repo, weights=weights)
+
+
+@app.command()
+def rollback(
+    model: Model,
+    repo: Repo = None,
+    to: Annotated[
+        str | None,
+        Option(metavar="COMMIT", help="A commit, or `original` for before the first publish."),
+    ] = None,
+    dry_run: DryRun = False,
+    force: Force = False,
+) -> None:
+    """Undo the last publish, or go back to an earlier one, in a new commit."""
+    from endpoint_handlers.rollback import roll_back
+
+    roll_back(find_folder(model), repo, to, dry_run=dry_run, force=force)
+
+
+@app.command()
+def deploy(
+    model: Model,
+    repo: Repo = None,
+    name: Annotated[str | None, Option(help="The endpoint's name. Default: the repo's.")] = None,
+    namespace: Annotated[str | None, Option(help="The account that pays. Default: you.")] = None,
+    revision: Annotated[str | None, Option(help="The commit to run. Default: the latest.")] = None,
+    region: Annotated[str | None, Option(help="us or eu. Default: us.")] = None,
+    instance_type: Annotated[str | None, Option(help="Such as nvidia-l4 or intel-spr.")] = None,
+    instance_size: Annotated[str | None, Option(help="Such as x1.")] = None,
+    reset: Annotated[
+        bool, Option("--reset", help="Also apply the recommended hardware, container and scaling.")
+    ] = False,
+    timeout: Annotated[int, Option(min=0, help="Seconds to wait for it to start.")] = 1800,
+    yes: Annotated[bool, Option("--yes", help="Accept the cost without being asked.")] = False,
+) -> None:
+    """Create the endpoint, or move it to the published commit. This costs money."""
+    from endpoint_handlers import deploying
+
+    options = deploying.Options(
+        repo, name, namespace, revision, region, instance_type, instance_size, reset, timeout, yes
+    )
+    deploying.deploy(find_folder(model), options)
+
+
+@app.command()
+def new(name: Annotated[str, Argument(metavar="NAME", help="Such as my_model.")]) -> None:
+    """Start another model folder, in the current one."""
+    from endpoint_handlers.scaffold import scaffold
+
+    scaffold(name, Path.cwd())
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="endpoint-handlers")
+    except (Failure, OSError) as failure:
+        complain(str(failure))
+        sys.exit(1)

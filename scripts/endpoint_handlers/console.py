@@ -1,0 +1,35 @@
+"""Everything the command prints goes through here, so that no token can."""
+
+import re
+import sys
+from collections.abc import Iterable
+
+_HUB_TOKEN = re.compile(r"\b(?:hf|api_org)_[A-Za-z0-9_]{30,}")
+
+
+class Failure(Exception):
+    """Stops a command. Its message is all that the user needs to see."""
+
+
+def redacted(text: str) -> str:
+    # A token of any shape can only be in play once the Hub's client is loaded.
+    hub = sys.modules.get("huggingface_hub")
+    if token := hub and hub.get_token():
+        text = re.sub(rf"(?<![\w/.-]){re.escape(token)}(?![\w/-])", "<token>", text)
+    return _HUB_TOKEN.sub("<token>", text)
+
+
+def say(message: str = "") -> None:
+    print(redacted(message), flush=True)
+
+
+def warn(message: str) -> None:
+    print(redacted(f"Warning: {message}"), file=sys.stderr, flush=True)
+
+
+def complain(message: str) -> None:
+    print(redacted(f"Error: {message}"), file=sys.stderr, flush=True)
+
+
+def indented(lines: Iterable[str]) -> str:
+    return "\n".join(f"  {line}" for line in lines)

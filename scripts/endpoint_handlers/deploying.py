@@ -1,0 +1,211 @@
+"""`deploy`: create an endpoint or move it to a commit, wait for it, and try it."""
+
+import json
+import re
+import sys
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import typer
+from huggingface_hub import InferenceEndpoint, get_session
+from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.utils import build_hf_headers
+from rich.console import Console
+
+from endpoint_handlers import hub, record
+from endpoint_handlers.commits import CONSOLE
+from endpoint_handlers.console import Failure, say
+from endpoint_handlers.folders import MANIFEST, Folder
+from endpoint_handlers.hub import Snapshot
+from endpoint_handlers.record import Record
+
+POLL_SECONDS = 5.0
+IDLE_MINUTES = 15
+
+_FAILED = ("failed", "updateFailed")
+_MISSED_POLLS = 12
+_LONGEST_NAME = 32
+
+
+@dataclass(frozen=True)
+class Options:
+    repo: str | None = None
+    name: str | None = None
+    namespace: str | None = None
+    revision: str | None = None
+    region: str | None = None
+    instance_type: str | None = None
+    instance_size: str | None = None
+    reset: bool = False
+    timeout: int = 1800
+    yes: bool = False
+
+
+def recommended(folder: Folder) -> dict[str, Any]:
+    table = folder.table("deploy")
+    hardware = ("accelerator", "instance_type", "instance_size")
+    if not all(key in table for key in hardware):
+        raise Failure(f"{folder.name}/{MANIFEST} needs {', '.join(hardware)} under [deploy].")
+    settings = {key: table[key] for key in hardware}
+    settings |= {"min_replica": 0, "scale_to_zero_timeout": IDLE_MINUTES}
+    if "image" in table:
+        settings["custom_image"] = {
+            "url": table["image"],
+            "port": table.get("port", 80),
+            "healthRoute": table.get("health_route", "/health"),
+        }
+    optional = {"container_command": table.get("command"), "env": table.get("env")}
+    return settings | {key: value for key, value in optional.items() if value}
+
+
+def _asked_for(options: Options) -> dict[str, Any]:
+    asked = {key: getattr(options, key) for key in ("region", "instance_type", "instance_size")}
+    if options.instance_type:
+        asked["accelerator"] = "gpu" if options.instance_type.startswith("nvidia") else "cpu"
+    return {key: value for key, value in asked.items() if value}
+
+
+def _published(folder: Folder, options: Options) -> Snapshot:
+    snapshot = Snapshot.read(hub.full_name(options.repo or folder.name), options.revision)
+    model = Record.parse(snapshot.content(record.NAME), snapshot.repo).model
+    if "handler.py" not in snapshot.files or model not in (None, folder.name):
+        raise Failure(f"{snapshot.repo} does not hold {folder.name}'s handler. Publish it first.")
+    return snapshot
+
+
+def _find(name: str, namespace: str) -> InferenceEndpoint | None:
+    with hub.attempt(f"look for the endpoint {namespace}/{name}"):
+        try:
+            return hub.api().get_inference_endpoint(name, namespace=namespace)
+        except HfHubHTTPError as error:
+            if error.response.status_code == 404:
+                return None
+            raise
+
+
+def _confirm(action: str, *, yes: bool) -> None:
+    say(f"{action}\nThis costs money: an endpoint is billed for all the time it starts or runs.")
+    if yes:
+        return
+    if not sys.stdin.isatty():
+        raise Failure("Nothing was deployed. To accept the cost in a script, add YES=1 (--yes).")
+    if not typer.confirm("Go ahead?"):
+        raise Failure("Nothing was deployed.")
+
+
+def _create(
+    folder: Folder, snapshot: Snapshot, name: str, namespace: str, options: Options
+) -> InferenceEndpoint:
+    settings = {"region": "us", **recommended(folder), **_asked_for(options)}
+    _confirm(
+        f"This creates the endpoint {namespace}/{name} from {snapshot.repo} at {snapshot.revision},"
+        f" on {settings['instance_type']} {settings['instance_size']} in {settings['region']}. "
+        f"It scales to zero after {IDLE_MINUTES} idle minutes.",
+        yes=options.yes,
+    )
+    with hub.attempt(f"create the endpoint {namespace}/{name}"):
+        return hub.api().create_inference_endpoint(
+            name,
+            namespace=namespace,
+            repository=snapshot.repo,
+            revision=snapshot.revision,
+            framework="custom",
+            task="custom",
+            **settings,
+        )
+
+
+def _update(
+    folder: Folder, snapshot: Snapshot, endpoint: InferenceEndpoint, options: Options
+) -> InferenceEndpoint:
+    title = f"the endpoint {endpoint.namespace}/{endpoint.name}"
+    if endpoint.repository.lower() != snapshot.repo.lower():
+        raise Failure(f"{endpoint.repository} runs in {title}. Choose another name with --name.")
+    changes = (recommended(folder) if options.reset else {}) | _asked_for(options)
+    if "env" in changes:  # an update replaces the whole table
+        changes["env"] = (endpoint.raw["model"].get("env") or {}) | changes["env"]
+    if endpoint.revision != snapshot.revision or endpoint.status in _FAILED:
+        changes["revision"] = snapshot.revision
+    shown = (key if key == "env" else f"{key} {value}" for key, value in changes.items())
+    action = f"updates {title}: {', '.join(shown)}" if changes else f"tries {title}, as it is"
+    asleep = " It is not running, and will be started." * (endpoint.status != "running")
+    _confirm(f"This {action}.{asleep}", yes=options.yes)
+    with hub.attempt(f"update {title}"):
+        if changes:
+            api = hub.api()
+            endpoint = api.update_inference_endpoint(
+                endpoint.name, namespace=endpoint.namespace, **changes
+            )
+        return endpoint.resume() if endpoint.status == "paused" else endpoint
+
+
+def _is_ready(endpoint: InferenceEndpoint) -> bool:
+    """Any request wakes an endpoint that has scaled to zero."""
+    with hub.attempt("follow the endpoint"):
+        if endpoint.fetch().status not in ("running", "scaledToZero") or not endpoint.url:
+            return False
+        health = f"{endpoint.url.rstrip('/')}/{endpoint.health_route.lstrip('/')}"
+        reply = get_session().get(health, headers=build_hf_headers(), timeout=30)
+        return reply.status_code == 200 and endpoint.status == "running"
+
+
+def _wait(endpoint: InferenceEndpoint, timeout: int) -> None:
+    started, missed, shown = time.monotonic(), 0, None
+    with Console(stderr=True).status("Waiting") as spinner:
+        while True:
+            time.sleep(POLL_SECONDS)  # first, as the old commit may still show as running
+            try:
+                ready, missed = _is_ready(endpoint), 0
+            except Failure:
+                ready, missed = False, missed + 1
+                if missed == _MISSED_POLLS:
+                    raise
+            waited = round(time.monotonic() - started)
+            spinner.update(f"Waiting, {waited} s")
+            if endpoint.status != shown:
+                say(f"  {waited:>4} s  {(shown := endpoint.status)}")
+            if ready:
+                return
+            if endpoint.status in _FAILED:
+                status = endpoint.raw["status"]
+                reason = status.get("errorMessage") or status.get("message") or "see its logs"
+                raise Failure(f"The endpoint failed to start: {reason}")
+            if waited >= timeout:
+                raise Failure(f"The endpoint is still {shown} after {waited} s. Run again to wait.")
+
+
+def _try(folder: Folder, endpoint: InferenceEndpoint) -> None:
+    with hub.attempt("send the sample request"):
+        request, headers = folder.sample_request(), build_hf_headers()
+        response = get_session().post(str(endpoint.url), json=request, headers=headers)
+        reply = response.json() if response.status_code == 200 else None
+    first = reply[0] if isinstance(reply, list) and reply else reply
+    if not first or (isinstance(first, dict) and "error" in first):
+        raise Failure(
+            f"The endpoint runs, but failed its sample request "
+            f"(HTTP {response.status_code}): {response.text[:500]}"
+        )
+    say(f"The sample request gave {json.dumps(reply, ensure_ascii=False)}")
+
+
+def deploy(folder: Folder, options: Options) -> None:
+    hub.require_token()
+    snapshot = _published(folder, options)
+    plain = re.sub("[^a-z0-9]+", "-", snapshot.repo.partition("/")[2].lower())
+    name = options.name or plain[:_LONGEST_NAME].strip("-")
+    namespace = options.namespace or hub.user_name()
+    if existing := _find(name, namespace):
+        endpoint = _update(folder, snapshot, existing, options)
+    else:
+        endpoint = _create(folder, snapshot, name, namespace, options)
+    aftermath = (
+        f"It may still be billed. Its logs are at {CONSOLE}/{namespace}/endpoints/{name}\n"
+        f"To stop it: hf endpoints pause {name} --namespace {namespace}"
+    )
+    try:
+        _wait(endpoint, options.timeout)
+        _try(folder, endpoint)
+    except (Failure, KeyboardInterrupt) as failure:
+        raise Failure(f"{str(failure) or 'Interrupted.'}\n{aftermath}") from failure
+    say(f"{namespace}/{name} is running {endpoint.revision} at {endpoint.url}")

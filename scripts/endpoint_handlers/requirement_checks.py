@@ -1,0 +1,105 @@
+"""Checks of requirements.txt, which the container installs into its own environment."""
+
+import functools
+import re
+from collections.abc import Iterator, Mapping
+from importlib.metadata import packages_distributions
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from endpoint_handlers import containers
+from endpoint_handlers.folders import MANIFEST
+from endpoint_handlers.imports import Modules
+from endpoint_handlers.staging import SERVER, Staged
+
+NAME = "requirements.txt"
+
+_COMMENT = re.compile(r"(?:^|\s)#(.*)")
+
+
+@functools.cache
+def installed_modules() -> Mapping[str, list[str]]:
+    return packages_distributions()
+
+
+def _lines(staged: Staged) -> Iterator[tuple[str, str]]:
+    """Each line's requirement, and its comment."""
+    file = staged.code.get(NAME)
+    for line in file.read_text("utf-8-sig", "replace").splitlines() if file else []:
+        text, *comment = _COMMENT.split(line)
+        if text.strip():
+            yield text.strip(), "".join(comment).strip()
+
+
+def _parsed(text: str) -> Requirement | None:
+    try:
+        return Requirement(text)
+    except InvalidRequirement:
+        return None
+
+
+def _in_container(staged: Staged) -> dict[Requirement, str]:
+    """The requirements that apply there, with their comments."""
+    return {
+        requirement: comment
+        for text, comment in _lines(staged)
+        if (requirement := _parsed(text))
+        and (not requirement.marker or requirement.marker.evaluate(containers.PLATFORM))
+    }
+
+
+def _provides(requirement: Requirement, module: str) -> bool:
+    names = {canonicalize_name(name) for name in (module, *installed_modules().get(module, []))}
+    return canonicalize_name(requirement.name).removesuffix("-gpu") in names
+
+
+def match_imports(staged: Staged, modules: Modules) -> Iterator[str]:
+    required = _in_container(staged)
+    optional = staged.folder.manifest.get("optional_imports", [])
+    reached = filter(modules.is_external, modules.reached_from("handler.py", stop_at=SERVER))
+    for package, file in sorted({found.package: found.file for found in reached}.items()):
+        if package not in optional and not any(_provides(each, package) for each in required):
+            yield (
+                f"{file} imports {package}, which {NAME} lacks. Add it there, or to "
+                f"`optional_imports` in {MANIFEST} if the handler runs without it."
+            )
+    imported = {found.package for imports in modules.imports.values() for found in imports}
+    for requirement, comment in required.items():
+        if not comment and not any(_provides(requirement, module) for module in imported):
+            yield (
+                f"Nothing imports {requirement.name}. Remove it from {NAME}, or say on its line, "
+                "after a #, what needs it."
+            )
+
+
+def _replacement(requirement: Requirement) -> str | None:
+    name = canonicalize_name(requirement.name)
+    replaced = containers.DISRUPTIVE.get(name)
+    if replaced := replaced or (requirement.extras and containers.DISRUPTIVE_EXTRAS.get(name)):
+        return (
+            f"can replace the container's {replaced}. Move it to a requirements file of its own, "
+            "and import it only if it is there."
+        )
+    for container, versions in containers.PINNED.items():
+        if name in versions and (requirement.url or versions[name] not in requirement.specifier):
+            return f"replaces {name} {versions[name]} in {container}. Allow that version."
+    capped = any(clause.operator not in (">=", ">") for clause in requirement.specifier)
+    if name in containers.UNPINNED and (capped or requirement.url):
+        return f"can replace the container's {name}. Give it a lower bound only."
+    first = containers.FIRST_ONNXRUNTIME_FOR_CUDA_13
+    if name == "onnxruntime-gpu" and (first in requirement.specifier or not capped):
+        return f"takes a build for CUDA 13, and the containers have CUDA 12. Add <{first}."
+    return None
+
+
+def leave_container_alone(staged: Staged, modules: Modules) -> Iterator[str]:
+    for text, _ in _lines(staged):
+        if _parsed(text) is None:
+            yield f"`{text}` in {NAME} is not a plain requirement. Write it as name>=version."
+    required = _in_container(staged)
+    for requirement in required:
+        if problem := _replacement(requirement):
+            yield f"`{requirement}` {problem}"
+    if {"onnxruntime", "onnxruntime-gpu"} <= {canonicalize_name(each.name) for each in required}:
+        yield "onnxruntime and onnxruntime-gpu overwrite each other. Require only one of them."

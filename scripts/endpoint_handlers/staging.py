@@ -1,0 +1,178 @@
+"""Write a model folder as a repo that needs nothing from the checkout."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from endpoint_handlers import card, hub, record
+from endpoint_handlers.card import Card, Credit
+from endpoint_handlers.console import Failure, indented, say
+from endpoint_handlers.files import File, HubFile, digests, place
+from endpoint_handlers.folders import MANIFEST, Folder, list_files, source_commit
+from endpoint_handlers.processes import handler_environment
+from endpoint_handlers.record import Record
+from endpoint_handlers.weights import LICENCES, Weights, find_weights
+
+SERVER = "shared/serving/"
+
+
+@dataclass(frozen=True)
+class Staged:
+    folder: Folder
+    path: Path
+    code: dict[str, Path]  # the folder's own files, and the vendored ones
+    weights: dict[str, File] = field(default_factory=dict)  # large ones may stay on the Hub
+
+    @property
+    def files(self) -> dict[str, File]:
+        return {**self.code, **self.weights}
+
+
+def _vendored(folder: Folder) -> dict[str, Path]:
+    available = {
+        f"shared/{name}": file for name, file in list_files(folder.root / "shared").items()
+    }
+    wanted = {name for name in available if name.count("/") == 1 or name.startswith(SERVER)}
+    for part in folder.manifest.get("shared", []):
+        path = f"shared/{part}".rstrip("/")
+        found = {n for n in available if n in (path, f"{path}.py") or n.startswith(f"{path}/")}
+        if not found:
+            raise Failure(f"{folder.name}/{MANIFEST} names {path}, which does not exist.")
+        wanted |= found | (
+            {f"{p.as_posix()}/__init__.py" for p in Path(path).parents} & {*available}
+        )
+    files = {name: available[name] for name in sorted(wanted)}
+    if server_requirements := files.pop(f"{SERVER}requirements.txt", None):
+        files["requirements-server.txt"] = server_requirements
+    return files | {"shared/LICENSE": folder.root / "LICENSE"}
+
+
+def _refuse_clashes(folder: Folder, own: set[str], others: set[str], whose: str) -> None:
+    if clashes := sorted(own & others):
+        raise Failure(
+            f"{folder.name} has files that would be replaced by {whose}: {', '.join(clashes)}. "
+            "Move them out of the folder."
+        )
+
+
+def stage_code(folder: Folder, out: Path) -> Staged:
+    own, vendored = list_files(folder.path), _vendored(folder)
+    _refuse_clashes(folder, {*own}, {*vendored, record.NAME}, "vendored ones")
+    place(own | vendored, out)
+    return Staged(folder, out, list_files(out))
+
+
+def _run_hook(staged: Staged, source: str, bundle: bool) -> None:
+    hook = staged.folder.table("stage")["hook"]
+    say(f"Preparing the weights with {hook}.py")
+    command = [sys.executable, str(staged.path / f"{hook}.py"), source, str(staged.path)]
+    done = subprocess.run(
+        command + ["--bundle"] * bundle,
+        env=handler_environment(),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    )
+    for cache in list(staged.path.rglob("__pycache__")):
+        shutil.rmtree(cache)
+    if done.returncode:
+        output = indented(done.stdout.strip().splitlines()[-15:])
+        raise Failure(f"{hook}.py could not prepare {source}:\n{output}")
+
+
+def add_weights(
+    staged: Staged, weights: Weights, *, bundle: bool = False, scratch: bool = False
+) -> Staged:
+    """In a `scratch` copy, which is only uploaded, large files stay where they are if they can."""
+    settings = staged.folder.table("stage")
+    hook, converts = "hook" in settings, settings.get("replaces_copy", False)
+    if bundle and not hook:
+        raise Failure(f"{staged.folder.name} has no base models to bundle. Drop --bundle.")
+    if Path(weights.source).is_file() and not converts:
+        raise Failure(f"{staged.folder.name} needs the weights' folder, with their config in it.")
+    stay = scratch and weights.on_hub and not bundle
+    if stay and converts:  # the handler reads what the hook reads, so copying them is enough
+        hook = converts = False
+    stay = stay and not (hook and settings.get("reads_weights", True))
+
+    taken = {
+        name: file
+        for name, file in weights.files.items()
+        if (name not in staged.code if name in LICENCES else not converts)
+    }
+    _refuse_clashes(staged.folder, {*staged.code}, {*taken}, "the weights")
+    remote = {n: f for n, f in taken.items() if stay and isinstance(f, HubFile) and f.is_large}
+    with tempfile.TemporaryDirectory() as passing:
+        cache = Path(passing) if stay else None
+        local = {n: hub.download(file, cache) for n, file in taken.items() if n not in remote}
+        # A hook may rewrite a file, so it never gets a link to the user's own.
+        place(local, staged.path, link_large=scratch and not (hook or stay))
+    if hook:
+        _run_hook(staged, weights.source, bundle)
+    written = {n: file for n, file in list_files(staged.path).items() if n not in staged.code}
+    return replace(staged, weights={**remote, **written})
+
+
+def write_card(staged: Staged, credit: Credit | None, existing: Card, earlier: Record) -> Record:
+    """Finish the card, and give the record of all that is now staged."""
+    file = staged.path / card.NAME
+    try:
+        ours = Card.parse(file.read_bytes())
+    except (FileNotFoundError, ValueError) as error:
+        raise Failure(f"{staged.folder.name}/{card.NAME} is not a valid card: {error}") from error
+    composed, added = card.compose(ours, credit, existing, earlier.card_fields)
+    file.write_bytes(composed.encode())
+    return Record(
+        model=staged.folder.name,
+        source_commit=source_commit(staged.folder.root),
+        files=digests(staged.files),
+        weights=credit,
+        weight_files=sorted(staged.weights),
+        card_fields=added,
+        card_section=composed.section_hash,
+    )
+
+
+def _earlier_stage(out: Path) -> list[Path]:
+    """The files to clear out, provided that each is as an earlier `stage` left it."""
+    present = list_files(out)
+    stored = present.pop(record.NAME, None)
+    earlier = Record.parse(stored and stored.read_bytes(), str(out))
+    for name, file in present.items():
+        if name not in earlier.files or not digests({name: file})[name].matches(
+            earlier.files[name]
+        ):
+            raise Failure(
+                f"{out} holds {name}, which `stage` did not write. Choose an empty folder."
+            )
+    return list(present.values())
+
+
+def stage(folder: Folder, out: Path, source: str | None = None, *, bundle: bool = False) -> None:
+    """Fill `out`, which is left as it was if anything fails."""
+    out = out.expanduser().resolve()
+    if out.is_relative_to(folder.path) or out.is_relative_to(folder.root / "shared"):
+        raise Failure(f"{out} is inside the folders being staged. Choose another.")
+    if out.is_file():
+        raise Failure(f"{out} is a file. Choose an empty folder.")
+    if bundle and not source:
+        raise Failure("--bundle needs --weights.")
+    stale = _earlier_stage(out)
+    weights = find_weights(source, cache_ok=True) if source else None
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=out.parent, prefix=".staging-") as scratch:
+        staged = stage_code(folder, Path(scratch))
+        if weights:
+            staged = add_weights(staged, weights, bundle=bundle)
+        written = write_card(staged, weights and weights.credit, Card.parse(b""), Record())
+        (staged.path / record.NAME).write_bytes(written.encode())
+        for file in stale:
+            file.unlink()
+        for name, file in list_files(staged.path).items():
+            (out / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(file, out / name)
+    say(f"Staged {folder.name} in {out}, with {source or 'no weights'}.")

@@ -1,0 +1,137 @@
+"""Which files of a checkpoint go into a repo: one format, configs and tokenizer, never code."""
+
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from huggingface_hub import try_to_load_from_cache
+
+from endpoint_handlers import card, hub
+from endpoint_handlers.card import Card, Credit
+from endpoint_handlers.console import Failure
+from endpoint_handlers.files import File
+
+# In the order that handlers prefer them. A format is there if its first pattern matches.
+_FORMATS = (
+    ("model.safetensors",),
+    ("model-*-of-*.safetensors", "model.safetensors.index.json"),
+    ("pytorch_model.bin",),
+    ("pytorch_model-*-of-*.bin", "pytorch_model.bin.index.json"),
+    ("ckpt.pt",),
+    ("model_*.pt",),
+    ("model*.onnx", "model*.onnx_data"),
+    ("*.safetensors",),
+    ("*.pt",),
+)
+_COMPANIONS = (
+    "*config.json",
+    "adapter_model.safetensors",
+    "added_tokens.json",
+    "chat_template.*",
+    "merges.txt",
+    "meta.pkl",
+    "normalizer.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "vocab.json",
+    "vocab.txt",
+    "*.model",
+)
+LICENCES = ("LICENSE", "LICENSE.md", "LICENSE.txt", "NOTICE", "NOTICE.md", "NOTICE.txt")
+_ANY_FORMAT = tuple(
+    f"*.{suffix}"
+    for suffix in ("safetensors", "bin", "pt", "pth", "ckpt", "onnx", "h5", "msgpack", "gguf")
+)
+
+
+def matching(names: Iterable[str], patterns: Collection[str]) -> list[str]:
+    return [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)]
+
+
+def weight_like(names: Iterable[str]) -> list[str]:
+    """Files that hold weights in any format, at any depth, whether or not a handler reads them."""
+    return [name for name in matching(names, _ANY_FORMAT) if "training_args" not in name]
+
+
+def tensor_files(names: Iterable[str]) -> list[str]:
+    """The one format of weights that a handler would load from these files."""
+    top = sorted(name for name in names if "/" not in name)
+    for patterns in _FORMATS:
+        if matching(top, patterns[:1]):
+            found = matching(top, patterns)
+            if patterns == ("model_*.pt",):  # one for each training step
+                return [max(found, key=lambda name: [int(n) for n in re.findall(r"\d+", name)])]
+            return found
+    return []
+
+
+def select(names: Collection[str]) -> list[str]:
+    top = (name for name in names if "/" not in name)
+    return sorted({*tensor_files(names), *matching(top, _COMPANIONS + LICENCES)})
+
+
+@dataclass(frozen=True)
+class Weights:
+    source: str  # a Hub id, or an absolute path
+    files: dict[str, File]
+    credit: Credit
+
+    @property
+    def on_hub(self) -> bool:
+        return not all(isinstance(file, Path) for file in self.files.values())
+
+    @classmethod
+    def among(
+        cls, source: str, files: dict[str, File], repo: str | None, revision: str | None
+    ) -> "Weights":
+        chosen = {name: files[name] for name in select(files)}
+        return cls(source, chosen, Credit(repo, revision, _licence(source, files)))
+
+
+def _licence(source: str, files: dict[str, File]) -> dict[str, str]:
+    if card.NAME not in files:
+        return {}
+    try:
+        return Card.parse(hub.read(files[card.NAME])).licence
+    except ValueError as error:
+        raise Failure(f"The licence in {source}'s {card.NAME} cannot be read: {error}") from error
+
+
+def _local_files(folder: Path) -> dict[str, File]:
+    return {file.name: file for file in folder.iterdir() if file.is_file()}
+
+
+def _from_hub(repo: str, cache_ok: bool) -> Weights:
+    try:
+        snapshot = hub.Snapshot.read(repo)
+    except Failure:
+        config = try_to_load_from_cache(repo, "config.json") if cache_ok else None
+        if not isinstance(config, str):
+            raise
+        cached = Path(config).parent
+        return Weights.among(repo, _local_files(cached), repo, cached.name)
+    return Weights.among(repo, dict(snapshot.files), repo, snapshot.revision)
+
+
+def find_weights(source: str, *, cache_ok: bool = False) -> Weights:
+    """A local folder or file, or a Hub repo. With `cache_ok`, a cached copy serves offline."""
+    path = Path(source).expanduser().absolute()
+    if path.is_file():
+        return Weights(str(path), {path.name: path}, Credit())
+    if path.is_dir():
+        weights = Weights.among(str(path), _local_files(path), None, None)
+    elif hub.is_repo_id(source):
+        try:
+            weights = _from_hub(source, cache_ok)
+        except Failure as failure:
+            raise Failure(f"The weights {source} are not a local folder. {failure}") from failure
+    else:
+        raise Failure(f"The weights {source} are neither a folder, a file nor a Hub repo id.")
+    if not tensor_files(weights.files):
+        raise Failure(
+            f"{source} holds no weights: model.safetensors or pytorch_model.bin should be "
+            "at its top level."
+        )
+    return weights
