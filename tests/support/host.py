@@ -1,0 +1,74 @@
+"""Run staged folders outside the checkout, in .venv or in the default container's versions."""
+
+import functools
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+from importlib.metadata import distributions
+
+from packaging.utils import canonicalize_name
+
+from endpoint_handlers.folders import Folder, find_folder
+from endpoint_handlers.staging import stage
+from support.handlers import ROOT
+
+HOST = ROOT / ".venv-host"
+FOLDERS = sorted(manifest.parent.name for manifest in ROOT.glob("*/endpoint.toml"))
+
+_SITE_PACKAGES = f"lib/python3.{sys.version_info.minor}/site-packages"
+# .venv-host is installed without bytecode, so it has to be able to write its own.
+_DROPPED = ("PYTHONPATH", "MODEL_ID", "PORT", "PYTHONDONTWRITEBYTECODE")
+
+
+def staged(model, out, weights=None, bundle=False):
+    """Stage a folder into `out`. "smoke" stands for its smoke weights."""
+    folder = model if isinstance(model, Folder) else find_folder(str(ROOT / model))
+    source = folder.weights("smoke") if weights == "smoke" else weights and str(weights)
+    stage(folder, out, source, bundle=bundle)
+    return out
+
+
+def run(python, *arguments, cwd, **environment):
+    """Run Python where the checkout cannot be imported, and give what it printed."""
+    kept = {name: value for name, value in os.environ.items() if name not in _DROPPED}
+    command = [str(part) for part in (python, *arguments)]
+    done = subprocess.run(command, cwd=cwd, env=kept | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def answer(repo, python=sys.executable, **environment):
+    """The reply that `python handler.py` gives in a repo."""
+    return json.loads(run(python, "handler.py", cwd=repo, **environment).stdout)
+
+
+def packages(environment):
+    found = distributions(path=[str(environment / _SITE_PACKAGES)])
+    return {canonicalize_name(package.name): package.version for package in found}
+
+
+@functools.cache
+def overlay(requirements):
+    """An environment that sees .venv-host's packages, with these requirements installed over them.
+
+    As in the container, pip gets no constraints. What it would replace lands in the overlay.
+    """
+    assert (HOST / ".installed").exists(), "Run `make test-host`, which builds .venv-host"
+    environment = HOST / "overlays" / hashlib.sha256(requirements.encode()).hexdigest()[:16]
+    if not (environment / ".installed").exists():
+        shutil.rmtree(environment, ignore_errors=True)
+        run(HOST / "bin/python", "-m", "venv", "--without-pip", environment, cwd=HOST)
+        (environment / _SITE_PACKAGES / "host.pth").write_text(f"{HOST / _SITE_PACKAGES}\n")
+        (environment / "requirements.txt").write_text(requirements)
+        install = ("-m", "pip", "install", "--no-compile", "-r", "requirements.txt")
+        run(environment / "bin/python", *install, cwd=environment)
+        (environment / ".installed").touch()
+    return environment
+
+
+def host_python(model):
+    """The Python of the default container, once it has installed a folder's requirements."""
+    return overlay((ROOT / model / "requirements.txt").read_text()) / "bin/python"
