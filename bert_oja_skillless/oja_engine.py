@@ -21,11 +21,11 @@ from shared.settings import Settings
 
 BACKENDS = ("auto", "torch", "onnx")
 
-_CPU_TOKENS_PER_THREAD = 512
-_CPU_TOKENS = (1024, 8192)  # least and most
+_CPU_TOKENS_PER_THREAD = 1024
+_CPU_TOKENS = 8192  # at most
 _GPU_TOKENS = 16_384
-# This far from a decision, in logits, scores are too flat for 8-bit rounding to move them much.
-_SURE_MARGIN = 3.0
+# In log-odds. Beyond it (a score of 0.92), 8-bit rounding's error of up to 0.6 moves a score 0.04.
+_SURE_MARGIN = 2.5
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def uncertain(logits: np.ndarray, function: str) -> np.ndarray:
         margins = np.abs(logits).min(-1)
     else:
         ranked = np.sort(logits)
-        margins = ranked[:, -1] - ranked[:, -2]
+        margins = ranked[:, -1] - np.logaddexp.reduce(ranked[:, :-1], -1)
     return ~(margins >= _SURE_MARGIN)
 
 
@@ -121,14 +121,23 @@ def choose_backend(checkpoint: Checkpoint, runtime: Runtime, wanted: str) -> tup
     return _race(eager, checkpoint, runtime)
 
 
+def _keep_freed_memory() -> None:
+    """Stop glibc from returning each layer's buffers to the system, to fault them in again.
+
+    It sets its thresholds from the largest block freed so far, up to 32 MiB.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8)
+
+
 class Engine:
     """The worker's model. A piece's result is its logits [texts, labels]."""
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings, wanted: str) -> None:
         runtime = choose_runtime(settings, gpu_dtype=torch.float16)
+        _keep_freed_memory()
         self._function = checkpoint.function
         self._backend, reason = choose_backend(checkpoint, runtime, wanted)
-        cpu_tokens = int(np.clip(_CPU_TOKENS_PER_THREAD * runtime.threads, *_CPU_TOKENS))
+        cpu_tokens = min(_CPU_TOKENS_PER_THREAD * runtime.threads, _CPU_TOKENS)
         self.token_budget = _GPU_TOKENS if self._backend.on_gpu else cpu_tokens
         for model in filter(None, (self._backend.draft, self._backend.model)):
             if not np.isfinite(model(checkpoint.probes())).all():

@@ -13,51 +13,100 @@ from torch import Tensor
 from shared.runtime.device import Runtime
 from shared.runtime.linear import make_linear
 
+_MANY_TEXTS = 3
+
 
 class Layout:
-    """Where each text lies among the rows, and attention within each text."""
+    """Where each text lies among the rows."""
 
-    def __init__(self, lengths: np.ndarray, heads: int, device: torch.device) -> None:
-        self._heads = heads
-        self._runs = [(len(list(run)), size) for size, run in itertools.groupby(lengths.tolist())]
+    def __init__(self, lengths: np.ndarray, device: torch.device) -> None:
+        self.runs = [(len(list(run)), size) for size, run in itertools.groupby(lengths.tolist())]
         starts, columns = lengths.cumsum() - lengths, np.arange(lengths.max())
         real = columns < lengths[:, None]
         self.starts = torch.from_numpy(starts).to(device)
-        self._mask = torch.from_numpy(real[:, None, None]).to(device)
-        self._padded_rows = torch.from_numpy((starts[:, None] + columns * real).ravel()).to(device)
+        self.real = torch.from_numpy(real[:, None]).to(device)  # [texts, 1, longest]
+        self._padded_rows = torch.from_numpy(starts[:, None] + columns * real).to(device)
         self._real_rows = torch.from_numpy(np.flatnonzero(real)).to(device)
 
-    def _by_head(self, rows: Tensor, texts: int, parts: int) -> Tensor:
-        """[parts, texts, heads, length, head width], without a copy."""
-        shape = (texts, len(rows) // texts, parts, self._heads, -1)
-        return rows.view(shape).permute(2, 0, 3, 1, 4)
+    def pad(self, rows: Tensor) -> Tensor:
+        """[texts, longest, width]. Padding repeats a text's first row."""
+        return F.embedding(self._padded_rows, rows)
 
-    def _pad(self, rows: Tensor, parts: int) -> Tensor:
-        return self._by_head(rows.index_select(0, self._padded_rows), len(self.starts), parts)
-
-    def attend_by_length(self, qkv: Tensor) -> Tensor:
-        """One call for each run of equally long texts: the least arithmetic, for a CPU."""
-        runs = qkv.split([texts * length for texts, length in self._runs])
-        mixed = [
-            _rows(F.scaled_dot_product_attention(*self._by_head(run, texts, 3)))
-            for run, (texts, _) in zip(runs, self._runs, strict=True)
-        ]
-        return mixed[0] if len(mixed) == 1 else torch.cat(mixed)
-
-    def attend_padded(self, qkv: Tensor) -> Tensor:
-        """One call, padded for attention alone: the fewest launches, for a GPU."""
-        query, key, value = self._pad(qkv, 3)
-        mixed = F.scaled_dot_product_attention(query, key, value, self._mask)
-        return _rows(mixed).index_select(0, self._real_rows)
-
-    def attend_from_first(self, queries: Tensor, keys_values: Tensor) -> Tensor:
-        (query,) = self._by_head(queries, len(queries), 1)
-        key, value = self._pad(keys_values, 2)
-        return _rows(F.scaled_dot_product_attention(query, key, value, self._mask))
+    def unpad(self, padded: Tensor) -> Tensor:
+        return padded.flatten(0, 1).index_select(0, self._real_rows)
 
 
-def _rows(by_head: Tensor) -> Tensor:
-    return by_head.transpose(1, 2).flatten(2).flatten(0, 1)
+def _by_head(qkv: Tensor, heads: int) -> Tensor:
+    """[texts, length, 3 * width] as [3, texts, heads, length, head width], without a copy."""
+    return qkv.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+
+
+def attend_by_length(qkv: Tensor, layout: Layout, heads: int) -> Tensor:
+    """One call for each run of equally long texts: the least arithmetic, for a CPU."""
+    mixed = qkv.new_empty(len(qkv), qkv.shape[1] // 3)
+    sizes = [texts * length for texts, length in layout.runs]
+    for shape, run, out in zip(layout.runs, qkv.split(sizes), mixed.split(sizes), strict=True):
+        parts = _by_head(run.unflatten(0, shape), heads)
+        if qkv.dtype == torch.bfloat16 and shape[0] >= _MANY_TEXTS:
+            # On short texts, batched products are twice as fast as the fused kernel.
+            query, key, value = parts.contiguous()
+            result = (query @ key.mT).softmax(-1) @ value
+        else:
+            query, key, value = parts
+            result = F.scaled_dot_product_attention(query, key, value, scale=1.0)
+        out.view(*shape, heads, -1).copy_(result.transpose(1, 2))
+    return mixed
+
+
+def attend_padded(qkv: Tensor, layout: Layout, heads: int) -> Tensor:
+    """One call, padded for attention alone: the fewest launches, for a GPU."""
+    query, key, value = _by_head(layout.pad(qkv), heads)
+    mixed = F.scaled_dot_product_attention(query, key, value, layout.real[:, None], scale=1.0)
+    return layout.unpad(mixed.transpose(1, 2).flatten(2))
+
+
+def _scaled_qkv(qkv: Affine, heads: int) -> list[Affine]:
+    """The three apart, with attention's scale folded into the query."""
+    query, key, value = map(Affine, qkv.weight.chunk(3), qkv.bias.chunk(3))
+    scale = (len(query.bias) // heads) ** -0.5
+    # A key's bias adds the same to all of a query's scores, which only costs them precision.
+    unbiased = Affine(key.weight, torch.zeros_like(key.bias))
+    return [Affine(query.weight * scale, query.bias * scale), unbiased, value]
+
+
+class _Attention:
+    def __init__(self, qkv: Affine, heads: int, runtime: Runtime) -> None:
+        self._heads, self._dtype = heads, runtime.dtype
+        self._project = make_linear(*Affine.stacked(_scaled_qkv(qkv, heads)), runtime)
+        self._attend = attend_padded if runtime.on_gpu else attend_by_length
+
+    def __call__(self, x: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+        """The rows that go on, and what each of them attended to."""
+        return x, self._attend(self._project(x.to(self._dtype)), layout, self._heads)
+
+
+class _FirstTokenAttention:
+    """Only each text's first token reaches the head, so the last layer has one query a text.
+
+    It needs no keys or values either: the key matrix is applied to that query, and the value
+    matrix to the weighted sum of the rows.
+    """
+
+    def __init__(self, qkv: Affine, heads: int, runtime: Runtime) -> None:
+        self._dtype = runtime.dtype
+        query, key, value = _scaled_qkv(qkv, heads)
+        self._query = make_linear(*query, runtime)
+        self._key = key.weight.unflatten(0, (heads, -1)).to(runtime.device, copy=True)
+        self._value = value.weight.unflatten(0, (heads, -1)).to(runtime.device, copy=True)
+        self._value_bias = value.bias.to(runtime.device)
+
+    def __call__(self, x: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+        first, rows = x.index_select(0, layout.starts), layout.pad(x)
+        query = self._query(first.to(self._dtype)).float().unflatten(1, (len(self._key), -1))
+        sought = (query.transpose(0, 1) @ self._key).transpose(0, 1)  # [texts, heads, width]
+        shares = torch.where(layout.real, sought @ rows.mT, -torch.inf).softmax(-1)
+        mixed = ((shares @ rows).transpose(0, 1) @ self._value.mT).transpose(0, 1)
+        return first, (mixed.flatten(1) + self._value_bias).to(self._dtype)
 
 
 class _Norm:
@@ -72,27 +121,18 @@ class _Norm:
 class _Block:
     """Products run at the runtime's precision. The residual stream stays in float32."""
 
-    def __init__(self, layer: Layer, epsilon: float, runtime: Runtime, last: bool) -> None:
+    def __init__(self, layer: Layer, weights: Weights, runtime: Runtime, last: bool) -> None:
         self._dtype = runtime.dtype
-        self._attend = Layout.attend_padded if runtime.on_gpu else Layout.attend_by_length
-        weight, bias = layer.qkv
-        # Only each text's first token reaches the head, so the last layer needs no other query.
-        apart = len(weight) // 3 if last else 0
-        self._query = make_linear(weight[:apart], bias[:apart], runtime) if last else None
-        self._project = make_linear(weight[apart:], bias[apart:], runtime)
+        kind = _FirstTokenAttention if last else _Attention
+        self._attention = kind(layer.qkv, weights.heads, runtime)
         self._out = make_linear(*layer.attention_out, runtime)
         self._up = make_linear(*layer.up, runtime, gelu="exact")
         self._down = make_linear(*layer.down, runtime)
-        self._attention_norm = _Norm(layer.attention_norm, epsilon, runtime.device)
-        self._norm = _Norm(layer.norm, epsilon, runtime.device)
+        self._attention_norm = _Norm(layer.attention_norm, weights.epsilon, runtime.device)
+        self._norm = _Norm(layer.norm, weights.epsilon, runtime.device)
 
     def __call__(self, x: Tensor, layout: Layout) -> Tensor:
-        projected = self._project(x.to(self._dtype))
-        if self._query is None:
-            mixed = self._attend(layout, projected)
-        else:
-            x = x.index_select(0, layout.starts)
-            mixed = layout.attend_from_first(self._query(x.to(self._dtype)), projected)
+        x, mixed = self._attention(x, layout)
         x = self._attention_norm(x.add_(self._out(mixed)))
         return self._norm(x.add_(self._down(self._up(x.to(self._dtype)))))
 
@@ -107,12 +147,12 @@ def _positions(ids: np.ndarray, lengths: np.ndarray, pad: int | None) -> np.ndar
 class PackedModel:
     def __init__(self, weights: Weights, runtime: Runtime) -> None:
         device = self._device = runtime.device
-        self._heads, self._position_pad = weights.heads, weights.position_pad
+        self._position_pad = weights.position_pad
         tables = (weights.words, weights.positions, weights.types)
         self._tables = [table.to(device) for table in tables if table is not None]
         self._norm = _Norm(weights.embedding_norm, weights.epsilon, device)
         self._blocks = [
-            _Block(layer, weights.epsilon, runtime, last=number == weights.depth)
+            _Block(layer, weights, runtime, last=number == weights.depth)
             for number, layer in enumerate(weights.layers(), 1)
         ]
         self._pooler = [tensor.to(device) for tensor in weights.pooler]
@@ -127,7 +167,7 @@ class PackedModel:
         for index, table in zip(indices[1:], self._tables[1:], strict=False):
             x += F.embedding(index, table)
         x = self._norm(x)
-        layout = Layout(lengths, self._heads, self._device)
+        layout = Layout(lengths, self._device)
         for block in self._blocks:
             x = block(x, layout)
         pooled = self._activation(F.linear(x, *self._pooler))

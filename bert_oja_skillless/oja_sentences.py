@@ -5,6 +5,7 @@ Layout (lines, bullets, wrapping) is read here, and sentencex finds the ends wit
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from shared.values import well_formed
 
 # The last three are what Word's Symbol and Wingdings bullets become when pasted.
 _BULLETS = "•◦‣⁃∙▪▫■□●○◆◇❖►▶▸➢➤➔✓✔☑✅★\uf0b7\uf0a7\uf0d8"
-# These also join words ("and/or -", "développeur·se"), so they are bullets only at a start.
+# These also join words ("full-time", "développeur·se"), so they are bullets only at a start.
 _DASHES = "-–—*·+>→"
 _BREAKS = "\n\r\v\f\x85\u2028\u2029"
 
@@ -28,9 +29,21 @@ _INNER_STOP = re.compile(r"[.!?…؟।]\S{0,3}\s+\S|[。！？]")
 _UNSPACED_STOPS = "。！？」』”）"
 _OPEN_END = re.compile(r"(?:[,&/(]|\b(?:and|or|of|in|with|the|to|for|und|oder|mit|et|ou|de))$")
 
-# Adverts mix languages, so a stop ends a sentence only if it does in each of these.
-_LANGUAGES = ("en", "de", "fr", "es", "it", "nl")
-_WRAPPED_WIDTH = 40  # a shorter line ended because its author ended it
+# The segmenter knows abbreviations by language, and these words tell which one a text is in.
+_COMMON_WORDS = {
+    "en": "the and you your we our with will are have of to or",
+    "de": "und der das sie wir mit für von ihre oder bzw ggf",
+    "fr": "et les vous nous votre pour avec une dans du",
+    "es": "y una para por experiencia buscamos años",
+    "it": "di che della il nel esperienza sono",
+    "nl": "het een wij jij voor bij ervaring",
+    "pt": "não uma você experiência ao",
+    "pl": "oraz się jest pracy doświadczenie",
+    "da": "og til af erfaring søger",
+    "ru": "и в на с для опыт",
+}
+_LANGUAGE_OF = {word: code for code, words in _COMMON_WORDS.items() for word in words.split()}
+_WRAPPED_WIDTH = 32  # a shorter line ended because its author ended it
 _WINDOW = 4000  # the segmenter is quadratic on some punctuation
 _CONTEXT = 200
 
@@ -62,28 +75,33 @@ def _paragraphs(advert: str) -> Iterator[tuple[int, int]]:
     yield start, end
 
 
-def _agreed_ends(text: str) -> list[int]:
+def _language(text: str, otherwise: str) -> str:
+    words = re.findall(r"\w+", text.lower())
+    votes = Counter(_LANGUAGE_OF[word] for word in words if word in _LANGUAGE_OF)
+    return max(votes, key=lambda code: (votes[code], code == otherwise), default=otherwise)
+
+
+def _inner_ends(text: str, language: str) -> list[int]:
     if not _INNER_STOP.search(text):
         return []
-    flat = well_formed(text).replace("\r", " ").replace("\n", " ")
-    found = (
-        {len(part["text"].rstrip()) + part["start_index"] for part in parts}
-        for parts in (sentencex.get_sentence_boundaries(code, flat) for code in _LANGUAGES)
-    )
+    flat = text.replace("\r", " ").replace("\n", " ")
+    # A paragraph may be in another language than its advert.
+    parts = sentencex.get_sentence_boundaries(_language(flat, language), flat)
+    found = {part["start_index"] + len(part["text"].rstrip()) for part in parts}
     # The segmenter also cuts inside "ASP.NET".
     return sorted(
         end
-        for end in set.intersection(*found)
+        for end in found
         if 0 < end < len(flat) and (flat[end].isspace() or flat[end - 1] in _UNSPACED_STOPS)
     )
 
 
-def _sentence_ends(advert: str, start: int, end: int) -> Iterator[int]:
+def _sentence_ends(advert: str, start: int, end: int, language: str) -> Iterator[int]:
     if numbering := _NUMBERING.match(advert, start, end):
         start = numbering.end()
     for left in range(start, end, _WINDOW):
         origin = max(start, left - _CONTEXT)
-        ends = _agreed_ends(advert[origin : min(end, left + _WINDOW + _CONTEXT)])
+        ends = _inner_ends(advert[origin : min(end, left + _WINDOW + _CONTEXT)], language)
         yield from (origin + n for n in ends if left <= origin + n < left + _WINDOW)
     yield end
 
@@ -95,9 +113,11 @@ def _past_marks(advert: str, start: int, end: int) -> int:
 
 def split(advert: str) -> Iterator[Sentence]:
     """Only spaces and bullet marks are left out. Offsets count code points."""
+    advert = well_formed(advert)  # the reply repeats the text, and must be valid UTF-8
+    language = _language(advert[:_WINDOW], "en")
     for left, right in _paragraphs(advert):
         start = _past_marks(advert, left, right)
-        for end in _sentence_ends(advert, start, right):
+        for end in _sentence_ends(advert, start, right, language):
             if text := advert[start:end].rstrip():
                 yield Sentence(text, start, start + len(text))
             start = _past_marks(advert, max(start, end), right)

@@ -1,10 +1,9 @@
 """Texts to token ids, reading no more of a long text than its tokens need."""
 
-import threading
 from array import array
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from transformers import AutoTokenizer
@@ -12,15 +11,21 @@ from transformers import AutoTokenizer
 from shared.errors import StartupError
 from shared.values import well_formed
 
+Part = TypeVar("Part", str, list[int])
+
 # Cutting a text changes only its last word, which WordPiece makes at most 100 tokens of.
 _SPARE_TOKENS = 128
 _CHARACTERS_PER_TOKEN = 8
-_TEXTS_PER_CALL = 512  # bounds memory, and how long other requests wait for the tokenizer
+_TEXTS_PER_CALL = 512  # bounds memory
 
 
 class Text(NamedTuple):
     first: str
     second: str = ""  # empty means no pair, as in transformers
+
+    @property
+    def sides(self) -> tuple[str, ...]:
+        return self if self.second else (self.first,)
 
 
 class Tokens(NamedTuple):
@@ -52,6 +57,23 @@ def padded(batch: Sequence[Tokens], pad_id: int) -> dict[str, np.ndarray]:
     return {"input_ids": all_ids, "attention_mask": mask, "token_type_ids": all_types}
 
 
+class _Read(NamedTuple):
+    ids: list[int]  # no more than can be used
+    total: int  # of the whole text: an estimate, if only a part was read
+
+
+class _Slot(NamedTuple):
+    side: int | None  # the text that goes here, or None for the special token `id`
+    id: int
+    type: bytes
+
+
+def _share(room: int, first: int, second: int) -> list[int]:
+    """Divide the room between a pair. The longer text loses tokens first."""
+    shorter = min(first, second, room // 2)
+    return [room - shorter, shorter] if first > second else [shorter, room - shorter]
+
+
 class Tokenizer:
     def __init__(self, folder: Path, vocabulary: int | None) -> None:
         try:
@@ -67,49 +89,75 @@ class Tokenizer:
             raise StartupError(
                 f"{folder}: the tokenizer has {size} tokens, but config.json has {vocabulary}"
             )
-        self.shortest: int = self.stock.num_special_tokens_to_add(pair=True) + 2
-        self._blank_id: int = self.stock.eos_token_id or 0
-        self._lock = threading.Lock()  # the length limit is part of the tokenizer's state
+        self._templates = {1: self._template("a"), 2: self._template("a", "b")}
+        self.shortest = len(self._templates[2])  # a pair, with one token of each text
+        self._keeps_end = self.stock.truncation_side == "left"
+        # With no special tokens, as in GPT-2, an empty text would give the model nothing to read.
+        self._blank = [self.stock.eos_token_id or 0]
+
+    def _template(self, *sides: str) -> list[_Slot]:
+        """Where the tokenizer puts special tokens around one text or two, read from a sample."""
+        sample = self.stock(*sides, return_special_tokens_mask=True)
+        ids = sample["input_ids"]
+        types = sample.get("token_type_ids", [0] * len(ids))
+        owners = iter([side for side, part in enumerate(self._ids(sides)) for _ in part])
+        slots: list[_Slot] = []
+        for id_, kind, special in zip(ids, types, sample["special_tokens_mask"], strict=True):
+            side = None if special else next(owners)
+            if special or not slots or slots[-1].side != side:
+                slots.append(_Slot(side, id_, bytes([kind])))
+        return slots
+
+    def _ids(self, texts: Sequence[str]) -> list[list[int]]:
+        # Never truncating leaves the tokenizer's state alone, so that threads can share it.
+        encoded = self.stock(
+            [well_formed(text) for text in texts],
+            add_special_tokens=False,
+            return_attention_mask=False,
+            return_token_type_ids=False,
+            verbose=False,
+        )
+        return list(encoded["input_ids"])
 
     def encode(self, texts: Sequence[Text], max_length: int) -> list[Tokens]:
+        """What transformers gives with `truncation=True`, which is slow on two long texts."""
         distinct = list(dict.fromkeys(texts))
         known: dict[Text, Tokens] = {}
-        for is_pair in (False, True):
-            kind = [text for text in distinct if bool(text.second) == is_pair]
-            for start in range(0, len(kind), _TEXTS_PER_CALL):
-                some = kind[start : start + _TEXTS_PER_CALL]
-                known.update(zip(some, self._encode_alike(some, max_length), strict=True))
+        for start in range(0, len(distinct), _TEXTS_PER_CALL):
+            some = distinct[start : start + _TEXTS_PER_CALL]
+            read = self._read({side for text in some for side in text.sides}, max_length)
+            for text in some:
+                known[text] = self._assemble([read[side] for side in text.sides], max_length)
         return [known[text] for text in texts]
 
-    def _encode_alike(self, texts: list[Text], max_length: int) -> list[Tokens]:
-        sides = list(zip(*texts, strict=True))[: 2 if texts[0].second else 1]
-        capped = [[self.cap(text, max_length) for text in side] for side in sides]
-        encoded = self._call(*capped, max_length=max_length)
-        # With no special tokens, as in GPT-2, an empty text would give the model nothing to read.
-        all_ids = [ids or [self._blank_id] for ids in encoded["input_ids"]]
-        all_types = encoded.get("token_type_ids", [()] * len(texts))
-        return [
-            Tokens(array("i", ids).tobytes(), bytes(types or len(ids)))
-            for ids, types in zip(all_ids, all_types, strict=True)
-        ]
-
-    def cap(self, text: str, max_length: int) -> str:
-        """A part of the text that gives the same `max_length` tokens as the whole.
+    def _read(self, texts: set[str], max_length: int) -> dict[str, _Read]:
+        """Tokenize a part of each text, and more of those whose part gave too few tokens.
 
         No fixed size will do: any number of spaces or control characters can give no token.
         """
         enough = max_length + _SPARE_TOKENS
         size = enough * _CHARACTERS_PER_TOKEN
-        while size < len(text):
-            keeps_end = self.stock.truncation_side == "left"
-            part = well_formed(text[-size:] if keeps_end else text[:size])
-            if len(self._call(part, max_length=enough)["input_ids"]) == enough:
-                return part
-            size *= 8
-        return well_formed(text)
+        read: dict[str, _Read] = {}
+        while unread := [text for text in texts if text not in read]:
+            parts = [self._keep(text, size) for text in unread]
+            for text, ids in zip(unread, self._ids(parts), strict=True):
+                if len(text) <= size or len(ids) >= enough:
+                    total = len(ids) * max(len(text), size) // size
+                    read[text] = _Read(self._keep(ids, max_length), total)
+            size *= 4
+        return read
 
-    def _call(self, *sides: str | list[str], max_length: int) -> Any:
-        with self._lock:
-            return self.stock(
-                *sides, truncation=True, max_length=max_length, return_attention_mask=False
-            )
+    def _keep(self, whole: Part, count: int) -> Part:
+        return whole[max(len(whole) - count, 0) :] if self._keeps_end else whole[:count]
+
+    def _assemble(self, sides: list[_Read], max_length: int) -> Tokens:
+        template = self._templates[len(sides)]
+        room = max_length - len(template) + len(sides)
+        counts = [room] if len(sides) == 1 else _share(room, sides[0].total, sides[1].total)
+        ids: list[int] = []
+        types = b""
+        for side, id_, kind in template:
+            part = [id_] if side is None else self._keep(sides[side].ids, counts[side])
+            ids += part
+            types += kind * len(part)
+        return Tokens(array("i", ids or self._blank).tobytes(), types or b"\0")

@@ -1,7 +1,7 @@
 """The tensors of BERT, DistilBERT, RoBERTa and XLM-RoBERTa classifiers, in one common form."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from oja_checkpoint import Checkpoint
 from torch import Tensor
 
 from shared.checkpoint import Tensors
+from shared.errors import StartupError
 
 
 class Affine(NamedTuple):
@@ -17,6 +18,11 @@ class Affine(NamedTuple):
 
     weight: Tensor
     bias: Tensor
+
+    @classmethod
+    def stacked(cls, layers: Sequence["Affine"]) -> "Affine":
+        """One linear layer that gives the outputs of them all."""
+        return cls(*(torch.cat(tensors) for tensors in zip(*layers, strict=True)))
 
 
 class Layer(NamedTuple):
@@ -87,6 +93,8 @@ class Weights:
         distilled = config.model_type == "distilbert"
         self.width: int = config.hidden_size
         self.heads: int = config.num_attention_heads
+        if self.width % self.heads:
+            raise StartupError(f"config.json's {self.heads} heads do not divide its width")
         self.depth: int = config.num_hidden_layers
         self.epsilon: float = 1e-12 if distilled else config.layer_norm_eps
         self.head_activation = "relu" if distilled else "tanh"
@@ -120,6 +128,5 @@ class Weights:
                 self._affine(f"{prefix}.{part}", *shape)
                 for part, shape in zip(self._names.parts, shapes, strict=True)
             ]
-            qkv = Affine(*(torch.cat(tensors) for tensors in zip(*parts[:3], strict=True)))
-            yield Layer(qkv, *parts[3:])
+            yield Layer(Affine.stacked(parts[:3]), *parts[3:])
         self._tensors.refuse_leftovers()

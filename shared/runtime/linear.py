@@ -86,7 +86,7 @@ class Int8Linear:
         rows = _rotate(x.reshape(-1, x.shape[-1]))
         scales = _row_scales(rows, 127)
         # Unsigned, since oneDNN has no fast kernel for signed input. The half rounds to nearest.
-        codes = torch.addcmul(torch.tensor(128.5), rows, scales.reciprocal()).to(torch.uint8)
+        codes = (rows * scales.reciprocal()).add_(128.5).to(torch.uint8)
         y = _multiply_int8(codes, self._weight, self._scales)
         torch.addcmul(self._bias, y, scales, out=y)
         return _activate(y, self._gelu).view(*x.shape[:-1], -1)

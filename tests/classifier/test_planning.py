@@ -1,0 +1,91 @@
+"""Capping, planning and the choice of texts for the second pass."""
+
+import functools
+from string import ascii_letters
+
+import numpy as np
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+from oja_engine import uncertain
+from oja_plan import padding_groups, plan
+from oja_tokens import Text, Tokenizer, Tokens, joined
+
+from support.classifier import tiny
+
+TOKENS = st.builds(
+    lambda fill, length: Tokens(bytes([fill]) * 4 * length, bytes(length)),
+    st.integers(0, 2),
+    st.integers(1, 12),
+)
+PIECES = ["sql ", " ", "\0", "a", "é", "\n", "中", "x" * 99 + " ", "<pad>", ". ", "\u0301", "😀"]
+LONG_TEXTS = st.lists(
+    st.tuples(st.sampled_from(PIECES), st.sampled_from([1, 7, 60, 127, 1100])), max_size=6
+).map(lambda runs: "".join(piece * count for piece, count in runs)[:12_000])
+
+
+@functools.cache
+def tokenizer(kind, side="right"):
+    made = Tokenizer(tiny(kind), None)
+    made.stock.truncation_side, made._keeps_end = side, side == "left"
+    return made
+
+
+@given(st.lists(TOKENS), st.integers(1, 40))
+def test_a_plan_computes_each_text_once_in_full_batches(texts, budget):
+    batches, places = plan(texts, budget)
+    flat = [tokens for batch in batches for tokens in batch]
+    assert [flat[place] for place in places] == texts
+    assert len(flat) == len(set(texts))
+    assert [tokens.length for tokens in flat] == sorted(tokens.length for tokens in flat)
+    sizes = [sum(tokens.length for tokens in batch) for batch in batches]
+    assert all(size <= budget or len(b) == 1 for size, b in zip(sizes, batches, strict=True))
+    assert all(size + b[0].length > budget for size, b in zip(sizes, batches[1:], strict=False))
+
+
+@given(st.lists(TOKENS, min_size=1), st.integers(0, 20))
+def test_groups_waste_no_more_than_allowed(texts, waste):
+    texts.sort(key=lambda tokens: tokens.length)
+    groups = list(padding_groups(texts, waste))
+    assert [tokens for group in groups for tokens in group] == texts
+    assert len(groups) <= len({tokens.length for tokens in texts})
+    assert all(sum(group[-1].length - t.length for t in group) <= waste for group in groups)
+
+
+@pytest.mark.parametrize(
+    ("kind", "side"),
+    [("bert", "right"), ("roberta", "right"), ("xlm-roberta", "right"), ("bert", "left")],
+)
+@given(text=LONG_TEXTS, length=st.sampled_from([8, 128]))
+@example(text=" " * 20_000 + "sql " * 300, length=128)
+@example(text="sql " * 100 + " " * 1600 + "x" * 150, length=128)
+def test_capping_changes_no_token(kind, side, text, length):
+    ours = tokenizer(kind, side)
+    expected = ours.stock(text, truncation=True, max_length=length)["input_ids"]
+    assert joined(ours.encode([Text(text)], length))[0].tolist() == expected
+
+
+@pytest.mark.parametrize(("kind", "side"), [("bert", "right"), ("bert", "left"), ("gpt2", "right")])
+@given(first=st.integers(0, 30), second=st.integers(1, 30), length=st.integers(8, 40))
+def test_pairs_are_cut_as_transformers_cuts_them(kind, side, first, second, length):
+    ours = tokenizer(kind, side)
+    pair = Text(" ".join(ascii_letters[:first]), " ".join(ascii_letters[-second:]))
+    expected = ours.stock(*pair, truncation=True, max_length=length)
+    ids, types, _ = joined(ours.encode([pair], length))
+    assert ids.tolist() == expected["input_ids"]
+    assert types.tolist() == expected.get("token_type_ids", [0] * len(ids))
+
+
+def test_little_of_a_huge_text_is_tokenized(monkeypatch):
+    ours, seen = tokenizer("bert"), []
+    tokenize = ours._ids
+    monkeypatch.setattr(ours, "_ids", lambda texts: seen.extend(texts) or tokenize(texts))
+    (tokens,) = ours.encode([Text("python and sql " * 1_000_000, "apply " * 1_000_000)], 128)
+    assert tokens.length == 128 and sum(map(len, seen)) < 5000
+
+
+def test_uncertain_rows_are_those_near_any_decision():
+    logits = np.array([[9.0, -9, -9], [9, 8, -9], [9, 0.5, -9], [np.nan, 0, 0]])
+    assert uncertain(logits, "softmax").tolist() == [False, True, False, True]
+    assert uncertain(logits, "sigmoid").tolist() == [False, False, True, True]
+    assert uncertain(np.array([[3.0] + [0.0] * 20]), "softmax").all(), "many small rivals"
