@@ -16,7 +16,7 @@ from shared.runtime.stepping import CachedAttention, CacheLayout, GraphSteps, St
 
 # From this many tokens, native bfloat16 products beat the 8-bit graph, which is made for few rows.
 LONG_PROMPT = 64
-_BLOCK = 32
+_BLOCK = 128  # weights, and activations, that share one 8-bit scale
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,9 @@ def describe_graph(graph: GraphBuilder, checkpoint: Checkpoint, vocabulary: int)
 
     def linear(x: str, name: str, norm: str | None = None) -> str:
         folded = checkpoint.layer(norm) if norm else None
-        return graph.linear(x, *checkpoint.layer(name), norm=folded, block=_BLOCK)
+        return graph.linear(
+            x, *checkpoint.layer(name), norm=folded, block=_BLOCK, spread=bool(norm)
+        )
 
     x = graph.input("embedded", ["rows", "new", width])
     for name in (f"h.{number}" for number in range(config.n_layer)):
@@ -111,7 +113,8 @@ def describe_graph(graph: GraphBuilder, checkpoint: Checkpoint, vocabulary: int)
         inner = linear(normed(x), f"{name}.mlp.c_fc", f"{name}.ln_2")
         inner = graph.op("Gelu" if config.gelu == "exact" else "FastGelu", inner, domain=CONTRIB)
         x = graph.op("Add", x, linear(inner, f"{name}.mlp.c_proj"))
-    return graph.head(normed(x), checkpoint.head()[:vocabulary], checkpoint.layer("ln_f"), _BLOCK)
+    head = checkpoint.head()[:vocabulary]
+    return graph.head(normed(x), head, checkpoint.layer("ln_f"), _BLOCK, spread=True)
 
 
 class Network:

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from shared.errors import StartupError
 from shared.runtime.device import Runtime, use_threads
+from shared.runtime.linear import _hadamard
 
 Step = TypeVar("Step")
 Norm = tuple[Tensor, Tensor | None]
@@ -54,6 +55,7 @@ class GraphBuilder:
         self._numbers = itertools.count()
         self._graph = onnx.GraphProto(name="step")
         self._caches = 0
+        self._rotation = ""
 
     def _type(self, dtype: Any) -> int:
         return int(self._onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
@@ -102,10 +104,16 @@ class GraphBuilder:
         *,
         norm: Norm | None = None,
         block: int = 32,
+        spread: bool = False,
     ) -> str:
-        """`norm` is the gain and bias of the norm that `x` came from, to fold into this layer."""
+        """`norm` is the gain and bias of the norm that `x` came from, to fold into this layer.
+
+        `spread` evens out the channels of `x` first, which allows larger and so faster blocks.
+        """
         if norm is not None:
             weight, bias = fold_norm(weight, bias, norm)
+        if spread:
+            x, weight = self._spread(x, weight)
         codes, scales = quantize_blocks(weight, block)
         inputs = [x, self.constant(codes), self.constant(scales.flatten())]
         if bias is not None:
@@ -115,7 +123,24 @@ class GraphBuilder:
             "MatMulNBits", *inputs, domain=CONTRIB, bits=8, accuracy_level=_INT8_ARITHMETIC, **shape
         )
 
-    def head(self, x: str, weight: Tensor, norm: Norm, block: int = 32) -> str:
+    def _spread(self, x: str, weight: Tensor) -> tuple[str, Tensor]:
+        """The same product, with no channel left to set its block's scale. It needs no data.
+
+        A channel that the weights make little of shrinks, and a rotation shares out the rest.
+        """
+        sizes = weight.square().sum(0).sqrt().clamp_min(1e-12)
+        x, weight = self.op("Mul", x, self.constant(sizes)), weight / sizes
+        rotation = _hadamard()
+        if len(sizes) % len(rotation):
+            return x, weight
+        self._rotation = self._rotation or self.constant(rotation)
+        runs = self.op("Reshape", x, self.constant([-1, len(rotation)]))
+        x = self.op("Reshape", self.op("MatMul", runs, self._rotation), self.op("Shape", x))
+        return x, (weight.reshape(-1, len(rotation)) @ rotation).view(weight.shape)
+
+    def head(
+        self, x: str, weight: Tensor, norm: Norm, block: int = 32, spread: bool = False
+    ) -> str:
         """Logits [rows, vocabulary] of the last position.
 
         Taking away the mean row leaves less to round. It is applied apart, in float32, since a
@@ -127,7 +152,8 @@ class GraphBuilder:
         level = self.op("MatMul", last, self.constant(column.T))
         if shift is not None:
             level = self.op("Add", level, self.constant(shift))
-        return self.op("Add", self.linear(last, weight - mean, norm=norm, block=block), level)
+        rest = self.linear(last, weight - mean, norm=norm, block=block, spread=spread)
+        return self.op("Add", rest, level)
 
     def layer_norm(self, x: str, width: int, epsilon: float = 1e-5) -> str:
         """A LayerNorm with no gain or bias: give those to the next `linear`."""

@@ -79,6 +79,28 @@ def test_quantizing_errs_by_half_a_step_and_leaves_the_weight_alone(block):
     assert weight.equal(before)
 
 
+@pytest.mark.parametrize(("width", "use"), [(72, 0.001), (128, 0.001), (128, 1)])
+def test_spreading_keeps_a_huge_channel_from_spoiling_its_block(width, use):
+    generator = torch.Generator().manual_seed(0)
+    x, weight = (
+        torch.randn(1, 1, width, generator=generator),
+        torch.randn(99, width, generator=generator),
+    )
+    x[..., 0] = 200
+    weight[:, 0] *= use
+
+    def error(spread):
+        def describe(graph):
+            x = graph.input("embedded", [1, 1, width])
+            graph.self_attention([graph.linear(x, weight[:96])], KEY_HEADS, KEY_HEADS, HEAD_WIDTH)
+            return graph.linear(x, weight, block=128, spread=spread)
+
+        step = StepGraph(describe, 1).bind(torch.empty(LAYOUT.shape(1, 1)))
+        return (step([1], embedded=x) - x @ weight.T).norm()
+
+    assert error(spread=True) < error(spread=False) / 2
+
+
 @pytest.mark.parametrize("fused", [True, False])
 def test_prompts_of_different_lengths_then_step_together(fused):
     toy = Toy()
