@@ -89,6 +89,8 @@ def _is_names(value: Any) -> bool:
 
 
 def model_card(staged: Staged, modules: Modules) -> Iterator[str]:
+    if card.NAME not in staged.code:
+        return
     ours = Card.parse((staged.folder.path / card.NAME).read_bytes())
     if not ours.metadata:
         yield f"{card.NAME} has no front matter. Start it with `---`, a `license:` line and `---`."

@@ -31,7 +31,7 @@ def load(repo: Path, weights: str, *, on_path: bool) -> Any:
     module = importlib.util.module_from_spec(spec)
     if on_path:
         sys.path.insert(0, str(repo))
-        sys.modules["handler"] = module
+        sys.modules[spec.name] = module
     spec.loader.exec_module(module)
     return module.EndpointHandler(weights)
 

@@ -1,6 +1,7 @@
 """Reading from the Hub, and its failures in plain words."""
 
 import contextlib
+import functools
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -90,10 +91,11 @@ def require_token() -> None:
         raise Failure(f"You are not logged in to the Hub. {LOG_IN}")
 
 
+@functools.cache  # the Hub limits this request strictly
 def user_name() -> str:
     require_token()
     with attempt("find out whose token this is"):
-        return str(api().whoami(cache=True)["name"])
+        return str(api().whoami()["name"])
 
 
 def full_name(repo: str) -> str:

@@ -46,16 +46,16 @@ def inspect(staged: Staged, weights: Weights | None) -> None:
 def rehearse(staged: Staged, weights: Weights | None, *, bundle: bool) -> None:
     folder, files = staged.folder, staged.files
     smoke = str(folder.weights("smoke"))
-    real = bool(staged.weights) and all(isinstance(file, Path) for file in files.values())
+    downloads = folder.table("weights").get("downloads", False) and not bundle
+    here = bool(staged.weights) and all(isinstance(file, Path) for file in files.values())
+    # Base models run to gigabytes: they are fetched only for weights that the user has here.
+    real = here and not (downloads and weights and weights.on_hub)
     if not real:
         if weights and weights.source != smoke:
             say(f"Only the config and file list of {weights.source} were checked.")
-        named = folder.table("weights")["smoke"]
-        say(
-            f"The smoke weights ({named}) answer the sample. {folder.table('smoke').get('note', '')}".strip()
-        )
+        named, note = folder.table("weights")["smoke"], folder.table("smoke").get("note", "")
+        say(f"The smoke weights ({named}) answer the sample. {note}".strip())
         files = {**find_weights(smoke, cache_ok=True).files, **staged.code}
-    downloads = folder.table("weights").get("downloads", False) and not bundle
     if downloads:
         say("This handler downloads base models when it starts, so its first run here is online.")
     shape_only = real and weights is not None and weights.source != smoke

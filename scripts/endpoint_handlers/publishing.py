@@ -10,7 +10,7 @@ from huggingface_hub import get_token
 from endpoint_handlers import card, commits, hub, preflight, record
 from endpoint_handlers.card import Card, Credit
 from endpoint_handlers.console import Failure, say, warn
-from endpoint_handlers.files import Digest, File, HubFile, digests
+from endpoint_handlers.files import Digest, File, digests
 from endpoint_handlers.folders import Folder
 from endpoint_handlers.hub import Snapshot
 from endpoint_handlers.plans import PUBLISH_TITLE, Plan, plan_publish, still_ours
@@ -89,13 +89,32 @@ def _find_target(folder: Folder, options: Options) -> Target:
     return Target.read(Snapshot.read(hub.full_name(repo), missing_ok=True))
 
 
+def _is_model_code(name: str) -> bool:
+    return name.endswith(".py") and name != "handler.py" and "/" not in name
+
+
+def _rescue_settings(staged: Staged, target: Target, kept: Weights) -> Staged:
+    """Some settings exist only in the owner's model code, so a hook reads it before it goes."""
+    settings = staged.folder.table("stage")
+    replaced = staged.code.keys() & target.head.files.keys() - target.ours.keys()
+    if (
+        "hook" in settings
+        and not settings.get("replaces_copy")
+        and any(map(_is_model_code, replaced))
+    ):
+        prepared = add_weights(staged, kept, scratch=True)
+        return replace(prepared, weights=prepared.weights | kept.files)
+    return staged
+
+
 def _choose_weights(staged: Staged, target: Target, options: Options) -> tuple[Staged, Weights]:
     folder, repo = staged.folder, target.head.repo
     if not options.weights and target.holds_weights(staged.code):
         if options.bundle:
             raise Failure(f"--bundle needs --weights. For the ones it has: --weights {repo}")
         say(f"{repo} keeps the weights it has.")
-        return staged, target.own_weights()
+        weights = target.own_weights()
+        return (_rescue_settings(staged, target, weights) if options.force else staged), weights
     source = options.weights or folder.weights("default")
     if not source:
         raise Failure(f"{repo} has no weights, and {folder.name} has no default. Pass --weights.")
@@ -123,7 +142,7 @@ def _refuse_mixed_weights(staged: Staged, head: Snapshot, plan: Plan) -> None:
 def _describe_foreign(name: str) -> str:
     if name == card.NAME:
         return f"{name} (its text and licence are kept: only the handler's section is written)"
-    if name.endswith(".py") and name != "handler.py" and "/" not in name:
+    if _is_model_code(name):
         return f"{name} (your own model code: any change you made to the model will be lost)"
     return name
 
@@ -145,17 +164,6 @@ def _with_record(plan: Plan, head: Snapshot) -> Plan:
     if record.NAME in head.files:
         return replace(plan, changed=[*plan.changed, record.NAME])
     return replace(plan, added=[*plan.added, record.NAME])
-
-
-def _still_as_on_hub(weights: Weights, staged: Record) -> dict[str, File]:
-    """Large files that were downloaded for a hook to read, and need not be uploaded again."""
-    return {
-        name: file
-        for name, file in weights.files.items()
-        if isinstance(file, HubFile)
-        and file.is_large
-        and file.digest.matches(staged.files.get(name))
-    }
 
 
 def _create(repo: str, *, public: bool) -> Snapshot:
@@ -205,8 +213,7 @@ def publish(folder: Folder, options: Options) -> None:
 
         record_file = staged.path / record.NAME
         record_file.write_bytes(new_record.encode())
-        plan, files = _with_record(plan, head), {**staged.files, record.NAME: record_file}
-        files |= _still_as_on_hub(weights, new_record)
+        plan, files = _with_record(plan, head), {**staged.uploads, record.NAME: record_file}
         commits.show(plan, files, head.repo)
         if options.dry_run:
             return say("This was a dry run: nothing was written.")

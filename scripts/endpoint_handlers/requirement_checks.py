@@ -76,7 +76,9 @@ def match_imports(staged: Staged, modules: Modules) -> Iterator[str]:
 def _replacement(requirement: Requirement) -> str | None:
     name = canonicalize_name(requirement.name)
     replaced = containers.DISRUPTIVE.get(name)
-    if replaced := replaced or (requirement.extras and containers.DISRUPTIVE_EXTRAS.get(name)):
+    if requirement.extras:
+        replaced = containers.DISRUPTIVE_EXTRAS.get(name, replaced)
+    if replaced:
         return (
             f"can replace the container's {replaced}. Move it to a requirements file of its own, "
             "and import it only if it is there."

@@ -25,10 +25,16 @@ class Staged:
     path: Path
     code: dict[str, Path]  # the folder's own files, and the vendored ones
     weights: dict[str, File] = field(default_factory=dict)  # large ones may stay on the Hub
+    on_hub: dict[str, HubFile] = field(default_factory=dict)  # those that the Hub has already
 
     @property
     def files(self) -> dict[str, File]:
         return {**self.code, **self.weights}
+
+    @property
+    def uploads(self) -> dict[str, File]:
+        """The same bytes, taken from the Hub where they can be."""
+        return {**self.files, **self.on_hub}
 
 
 def _vendored(folder: Folder) -> dict[str, Path]:
@@ -105,7 +111,8 @@ def add_weights(
         if (name not in staged.code if name in LICENCES else not converts)
     }
     _refuse_clashes(staged.folder, {*staged.code}, {*taken}, "the weights")
-    remote = {n: f for n, f in taken.items() if stay and isinstance(f, HubFile) and f.is_large}
+    large = {n: file for n, file in taken.items() if isinstance(file, HubFile) and file.is_large}
+    remote = large if stay else {}
     with tempfile.TemporaryDirectory() as passing:
         cache = Path(passing) if stay else None
         local = {n: hub.download(file, cache) for n, file in taken.items() if n not in remote}
@@ -114,22 +121,28 @@ def add_weights(
     if hook:
         _run_hook(staged, weights.source, bundle)
     written = {n: file for n, file in list_files(staged.path).items() if n not in staged.code}
-    return replace(staged, weights={**remote, **written})
+    files: dict[str, File] = {**remote, **written}
+    now = (
+        digests({name: files[name] for name in large if name in files}) if hook else digests(large)
+    )
+    unchanged = {name: file for name, file in large.items() if file.digest.matches(now.get(name))}
+    return replace(staged, weights=files, on_hub=unchanged)
 
 
 def write_card(staged: Staged, credit: Credit | None, existing: Card, earlier: Record) -> Record:
     """Finish the card, and give the record of all that is now staged."""
     file = staged.path / card.NAME
     try:
-        ours = Card.parse(file.read_bytes())
-    except (FileNotFoundError, ValueError) as error:
+        ours = Card.parse(file.read_bytes() if file.exists() else b"")
+    except ValueError as error:
         raise Failure(f"{staged.folder.name}/{card.NAME} is not a valid card: {error}") from error
     composed, added = card.compose(ours, credit, existing, earlier.card_fields)
-    file.write_bytes(composed.encode())
+    if file.exists():  # `check` reports one that is missing
+        file.write_bytes(composed.encode())
     return Record(
         model=staged.folder.name,
         source_commit=source_commit(staged.folder.root),
-        files=digests(staged.files),
+        files=digests(staged.uploads),
         weights=credit,
         weight_files=sorted(staged.weights),
         card_fields=added,
@@ -141,7 +154,7 @@ def _earlier_stage(out: Path) -> list[Path]:
     """The files to clear out, provided that each is as an earlier `stage` left it."""
     present = list_files(out)
     stored = present.pop(record.NAME, None)
-    earlier = Record.parse(stored and stored.read_bytes(), str(out))
+    earlier = Record.parse(stored.read_bytes() if stored else None, str(out))
     for name, file in present.items():
         if name not in earlier.files or not digests({name: file})[name].matches(
             earlier.files[name]
@@ -168,7 +181,8 @@ def stage(folder: Folder, out: Path, source: str | None = None, *, bundle: bool 
         staged = stage_code(folder, Path(scratch))
         if weights:
             staged = add_weights(staged, weights, bundle=bundle)
-        written = write_card(staged, weights and weights.credit, Card.parse(b""), Record())
+        credit = weights.credit if weights else None
+        written = write_card(staged, credit, Card.parse(b""), Record())
         (staged.path / record.NAME).write_bytes(written.encode())
         for file in stale:
             file.unlink()

@@ -1,0 +1,114 @@
+"""Each real folder, with its smoke weights, from the command line to an answer."""
+
+import json
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants, snapshot_download
+
+from endpoint_handlers import deploying
+from endpoint_handlers import hub as hub_client
+from endpoint_handlers.card import Card
+from endpoint_handlers.folders import find_folder
+from endpoint_handlers.weights import find_weights
+from shared.entry import matches
+from support import host
+from support.handlers import ROOT
+from support.hub import Large
+from support.toy import OLD_HANDLER, OWN_CARD
+
+REPO = "alice/model"
+
+
+def fetched(source):
+    """A folder with these weights, downloaded if they are on the Hub."""
+    files = find_weights(source, cache_ok=True).files.values()
+    (folder,) = {hub_client.download(file).parent for file in files}
+    return folder
+
+
+@pytest.fixture(scope="module", params=host.FOLDERS)
+def folder(request):
+    return find_folder(str(ROOT / request.param))
+
+
+@pytest.fixture(scope="module")
+def public_models(folder):
+    """The smoke weights and the base models that they name, fetched before the stand-in is up."""
+    smoke = fetched(folder.weights("smoke"))
+    config = json.loads((smoke / "config.json").read_bytes())
+    bases = {name: fetched(name) for key, name in config.items() if key.endswith("_model_id")}
+    return {folder.weights("smoke"): smoke} | bases
+
+
+@pytest.fixture
+def smoke_files(folder, public_models, hub, tmp_path):
+    """The stand-in serves the public models, and the cache has links to them, to save time."""
+    for name, snapshot in public_models.items():
+        if not Path(name).is_dir():
+            hub.mirror(name, snapshot)
+            cached = Path(constants.HF_HUB_CACHE, snapshot.parents[1].name)
+            (cached / "blobs").mkdir(parents=True)
+            for file in filter(Path.is_file, snapshot.iterdir()):
+                blob = cached / "blobs" / file.resolve().name
+                if not blob.exists():
+                    blob.symlink_to(file.resolve())
+    yield {file.name: file for file in public_models[folder.weights("smoke")].iterdir()}
+    for big in (tmp_path, hub.storage):
+        shutil.rmtree(big)
+
+
+def assert_answers(folder, tmp_path, **environment):
+    repo = snapshot_download(REPO, local_dir=tmp_path / "empty")
+    if not folder.table("weights").get("downloads"):
+        environment |= {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "no-cache")}
+    assert matches(host.answer(repo, **environment), folder.table("smoke")["expect"])
+
+
+def test_publish_download_and_answer(folder, smoke_files, cli, hub, tmp_path):
+    output = cli(
+        "publish", folder.path, "--repo", REPO, "--weights", folder.weights("smoke")
+    ).output
+    assert "ok     hf-serve" in output
+    assert isinstance(hub.repos[REPO].head.files["model.safetensors"], Large)
+    assert_answers(folder, tmp_path)
+
+
+def test_migrate_answer_and_roll_back(folder, smoke_files, cli, hub, tmp_path, no_rehearsal):
+    model_code = {file.name: "# theirs" for file in folder.path.glob("*_model*.py")}
+    theirs = {"handler.py": OLD_HANDLER, "README.md": OWN_CARD, **model_code}
+    hub.push(REPO, smoke_files | theirs)
+    before = hub.repos[REPO].head.files
+    publish = ("publish", folder.path, "--repo", REPO)
+    assert "FORCE=1" in cli(*publish, ok=False).output
+    assert hub.repos[REPO].head.files == before
+
+    output = cli(*publish, "--force").output
+    assert all(f"{name} (your own model code" in output for name in model_code)
+    after = hub.repos[REPO].head.files
+    assert {name for name in before if after[name] != before[name]} == theirs.keys()
+    assert Card.parse(after["README.md"]).metadata["license"] == "cc-by-nc-4.0"
+    assert_answers(folder, tmp_path)
+    assert "Nothing to publish" in cli(*publish).output
+
+    cli("rollback", folder.path, "--repo", REPO)
+    assert hub.repos[REPO].head.files == before
+
+
+@pytest.mark.long
+def test_the_same_weights_twice_make_one_commit(folder, smoke_files, cli, no_rehearsal):
+    publish = ("publish", folder.path, "--repo", REPO, "--weights", folder.weights("smoke"))
+    cli(*publish)
+    assert "Nothing to publish" in cli(*publish).output
+
+
+def test_it_has_default_weights_and_recommended_hardware(folder):
+    assert hub_client.is_repo_id(folder.weights("default"))
+    assert deploying.recommended(folder)["accelerator"] in ("cpu", "gpu")
+
+
+def test_no_two_folders_share_a_module_name():
+    names = Counter(file.name for name in host.FOLDERS for file in (ROOT / name).glob("*.py"))
+    assert [name for name, count in names.items() if count > 1] == ["handler.py"]
