@@ -118,7 +118,8 @@ def parse_prompts(
             "inputs", "a string, or a list of strings or of token id lists", inputs
         )
     if not inputs or not all(inputs):
-        raise RequestError("Input prompt is missing", parameter="inputs")
+        where = f" at index {list(map(bool, inputs)).index(False)}" if len(inputs) > 1 else ""
+        raise RequestError(f"Input prompt is missing{where}", parameter="inputs")
     _within("prompts", len(inputs), limits.prompts, "inputs")
     _within("characters of prompt", sum(map(len, inputs)), limits.prompt_characters, "inputs")
     prompts = [_prompt(_tokens(one, tokenizer), options, tokenizer) for one in inputs]

@@ -1,0 +1,86 @@
+"""GPT-2 itself, whose outlier channels are what makes low precision hard."""
+
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+from tokenizers import Tokenizer
+
+from shared.checkpoint import locate
+from support import gpt
+from support.gpt import GPT2, ask, texts
+from support.handlers import make_handler
+
+VOCABULARY = 50257
+
+
+@pytest.fixture(scope="module")
+def folder():
+    return locate(GPT2)
+
+
+@pytest.fixture(scope="module")
+def tokenizer(folder):
+    return Tokenizer.from_file(str(folder / "tokenizer.json"))
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    from transformers import GPT2LMHeadModel
+
+    return GPT2LMHeadModel.from_pretrained(folder).requires_grad_(False)
+
+
+@pytest.fixture(scope="module")
+def passages(tokenizer, model):
+    """Prose from Python's manual, and transformers' logits over it."""
+    prose = " ".join((topics["objects"] + topics["naming"]).split())
+    ids = torch.tensor(tokenizer.encode(prose).ids[: 8 * 105]).view(8, 105)
+    return ids, model(ids[:, :-1]).logits
+
+
+def test_float32_matches_transformers_and_the_plain_loop(folder, tokenizer, model, passages):
+    handler = make_handler("custom_gpt", folder, DEVICE="cpu", DTYPE="float32")
+    ids, expected = passages
+    served = gpt.served_logits(handler._engine.network, ids[:2, :16].tolist(), start=9)
+    assert (served - expected[:2, 8:16]).abs().max() < 1e-3
+
+    prompt = "Hello, I'm a language model,"
+    rows = gpt.plain_tokens(model, tokenizer.encode(prompt).ids, VOCABULARY, length=18)
+    reply = ask(handler, prompt, max_length=18, ignore_eos=True)
+    assert texts(reply) == tokenizer.decode_batch(rows)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "device"),
+    [
+        ("auto", "cpu"),
+        ("int8", "cpu"),
+        pytest.param("auto", "cuda", marks=pytest.mark.gpu),
+        pytest.param("float16", "cuda", marks=pytest.mark.gpu),
+    ],
+)
+def test_default_precision_stays_close_to_float32(folder, passages, dtype, device):
+    network = gpt.network(folder, VOCABULARY, dtype, device)
+    ids, logits = passages
+    divergences, losses = [], []
+    for rows, start in ((slice(0, 4), 4), (slice(4, 8), 64)):  # a short prompt and a long one
+        served = gpt.served_logits(network, ids[rows, :-1].tolist(), start)
+        exact = logits[rows, start - 1 :]
+        # A repetition penalty depends on the logits' level, which the softmax hides.
+        assert (served - exact).mean(-1).abs().median() < 1
+        gap = exact.log_softmax(-1) - served.log_softmax(-1)
+        divergences.append((exact.softmax(-1) * gap).sum(-1).mean())
+        losses.append(gap.gather(2, ids[rows, start:, None]).flatten())
+    assert max(divergences) < 0.003
+    assert abs(torch.cat(losses).mean().expm1()) < 0.01
+
+
+def test_a_padded_vocabulary_with_no_tokenizer_takes_gpt2s(tmp_path):
+    state = gpt.nano_state(gpt.reference(vocab_size=50304))
+    state["lm_head.weight"] = state["lm_head.weight"].clone()
+    state["lm_head.weight"][VOCABULARY:] *= 100
+    gpt.save_nanogpt(tmp_path / "ckpt.pt", state, vocab_size=50304)
+    reply = ask(make_handler("custom_gpt", tmp_path), "Hello world", details=True)
+    assert [len(row) for row in gpt.token_ids(reply)] == [30] * 4
+    assert max(map(max, gpt.token_ids(reply))) < VOCABULARY
