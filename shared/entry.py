@@ -1,4 +1,4 @@
-"""`python handler.py`: answer the folder's sample request and check the reply."""
+"""`python handler.py`: answer the folder's sample request and check the reply, or serve."""
 
 import argparse
 import json
@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from shared.errors import RequestError, StartupError
+from shared.settings import env_integer
 
-Handler = Callable[[Any], Any]
+MakeHandler = Callable[[str], Callable[[Any], Any]]
 
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin", "*.pt", "model*.onnx")
 _SCORE_TOLERANCE = 0.02
@@ -55,51 +56,75 @@ def _parse_arguments(takes_audio: bool) -> argparse.Namespace:
     else:
         parser.add_argument("input", nargs="?", metavar="TEXT", help="a text to answer")
     parser.add_argument("--weights", help="a folder or Hub id, in place of this folder's weights")
+    parser.add_argument("--serve", action="store_true", help="serve over HTTP instead")
+    parser.add_argument("--port", type=int, help="to serve on (default: PORT, or 8000)")
     return parser.parse_args()
-
-
-def _answer(make_handler: Callable[[str], Handler], weights: str, request: dict[str, Any]) -> Any:
-    started = time.perf_counter()
-    handler = make_handler(weights)
-    ready = time.perf_counter()
-    reply = handler(request)
-    _say(f"Started in {ready - started:.1f} s, answered in {time.perf_counter() - ready:.2f} s")
-    return reply
 
 
 def _say(message: str) -> None:
     print(message, file=sys.stderr)
 
 
-def main(make_handler: Callable[[str], Handler], handler_file: str) -> None:
-    """The reply goes to standard output as JSON, and everything else to standard error."""
+def choose_weights(folder: Path, manifest: dict[str, Any], given: str | None) -> tuple[str, bool]:
+    """The weights to load, and whether they are the user's rather than the smoke weights."""
+    if given or holds_weights(folder):
+        return given or str(folder), True
+    name, note = manifest["weights"]["smoke"], manifest["smoke"].get("note", "")
+    _say(f"This folder holds no weights, so {name} answers. {note}".strip())
+    return str(folder / name) if (folder / name).is_dir() else name, False
+
+
+def _request(folder: Path, smoke: dict[str, Any], given: str | None) -> dict[str, Any]:
+    if given is None:
+        return sample_request(folder, smoke)
+    return {"inputs": Path(given).read_bytes() if "audio" in smoke else given}
+
+
+def _smoke(make_handler: MakeHandler, weights: str, request: dict[str, Any]) -> Any:
+    os.environ["STRICT_PARAMETERS"] = "1"
+    started = time.perf_counter()
+    handler = make_handler(weights)
+    ready = time.perf_counter()
+    reply = handler(request)
+    _say(f"Started in {ready - started:.1f} s, answered in {time.perf_counter() - ready:.2f} s")
+    print(json.dumps(reply, ensure_ascii=False, allow_nan=False))
+    return reply
+
+
+def _serve(make_handler: MakeHandler, weights: str, name: str, host: str, port: int | None) -> None:
+    try:
+        from shared.serving.app import serve
+        from shared.serving.gate import ServerSettings
+    except ModuleNotFoundError as error:
+        raise StartupError(f"{error}. Run: pip install -r requirements-server.txt") from error
+    settings, interface = ServerSettings.from_env(), os.environ.get("INTERFACE") or host
+    port = port or env_integer("PORT", 8000, high=65535)
+    serve(make_handler(weights), name, settings, interface, port)
+
+
+def main(make_handler: MakeHandler, handler_file: str, *, container_serves: bool = False) -> None:
+    """The reply goes to standard output as JSON, and everything else to standard error.
+
+    With `container_serves`, setting MODEL_ID or PORT is enough to serve, on every interface.
+    """
     folder = Path(os.path.abspath(handler_file)).parent
     manifest = tomllib.loads((folder / "endpoint.toml").read_text(encoding="utf-8"))
     smoke = manifest["smoke"]
     arguments = _parse_arguments("audio" in smoke)
-    os.environ.update(RAISE_ERRORS="1", STRICT_PARAMETERS="1")
-
-    weights = arguments.weights or (str(folder) if holds_weights(folder) else None)
-    own_weights = weights is not None
-    if weights is None:
-        weights = manifest["weights"]["smoke"]
-        _say(f"This folder holds no weights, so {weights} answers. {smoke.get('note', '')}".strip())
-        if (folder / weights).is_dir():
-            weights = str(folder / weights)
-
+    os.environ["RAISE_ERRORS"] = "1"
+    given, host = arguments.weights, "127.0.0.1"
+    contained = container_serves and (os.environ.get("MODEL_ID") or os.environ.get("PORT"))
+    if contained and arguments.input is None:
+        given, host = given or os.environ.get("MODEL_ID") or "/repository", "0.0.0.0"
+        arguments.serve = True
+    weights, own = choose_weights(folder, manifest, given)
     try:
-        if arguments.input is None:
-            request = sample_request(folder, smoke)
-        elif "audio" in smoke:
-            request = {"inputs": Path(arguments.input).read_bytes()}
-        else:
-            request = {"inputs": arguments.input}
-        reply = _answer(make_handler, weights, request)
+        if arguments.serve:
+            return _serve(make_handler, weights, folder.name, host, arguments.port)
+        reply = _smoke(make_handler, weights, _request(folder, smoke, arguments.input))
     except (OSError, RequestError, StartupError) as error:
         sys.exit(f"Error: {error}")
-
-    print(json.dumps(reply, ensure_ascii=False, allow_nan=False))
     if arguments.input is None:
-        if not matches(reply, smoke["expect"], shape_only=own_weights):
+        if not matches(reply, smoke["expect"], shape_only=own):
             sys.exit(f"Smoke test failed: expected a reply like {smoke['expect']}")
-        _say(f"Smoke test passed: the reply {'has the right shape' if own_weights else 'is right'}")
+        _say(f"Smoke test passed: the reply {'has the right shape' if own else 'is right'}")

@@ -3,13 +3,13 @@
 import contextlib
 import functools
 import sys
+from typing import Any
 
 from loguru import logger
 
 from shared.settings import env_choice
 
 _LEVELS = ("TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
-_FORMAT = "{time:YYYY-MM-DD HH:mm:ss.SSS} {level: <7} {message}"
 
 
 @functools.cache
@@ -19,7 +19,12 @@ def configure_logging() -> None:
     with contextlib.suppress(ValueError):
         logger.remove(0)
     # With diagnose on, a traceback would print local variables, and so users' text.
-    logger.add(_write, level=level, format=_FORMAT, backtrace=False, diagnose=False)
+    logger.add(_write, level=level, format=_format, backtrace=False, diagnose=False)
+
+
+def _format(record: Any) -> str:
+    request = "[{extra[request]}] " if "request" in record["extra"] else ""
+    return "{time:YYYY-MM-DD HH:mm:ss.SSS} {level: <7} " + request + "{message}\n{exception}"
 
 
 def _write(line: str) -> None:

@@ -7,13 +7,12 @@ from shared.audio.inputs import Base64Error, FileTooLargeError, InputFormatError
 from shared.options import Parameters
 from shared.settings import env_flag, env_integer
 from shared.speech.engine import SpeechOptions
-from shared.speech.replies import Timestamps, read_timestamps
-from shared.whisper.languages import read_language
+from shared.speech.replies import read_timestamps
+from shared.whisper.parameters import read_language, read_prompt
 
 FILE_MEGABYTES = 25
 
 _DECODER_POSITIONS = 448
-_LONGEST_PROMPT = 10_000
 
 
 @dataclass(frozen=True)
@@ -26,14 +25,12 @@ class FrenchSettings:
         return cls(env_flag("FAST"), env_integer("MAX_BEAMS", 16, high=64))
 
 
-def read_options(
-    parameters: Parameters, settings: FrenchSettings
-) -> tuple[SpeechOptions, Timestamps]:
+def french_options(parameters: Parameters, settings: FrenchSettings) -> SpeechOptions:
     timestamps = read_timestamps(parameters)
     max_length = parameters.integer("max_length", 256, 1, _DECODER_POSITIONS)
-    options = SpeechOptions(
+    return SpeechOptions(
         language=read_language(parameters, "fr"),
-        prompt=parameters.text("prompt", "", _LONGEST_PROMPT),
+        prompt=read_prompt(parameters),
         temperature=parameters.number("temperature", 0.0, 0, 2),
         beams=parameters.integer("num_beams", min(6, settings.max_beams), 1, settings.max_beams),
         max_new_tokens=parameters.integer("max_new_tokens", max_length, 1, _DECODER_POSITIONS),
@@ -46,7 +43,6 @@ def read_options(
         word_times=timestamps == "word",
         fast=parameters.flag("fast", settings.fast),
     )
-    return options, timestamps
 
 
 def error_reply(error: Exception) -> dict[str, str]:

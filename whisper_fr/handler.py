@@ -10,7 +10,7 @@ sys.path[:0] = [folder for folder in dict.fromkeys((_HERE, _ROOT)) if folder not
 
 from typing import Any
 
-from french_options import FILE_MEGABYTES, FrenchSettings, error_reply, read_options
+from french_options import FILE_MEGABYTES, FrenchSettings, error_reply, french_options
 from loguru import logger
 
 from shared.audio.inputs import AudioLimits, is_clip_list
@@ -19,8 +19,9 @@ from shared.errors import RequestError
 from shared.logs import configure_logging
 from shared.options import Parameters
 from shared.settings import Settings
+from shared.speech.engine import SpeechOptions
 from shared.speech.pipeline import SpeechPipeline
-from shared.speech.replies import render_reply
+from shared.speech.replies import read_timestamps, render_reply
 from shared.whisper.engine import WhisperEngine
 
 
@@ -30,13 +31,15 @@ class EndpointHandler:
         self._settings = Settings.from_env()
         self._french = FrenchSettings.from_env()
         limits = AudioLimits.from_env(FILE_MEGABYTES)
-        usual, _ = read_options(Parameters({}), self._french)
-        engine = WhisperEngine(locate(path), self._settings, usual)
+        engine = WhisperEngine(locate(path), self._settings, self.read_options(Parameters({})))
         self.pipeline = SpeechPipeline(engine, limits)
 
     @property
     def alive(self) -> bool:
         return self.pipeline.engine.alive
+
+    def read_options(self, parameters: Parameters) -> SpeechOptions:
+        return french_options(parameters, self._french)
 
     def __call__(self, data: dict[str, Any]) -> Any:
         try:
@@ -50,7 +53,7 @@ class EndpointHandler:
 
     def _reply(self, data: dict[str, Any]) -> Any:
         parameters = Parameters(data)
-        options, timestamps = read_options(parameters, self._french)
+        options, timestamps = self.read_options(parameters), read_timestamps(parameters)
         parameters.finish(strict=self._settings.strict_parameters)
         inputs = data.get("inputs")
         transcripts = self.pipeline.start(inputs, options).result()

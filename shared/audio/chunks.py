@@ -79,8 +79,9 @@ class Chunker:
         cut = cuts.best_cut(voice, loudness(chunk.samples), first + quarter + 1, last - quarter)
         return [self._part(chunk, 0, cut), self._part(chunk, cut, len(voice))]
 
-    def rest(self, chunk: Chunk, seconds: float) -> Chunk:
-        return self._part(chunk, round(seconds / FRAME_SECONDS), len(self.voice(chunk)))
+    def between(self, chunk: Chunk, start: float, end: float = CHUNK_SECONDS + 1) -> Chunk:
+        """The part from one time to another, counted from the chunk's start."""
+        return self._part(chunk, round(start / FRAME_SECONDS), round(end / FRAME_SECONDS))
 
     def _part(self, chunk: Chunk, start: int, end: int) -> Chunk:
         samples = leveled(chunk.samples[start * FRAME : end * FRAME])

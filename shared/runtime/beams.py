@@ -5,12 +5,11 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-Candidates = Sequence[tuple[float, int]]  # one row's likeliest (log-probability, token) pairs
+from shared.runtime.sampling import largest
 
-_BLOCK = 256
+Candidates = Sequence[tuple[float, int]]  # one row's likeliest (log-probability, token) pairs
 
 
 @dataclass(frozen=True)
@@ -23,17 +22,7 @@ class Hypothesis:
 
 def top_candidates(scores: Tensor, count: int) -> list[Candidates]:
     """Each row's `count` best, in one transfer from the device."""
-    rows, size = scores.shape
-    blocks = size // _BLOCK
-    if scores.is_cuda or blocks <= 2 * count:
-        best, tokens = scores.topk(min(count, size))
-    else:
-        # topk is slow on a CPU. The best tokens lie in the blocks with the best maxima.
-        peaks = scores[:, : blocks * _BLOCK].unflatten(1, (blocks, _BLOCK)).amax(-1)
-        inside = (peaks.topk(count).indices[..., None] * _BLOCK + torch.arange(_BLOCK)).flatten(1)
-        shortlist = torch.cat([inside, torch.arange(blocks * _BLOCK, size).expand(rows, -1)], 1)
-        best, places = scores.gather(1, shortlist).topk(count)
-        tokens = shortlist.gather(1, places)
+    best, tokens = largest(scores, min(count, scores.shape[1]))
     return [
         list(zip(*row, strict=True)) for row in zip(best.tolist(), tokens.tolist(), strict=True)
     ]

@@ -17,6 +17,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import torch
 from loguru import logger
 
+from shared import cancellation
 from shared.errors import EngineStoppedError
 
 Item = TypeVar("Item")
@@ -217,7 +218,9 @@ class Worker(Generic[Item, Result]):
                 raise EngineStoppedError("The model has stopped")
             self._loop.waiting.setdefault(owner, deque()).extend(jobs)
             self._loop.changed.notify()
-        return [job.future for job in jobs]
+        futures = [job.future for job in jobs]
+        cancellation.watch(futures)
+        return futures
 
     def map(self, items: Iterable[Item]) -> list[Result]:
         """One request's results in order. If an item fails, the rest are dropped."""

@@ -76,6 +76,7 @@ class Word:
     text: str  # with the space before it, so that words join to the text
     start: float
     end: float
+    tokens: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,8 @@
 """Recordings in, finished segments out in order, with a few chunks in flight."""
 
-import threading
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,7 +12,7 @@ from shared.audio.decode import Recording
 from shared.audio.inputs import AudioLimits, read_audio
 from shared.errors import RequestError
 from shared.speech.engine import Abilities, SpeechEngine, SpeechOptions, Task
-from shared.speech.recovery import Outcome, Steps, settle
+from shared.speech.recovery import Outcome, Recovery, Steps
 from shared.speech.segments import Segment
 
 # Finished chunks wait for a slow one before them. This bounds how many, in waves.
@@ -69,14 +68,8 @@ class Transcription:
         self.transcripts = [Transcript(one.seconds, options.language) for one in recordings]
         self._engine, self._chunker = engine, chunker
         self._recordings, self._options = recordings, options
+        self._recovery = Recovery(chunker, engine.abilities)
         self._futures: list[Future[Any]] = []
-        self._cancelled = threading.Event()
-
-    def cancel(self) -> None:
-        """From any thread. The iterating thread then raises CancelledError."""
-        self._cancelled.set()
-        for future in self._futures:
-            future.cancel()
 
     def result(self) -> list[Transcript]:
         for _ in self:
@@ -86,8 +79,6 @@ class Transcription:
     def _chunks(self) -> Generator[tuple[Transcript, Chunk], None, None]:
         for transcript, recording in zip(self.transcripts, self._recordings, strict=True):
             for chunk in self._chunker.chunks(recording):
-                if self._cancelled.is_set():
-                    raise CancelledError
                 yield transcript, chunk
 
     def __iter__(self) -> Iterator[Segment]:
@@ -119,7 +110,8 @@ class Transcription:
                     yield from _collect(begun)
                 wave = [work for work in wave if not isinstance(work.state, Outcome)]
         finally:
-            self.cancel()
+            for future in self._futures:
+                future.cancel()
             chunks.close()
 
     def _awaits_language(self, transcript: Transcript, begun: deque[_Work]) -> bool:
@@ -128,23 +120,22 @@ class Transcription:
         return detects and bool(begun) and begun[-1].transcript is transcript
 
     def _begin(self, transcript: Transcript, chunk: Chunk) -> _Work:
-        steps = settle(chunk, replace(self._options, language=transcript.language), self._chunker)
+        steps = self._recovery.settle(chunk, replace(self._options, language=transcript.language))
         return _Work(transcript, steps, next(steps))
 
     def _submit(self, wave: list[_Work]) -> None:
         tasks = [work.state for work in wave if not isinstance(work.state, Outcome)]
-        self._futures = self._engine.submit(tasks, self)
-        if self._cancelled.is_set():
-            raise CancelledError
+        self._futures = self._engine.submit(tasks, id(self))
 
 
 def _collect(begun: deque[_Work]) -> Iterator[Segment]:
     while begun and isinstance(outcome := begun[0].state, Outcome):
         transcript = begun.popleft().transcript
-        transcript.segments += outcome.segments
         transcript.truncated |= outcome.truncated
         transcript.language = transcript.language or outcome.language
-        yield from outcome.segments
+        for segment in outcome.segments:
+            transcript.segments.append(segment)
+            yield segment
 
 
 class SpeechPipeline:

@@ -1,17 +1,20 @@
-"""Get one chunk's whole text: retry a loop, split what was skipped, resume what was left."""
+"""Get one chunk's whole text: retry a loop, resume what was left, and fill what was skipped."""
 
+import itertools
 from collections.abc import Generator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from shared.audio.chunks import Chunk, Chunker
 from shared.speech import quality
-from shared.speech.engine import Align, Decode, Decoding, SpeechOptions, Task
-from shared.speech.segments import Segment, build_segments, fit_to_speech, join_spans
+from shared.speech.engine import Abilities, Align, Decode, Decoding, SpeechOptions, Task
+from shared.speech.gaps import Aligned, divide, find_gaps, utterances
+from shared.speech.segments import Segment, Span, build_segments, fit_to_speech, join_spans
 
 _TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
 _RETRIES_WHEN_UNSURE = 2  # hotter samples than these are almost never the likelier
-_SHORTEST_SPLIT_SECONDS = 8.0
+_LONG_CHUNK_SECONDS = 8.0
+_SHORTEST_SPLIT_SECONDS = 2.0
 _SMALLEST_SPLIT_LIMIT = 100  # a lower token limit was meant to cut the text short
 _LEAST_LEFTOVER_SECONDS = 0.7
 _TIMESTAMP_SLACK_SECONDS = 0.3
@@ -33,58 +36,124 @@ class Outcome:
 Steps = Generator[Task, Any, Outcome]
 
 
-def settle(chunk: Chunk, options: SpeechOptions, chunker: Chunker) -> Steps:
-    decoding: Decoding = yield Decode(chunk, _seeded(options, chunk, 0))
-    options = replace(options, language=options.language or decoding.language)
-    temperature = options.temperature
-    if options.retries:
-        if _needs_splitting(chunk, decoding, options, chunker):
-            first, second = chunker.halves(chunk)
-            outcome = yield from settle(first, options, chunker)
-            return outcome + (yield from settle(second, options, chunker))
-        decoding, temperature = yield from _retry_hotter(chunk, decoding, options)
-    if quality.is_not_speech(decoding):
-        return Outcome()
+class Recovery:
+    def __init__(self, chunker: Chunker, abilities: Abilities) -> None:
+        self._chunker, self._abilities = chunker, abilities
 
-    rest = _leftover(chunk, decoding, chunker)
-    if rest is not None:
+    def settle(self, chunk: Chunk, options: SpeechOptions) -> Steps:
+        decoding: Decoding = yield Decode(chunk, _seeded(options, chunk, 0))
+        options = replace(options, language=options.language or decoding.language)
+        temperature = options.temperature
+        if options.retries:
+            if self._needs_splitting(chunk, decoding, options):
+                first, second = self._chunker.halves(chunk)
+                outcome = yield from self.settle(first, options)
+                return outcome + (yield from self.settle(second, options))
+            decoding, temperature = yield from _retry_hotter(chunk, decoding, options)
+        if quality.is_not_speech(decoding):
+            return Outcome()
+        rest = self._leftover(chunk, decoding)
+        if rest is None:
+            return (yield from self._place(chunk, chunk.seconds, decoding, options, temperature))
         closed = tuple(passage for passage in decoding.passages if passage.end is not None)
         decoding = replace(decoding, passages=closed, finished=True)
-    words = None
-    if options.word_times and decoding.text.strip():
-        speech = join_spans(chunker.speech(chunk))
-        aligned = yield Align(chunk, options, decoding)
-        words = [[fit_to_speech(word, speech) for word in passage] for passage in aligned]
-    end = chunk.offset + chunk.seconds if rest is None else rest.offset
-    segments = build_segments(decoding, words, (chunk.offset, end), temperature)
-    outcome = Outcome(segments, not decoding.finished, decoding.language)
-    return outcome if rest is None else outcome + (yield from settle(rest, options, chunker))
+        seconds = rest.offset - chunk.offset
+        outcome = yield from self._place(chunk, seconds, decoding, options, temperature)
+        return outcome + (yield from self.settle(rest, options))
+
+    def _needs_splitting(self, chunk: Chunk, decoding: Decoding, options: SpeechOptions) -> bool:
+        """In two halves a loop ends, real repeats are counted right, and skipped speech is heard."""
+        if quality.is_not_speech(decoding):
+            return False
+        if not decoding.finished and options.max_new_tokens < _SMALLEST_SPLIT_LIMIT:
+            return False
+        repeats = quality.repeats_a_phrase(decoding.tokens) or quality.is_repetitive(decoding)
+        if chunk.seconds < _LONG_CHUNK_SECONDS and not repeats:
+            return False
+        speech = self._chunker.speech(chunk)
+        if not speech or speech[-1][1] - speech[0][0] < _SHORTEST_SPLIT_SECONDS:
+            return False
+        if chunk.seconds < _LONG_CHUNK_SECONDS:
+            return len(utterances(speech)) > 1
+        sparse = quality.is_sparse(decoding, _length(speech)) and not self._leftover(
+            chunk, decoding
+        )
+        return repeats or sparse or not decoding.finished
+
+    def _leftover(self, chunk: Chunk, decoding: Decoding) -> Chunk | None:
+        """The speech after the last timestamp, where the model stopped before the chunk did."""
+        ends = [passage.end for passage in decoding.passages if passage.end is not None]
+        if not ends or ends[-1] < _LEAST_PROGRESS_SECONDS:
+            return None
+        if decoding.finished and decoding.passages[-1].end is None:
+            return None  # the unclosed text covers it
+        unheard = ends[-1] + _TIMESTAMP_SLACK_SECONDS
+        if chunk.seconds - unheard < _LEAST_LEFTOVER_SECONDS:
+            return None
+        speech = self._chunker.speech(chunk)
+        seconds = sum(max(0.0, end - max(start, unheard)) for start, end in speech)
+        return (
+            self._chunker.between(chunk, ends[-1]) if seconds >= _LEAST_LEFTOVER_SECONDS else None
+        )
+
+    def _may_skip(self, chunk: Chunk, decoding: Decoding, options: SpeechOptions) -> bool:
+        """Greedy decoding with timestamps keeps its place. Other decodings are worth checking."""
+        checks = options.retries and self._abilities.word_times and decoding.finished
+        if not checks or (options.beams == 1 and options.segment_times):
+            return False
+        short = chunk.seconds < _LONG_CHUNK_SECONDS
+        if short and quality.is_ample(decoding, chunk.seconds):
+            return False  # known without listening to the whole clip
+        speech = self._chunker.speech(chunk)
+        return len(utterances(speech)) > 1 and not (
+            short and quality.is_ample(decoding, _length(speech))
+        )
+
+    def _place(
+        self,
+        chunk: Chunk,
+        seconds: float,
+        decoding: Decoding,
+        options: SpeechOptions,
+        temperature: float,
+    ) -> Steps:
+        """Segments for the chunk's first `seconds`, with any skipped speech decoded apart."""
+        outcome = Outcome([], not decoding.finished, decoding.language)
+        may_skip = self._may_skip(chunk, decoding, options)
+        if not (decoding.text.strip() and (options.word_times or may_skip)):
+            outcome.segments = build_segments(
+                decoding, None, chunk.offset, (0, seconds), temperature
+            )
+            return outcome
+        aligned: Aligned = yield Align(chunk, options, decoding)
+        speech = [span for span in self._chunker.speech(chunk) if span[1] <= seconds]
+        gaps = find_gaps(aligned, speech) if may_skip else []
+        edges = [0.0, *itertools.chain(*gaps), seconds]
+        spoken = join_spans(self._chunker.speech(chunk))
+        for number, (part, words) in enumerate(divide(decoding, aligned, gaps, speech)):
+            fitted = [[fit_to_speech(word, spoken) for word in passage] for passage in words]
+            span = edges[2 * number], edges[2 * number + 1]
+            outcome.segments += build_segments(part, fitted, chunk.offset, span, temperature)
+            if number < len(gaps):
+                patch = yield from self.settle(self._chunker.between(chunk, *gaps[number]), options)
+                # Laughter and singing leave gaps too, for which a model invents words.
+                outcome.segments += [
+                    segment
+                    for segment in patch.segments
+                    if quality.is_surely_speech(
+                        segment.mean_log_probability, segment.no_speech_probability
+                    )
+                ]
+        return outcome
+
+
+def _length(speech: list[Span]) -> float:
+    return sum(end - start for start, end in speech)
 
 
 def _seeded(options: SpeechOptions, chunk: Chunk, attempt: int) -> SpeechOptions:
     """Each chunk draws from a stream of its own, whatever it is batched with."""
     return replace(options, seed=(options.seed + 8 * chunk.start + attempt) % 2**63)
-
-
-def _needs_splitting(
-    chunk: Chunk, decoding: Decoding, options: SpeechOptions, chunker: Chunker
-) -> bool:
-    """In two halves a real repeat survives, a loop ends, and skipped speech is heard."""
-    if chunk.seconds < _SHORTEST_SPLIT_SECONDS or quality.is_not_speech(decoding):
-        return False
-    if decoding.finished and not quality.is_repetitive(decoding):
-        # Nearly always the text is ample even for the whole chunk, with no need to listen again.
-        if not quality.is_sparse(decoding, chunk.seconds):
-            return False
-        if _leftover(chunk, decoding, chunker) is not None:
-            return False
-    elif not decoding.finished and options.max_new_tokens < _SMALLEST_SPLIT_LIMIT:
-        return False
-    speech = chunker.speech(chunk)
-    if not speech or speech[-1][1] - speech[0][0] < _SHORTEST_SPLIT_SECONDS / 2:
-        return False
-    sparse = quality.is_sparse(decoding, sum(end - start for start, end in speech))
-    return sparse or not decoding.finished or quality.is_repetitive(decoding)
 
 
 def _retry_hotter(
@@ -106,17 +175,3 @@ def _retry_hotter(
         if merit(decoding) > merit(best):
             best, chosen = decoding, temperature
     return best, chosen
-
-
-def _leftover(chunk: Chunk, decoding: Decoding, chunker: Chunker) -> Chunk | None:
-    """The speech after the last timestamp, where the model stopped before the chunk did."""
-    ends = [passage.end for passage in decoding.passages if passage.end is not None]
-    if not ends or ends[-1] < _LEAST_PROGRESS_SECONDS:
-        return None
-    if decoding.finished and decoding.passages[-1].end is None:
-        return None  # the unclosed text covers it
-    unheard = ends[-1] + _TIMESTAMP_SLACK_SECONDS
-    if chunk.seconds - unheard < _LEAST_LEFTOVER_SECONDS:
-        return None
-    seconds = sum(max(0.0, end - max(start, unheard)) for start, end in chunker.speech(chunk))
-    return chunker.rest(chunk, ends[-1]) if seconds >= _LEAST_LEFTOVER_SECONDS else None

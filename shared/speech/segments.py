@@ -26,10 +26,10 @@ class Segment:
     no_speech_probability: float = 0.0
 
 
-def join_spans(spans: Sequence[Span]) -> list[Span]:
+def join_spans(spans: Sequence[Span], pause: float = _PAUSE_SECONDS) -> list[Span]:
     joined: list[Span] = []
     for start, end in spans:
-        if joined and start - joined[-1][1] < _PAUSE_SECONDS:
+        if joined and start - joined[-1][1] < pause:
             joined[-1] = (joined[-1][0], end)
         else:
             joined.append((start, end))
@@ -52,17 +52,17 @@ def fit_to_speech(word: Word, speech: Sequence[Span]) -> Word:
 def build_segments(
     decoding: Decoding,
     words: Sequence[Sequence[Word]] | None,
+    offset: float,
     span: Span,
     temperature: float,
 ) -> list[Segment]:
-    """Segments in order, inside the chunk's span and not overlapping, whatever the model said."""
-    offset, chunk_end = span
-    clock = offset
+    """Segments in order, inside a span of the chunk and not overlapping, whatever the model said."""
+    clock, limit = span
 
     def place(seconds: float) -> float:
         nonlocal clock
-        clock = min(max(clock, offset + seconds), chunk_end)
-        return round(clock, 3)
+        clock = min(max(clock, seconds), limit)
+        return round(offset + clock, 3)
 
     segments: list[Segment] = []
     for number, passage in enumerate(decoding.passages):
@@ -76,7 +76,7 @@ def build_segments(
             start, end = timed[0].start, timed[-1].end
         else:
             start = place(passage.start or 0.0)
-            end = place(chunk_end if passage.end is None else passage.end)
+            end = place(limit if passage.end is None else passage.end)
         segments.append(
             Segment(
                 space + passage.text,

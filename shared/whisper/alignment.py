@@ -54,8 +54,8 @@ def _characters(tokens: Sequence[int], vocabulary: Vocabulary) -> Iterator[tuple
 
 def split_words(
     tokens: Sequence[int], vocabulary: Vocabulary, spaced: bool
-) -> list[tuple[str, int, int]]:
-    """Each word with its punctuation, and the tokens of its letters: marks take no time to say."""
+) -> list[tuple[Word, int, int]]:
+    """Each word with its punctuation, and the span of its letters' tokens. Marks take no time."""
     groups: list[list[tuple[str, int, int]]] = []
     spoken = False  # whether the last group has a letter yet
     for piece in _characters(tokens, vocabulary):
@@ -71,7 +71,9 @@ def split_words(
     words = []
     for group in groups:
         said = [piece for piece in group if any(map(str.isalnum, piece[0]))] or group
-        words.append(("".join(text for text, _, _ in group), said[0][1], said[-1][2]))
+        text = "".join(text for text, _, _ in group)
+        word = Word(text, 0.0, 0.0, tuple(tokens[group[0][1] : group[-1][2]]))
+        words.append((word, said[0][1], said[-1][2]))
     return words
 
 
@@ -97,7 +99,7 @@ class Aligner:
         spaced = task.options.translate or language not in UNSPACED_LANGUAGES
         return [
             [
-                Word(word, times[offset + start], times[offset + end])
+                replace(word, start=times[offset + start], end=times[offset + end])
                 for word, start, end in split_words(passage.tokens, vocabulary, spaced)
             ]
             for passage, offset in zip(passages, offsets, strict=False)

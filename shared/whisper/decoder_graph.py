@@ -14,14 +14,17 @@ _BLOCK = 64
 
 
 def _cross_attention(graph: GraphBuilder, queries: str, layer: int, heads: int, width: int) -> str:
-    """A chunk's beams attend as one row of several queries, so they share its keys."""
-    keys = graph.input(f"cross{2 * layer}", ["slots", heads, width, "positions"])
-    values = graph.input(f"cross{2 * layer + 1}", ["slots", heads, "positions", width])
+    """A chunk's beams attend as one row of several queries, so they share its keys.
+
+    Keys and values are the left operands, which ONNX Runtime reads without repacking them.
+    """
+    keys = graph.input(f"cross{2 * layer}", ["slots", heads, "positions", width])
+    values = graph.input(f"cross{2 * layer + 1}", ["slots", heads, width, "positions"])
     slots = graph.op("Shape", keys, end=1)
     by_slot = graph.op("Concat", slots, graph.constant([-1, heads, width]), axis=0)
-    by_head = graph.op("Transpose", graph.op("Reshape", queries, by_slot), perm=[0, 2, 1, 3])
-    weights = graph.op("Softmax", graph.op("MatMul", by_head, keys))
-    mixed = graph.op("Transpose", graph.op("MatMul", weights, values), perm=[0, 2, 1, 3])
+    by_head = graph.op("Transpose", graph.op("Reshape", queries, by_slot), perm=[0, 2, 3, 1])
+    weights = graph.op("Softmax", graph.op("MatMul", keys, by_head), axis=2)
+    mixed = graph.op("Transpose", graph.op("MatMul", values, weights), perm=[0, 3, 1, 2])
     return graph.op("Reshape", mixed, graph.op("Shape", queries))
 
 
@@ -63,12 +66,12 @@ class GraphDecoder:
 
     def store_cross(self, slot: Tensor, keys_and_values: Tensor) -> None:
         keys, values = keys_and_values
-        slot[0].view(keys.mT.shape).copy_(keys.mT)
-        slot[1].copy_(values)
+        slot[0].copy_(keys)
+        slot[1].view(values.mT.shape).copy_(values.mT)
 
     def _bind(self, cache: Tensor, cross: Tensor) -> BoundStep:
         layers = {
-            f"cross{number}": layer if number % 2 else layer.view(layer.mT.shape)
+            f"cross{number}": layer.view(layer.mT.shape) if number % 2 else layer
             for number, layer in enumerate(cross)
         }
         return self._graph.bind(cache, layers)

@@ -1,5 +1,6 @@
 """Which tokens Whisper may write next. Every engine applies these same tensor functions."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,9 +16,15 @@ class TokenRules:
 
     end: int
     first_timestamp: int
-    suppressed: Sequence[int] = ()
-    suppressed_first: Sequence[int] = ()
+    suppressed: tuple[int, ...] = ()
+    suppressed_first: tuple[int, ...] = ()
     timestamps: bool = False
+
+
+@functools.lru_cache(maxsize=256)
+def token_tensor(tokens: tuple[int, ...], device: torch.device) -> Tensor:
+    """Kept, since copying to a GPU at each step would wait for it."""
+    return torch.tensor(tokens, device=device)
 
 
 def history_tensor(histories: Sequence[Sequence[int]], device: torch.device) -> Tensor:
@@ -31,9 +38,9 @@ def apply_rules(scores: Tensor, history: Tensor, rules: TokenRules) -> None:
     """Mask `scores` [rows, vocabulary] in place, without waiting for the device."""
     fresh = history[:, -1:] < 0
     if rules.suppressed:
-        scores[:, list(rules.suppressed)] = -torch.inf
+        scores.index_fill_(1, token_tensor(rules.suppressed, scores.device), -torch.inf)
     if rules.suppressed_first:
-        columns = list(rules.suppressed_first)
+        columns = token_tensor(rules.suppressed_first, scores.device)
         scores[:, columns] = scores[:, columns].masked_fill(fresh, -torch.inf)
     if rules.timestamps:
         _apply_timestamp_rules(scores, history, rules)

@@ -1,10 +1,15 @@
-"""Read a `language` parameter as people write it."""
+"""The parameters that every Whisper endpoint reads alike."""
 
 import re
 
 from shared.options import Parameters
 
+_LONGEST_PROMPT = 10_000
 _ALIASES = {"français": "fr", "francais": "fr", "nb": "no", "iw": "he", "jv": "jw", "fil": "tl"}
+
+
+def read_prompt(parameters: Parameters) -> str:
+    return parameters.text("prompt", "", _LONGEST_PROMPT)
 
 
 def read_language(parameters: Parameters, default: str | None) -> str | None:

@@ -1,0 +1,56 @@
+"""Factories for the speech benchmarks. Each gives a function from a file's path to a reply."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from bench.harness import THREADS, load_handler
+
+Transcriber = Callable[[Any], dict[str, Any]]
+
+
+def ours(folder: str, weights: str, parameters: dict[str, Any]) -> Transcriber:
+    handler = load_handler(folder, weights)
+    return lambda file: handler({"inputs": Path(file).read_bytes(), "parameters": parameters})
+
+
+def faster_whisper(weights: str, batch_size: int = 0, **options: Any) -> Transcriber:
+    from faster_whisper import BatchedInferencePipeline, WhisperModel
+
+    model = WhisperModel(weights, "cpu", compute_type="int8", cpu_threads=THREADS)
+    if batch_size:
+        model, options = BatchedInferencePipeline(model), options | {"batch_size": batch_size}
+
+    def transcribe(file: str) -> dict[str, Any]:
+        segments, _ = model.transcribe(file, **options)
+        return {"text": "".join(segment.text for segment in segments)}
+
+    return transcribe
+
+
+def original_french(weights: str) -> Transcriber:
+    """transformers in float32, with the settings of the handler that whisper_fr replaces."""
+    import torch
+    from faster_whisper import decode_audio
+    from transformers import WhisperForConditionalGeneration, WhisperProcessor, logging
+
+    logging.set_verbosity_error()
+    processor = WhisperProcessor.from_pretrained(weights)
+    model = WhisperForConditionalGeneration.from_pretrained(weights, torch_dtype=torch.float32)
+    model.generation_config.update(suppress_tokens=None, begin_suppress_tokens=None)
+
+    def transcribe(file: str) -> dict[str, Any]:
+        features = processor(decode_audio(file), sampling_rate=16_000, return_tensors="pt")
+        tokens = model.generate(
+            features.input_features,
+            language="fr",
+            task="transcribe",
+            max_length=256,
+            num_beams=6,
+            repetition_penalty=1.1,
+            no_repeat_ngram_size=3,
+            early_stopping=True,
+        )
+        return {"text": processor.decode(tokens[0], skip_special_tokens=True)}
+
+    return transcribe

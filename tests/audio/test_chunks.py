@@ -1,0 +1,69 @@
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shared.audio import cuts
+from shared.audio.chunks import Chunker, cut_stream
+from shared.audio.inputs import AudioLimits, read_audio
+from shared.audio.voice import FRAME
+from support.audio import ENGLISH, RATE, joined, noise, samples, silence
+
+
+@pytest.fixture(scope="module")
+def chunk():
+    chunker = Chunker()
+    return lambda audio: list(chunker.chunks(read_audio(audio, AudioLimits())[0]))
+
+
+@given(st.lists(st.integers(2, 1200), min_size=1, max_size=8), st.booleans(), st.integers(0, 511))
+def test_every_speech_sample_is_in_exactly_one_chunk(runs, speech_first, short_by):
+    voice = np.repeat((np.arange(len(runs)) + speech_first) % 2, runs).astype(np.float32)
+    audio = np.full(len(voice) * FRAME - short_by, 0.5, np.float32)
+    starts = range(0, len(voice), 128)
+    blocks = ((audio[n * FRAME : (n + 128) * FRAME], voice[n : n + 128]) for n in starts)
+    taken = np.zeros(len(audio), np.int8)
+    for chunk in cut_stream(blocks):
+        assert 0 < chunk.seconds <= 30
+        assert chunk.voice.any()
+        taken[chunk.start : chunk.start + len(chunk.samples)] += 1
+    assert taken.max() <= 1
+    assert taken[np.repeat(voice, FRAME)[: len(audio)] > 0].all()
+
+
+def test_cuts_fall_in_pauses(chunk):
+    audio, spans = joined(list(ENGLISH) * 6, 0.6)
+    chunks = chunk(audio)
+    assert len(chunks) >= 3
+    for before, after in itertools.pairwise(chunks):
+        assert before.start + len(before.samples) == after.start
+        assert not any(start + 0.2 < after.offset < end - 0.2 for start, end in spans)
+
+
+def test_with_no_pause_the_cut_is_at_the_quietest_point():
+    loudness = np.ones(1500, np.float32)
+    loudness[698:703] = 0.2
+    assert cuts.next_chunk(np.ones(1500, np.float32), loudness, 937) == (700, True)
+
+
+def test_long_silence_is_skipped(chunk):
+    audio, spans = joined(list(ENGLISH)[:3], 40)
+    chunks = chunk(audio)
+    assert len(chunks) == 3
+    for found, (start, end) in zip(chunks, spans, strict=True):
+        assert (found.offset, found.offset + found.seconds) == pytest.approx((start, end), abs=0.7)
+
+
+def test_a_quiet_speaker_after_a_loud_one_is_found(chunk):
+    chunks = chunk(np.concatenate([samples(), silence(35), samples() / 500]))
+    assert [round(one.offset / 10) for one in chunks] == [0, 4]
+    assert np.abs(chunks[1].samples).max() > 0.05
+
+
+@pytest.mark.parametrize("seconds", [0.01, 5, 45])
+def test_silence_noise_and_hum_have_no_chunks(chunk, seconds):
+    hum = 0.3 * np.sin(2 * np.pi * 50 * np.arange(round(seconds * RATE)) / RATE)
+    for audio in (silence(seconds), noise(seconds), noise(seconds, 1e-4), hum):
+        assert chunk(audio) == []

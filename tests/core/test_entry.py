@@ -1,0 +1,24 @@
+from shared.entry import holds_weights, matches
+
+
+def test_the_smoke_answer_must_be_right():
+    expected = [[{"label": "A*", "score": 0.9}]]
+    assert matches([[{"label": "AB", "score": 0.91, "more": 1}]], expected)
+    assert not matches([[{"label": "B", "score": 0.9}]], expected)
+    assert not matches([[{"label": "A", "score": 0.5}]], expected)
+    assert not matches([], expected)
+
+
+def test_with_other_weights_only_the_shape_counts():
+    expected = [{"label": "A", "score": 0.9}]
+    assert matches([{"label": "B", "score": 0.1}] * 3, expected, shape_only=True)
+    assert not matches([{"error": "no"}], expected, shape_only=True)
+    assert not matches([], expected, shape_only=True)
+
+
+def test_weights_in_a_sub_folder_are_not_the_repos(tmp_path):
+    (tmp_path / "smoke").mkdir()
+    (tmp_path / "smoke" / "model.safetensors").touch()
+    assert not holds_weights(tmp_path)
+    (tmp_path / "model-00001-of-00002.safetensors").touch()
+    assert holds_weights(tmp_path)

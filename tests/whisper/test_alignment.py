@@ -1,0 +1,45 @@
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shared.whisper.alignment import entry_frames, split_words
+from support.whisper import tiny
+
+
+def best_entries(affinity):
+    """Dynamic time warping, one cell at a time."""
+    best = {(0, 0): (affinity[0, 0], [0])}
+    for token, frame in list(itertools.product(*map(range, affinity.shape)))[1:]:
+        before = [(token, frame - 1), (token - 1, frame), (token - 1, frame - 1)]
+        score, entries = max(best[cell] for cell in before if cell in best)
+        best[token, frame] = (score + affinity[token, frame], [*entries, frame][: token + 1])
+    return best[affinity.shape[0] - 1, affinity.shape[1] - 1][1]
+
+
+@given(st.integers(1, 6), st.integers(1, 12), st.integers(0, 2**31))
+def test_the_path_is_the_best_one(tokens, frames, seed):
+    affinity = np.random.default_rng(seed).normal(size=(tokens, frames))
+    assert entry_frames(affinity) == best_entries(affinity)
+
+
+def split(text, spaced=True):
+    vocabulary = tiny().vocabulary
+    return [word.text for word, _, _ in split_words(vocabulary.encode(text), vocabulary, spaced)]
+
+
+@pytest.mark.parametrize(
+    "expected",
+    [[" C'est", " l'été !", " « Déjà ? »"], [" It's", " 3.5,", ' "fine".'], [" ..."]],
+)
+def test_punctuation_stays_with_its_word(expected):
+    assert split("".join(expected)) == expected
+
+
+@given(
+    st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\ufffd")), st.booleans()
+)
+def test_words_join_to_the_text(text, spaced):
+    assert "".join(split(text, spaced)) == text

@@ -1,0 +1,203 @@
+import base64
+import copy
+import itertools
+import json
+import random
+import resource
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import soundfile
+
+from shared.errors import RequestError
+from support import audio
+from support.audio import FORMATS, FRENCH, RATE, SAMPLE, SAMPLE_TEXT, samples, silence, words
+from support.handlers import make_handler
+from support.whisper import BASE, TINY, folder
+
+
+@pytest.fixture(scope="module")
+def handler():
+    return make_handler("whisper_fr", folder(BASE))
+
+
+@pytest.fixture
+def ask(handler):
+    return lambda inputs, **parameters: handler({"inputs": inputs, "parameters": parameters})
+
+
+def test_the_reply_keeps_the_originals_shape(handler, logged):
+    data = {"inputs": base64.b64encode(SAMPLE.read_bytes()).decode(), "parameters": {"x": "1"}}
+    before = copy.deepcopy(data)
+    assert handler(data) == {"transcription": SAMPLE_TEXT, "text": SAMPLE_TEXT}
+    assert data == before
+    assert "participant" not in "".join(logged)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_format_gives_the_same_words(ask, name):
+    clip = "fr-conf-leaderhasleft"
+    assert words(ask(FORMATS[name](samples(clip)))["text"]) == words(FRENCH[clip])
+
+
+@pytest.mark.parametrize("gain", [0.002, 32768])
+def test_very_quiet_and_unscaled_speech(ask, gain):
+    assert words(ask(samples() * gain)["text"]) == words(SAMPLE_TEXT)
+
+
+@pytest.mark.parametrize("pause", [0.1, 1])
+@pytest.mark.parametrize("timestamps", [False, True])
+def test_a_sentence_said_three_times(ask, pause, timestamps):
+    thrice = np.tile(np.concatenate([samples(), silence(pause)]), 3)
+    assert words(ask(thrice, return_timestamps=timestamps)["text"]) == words(SAMPLE_TEXT) * 3
+
+
+def test_silence_and_noise_give_empty_text(ask):
+    replies = ask([silence(5), audio.noise(5), audio.noise(40), silence(0.001)])
+    assert replies == [{"transcription": "", "text": ""}] * 4
+
+
+def test_fast_gives_the_words(ask):
+    assert words(ask(samples(), fast="true")["text"]) == words(SAMPLE_TEXT)
+
+
+@pytest.mark.parametrize("limit", ["max_length", "max_new_tokens"])
+def test_a_reached_limit_is_said(ask, limit):
+    reply = ask(samples(), **{limit: 4})
+    assert reply["truncated"] is True
+    assert SAMPLE_TEXT.startswith(reply["text"]) and 0 < len(words(reply["text"])) <= 4
+
+
+def test_temperature_samples_and_repeats_itself(ask):
+    first, second = (ask(samples(), temperature="1.5", max_new_tokens=12) for _ in range(2))
+    assert first == second
+    assert not SAMPLE_TEXT.startswith(first["text"])
+
+
+def test_a_prompt_steers_the_spelling(ask):
+    reply = ask(samples(), prompt="vous êtes là et je suis seul dans cette salle sans majuscule")
+    assert reply["text"].startswith("vous êtes")
+
+
+@pytest.mark.parametrize("language", ["auto", "English", "en-US"])
+def test_another_language(ask, language):
+    reply = ask(samples("en-all-circuits-busy-now"), language=language, fast=True)
+    assert words(reply["text"]) == words("All circuits are busy now")
+
+
+def test_long_audio_is_whole_and_its_words_lie_in_their_clips(ask):
+    names = ["fr-conf-leaderhasleft", "fr-all-circuits-busy-now"] * 7
+    recording, spans = audio.joined(names, 2)
+    reply = ask(recording, return_timestamps="word")
+    assert "".join(word["text"] for word in reply["chunks"]).strip() == reply["text"]
+    times = [time for word in reply["chunks"] for time in word["timestamp"]]
+    assert times == sorted(times)
+    heard = [
+        [
+            word
+            for word in reply["chunks"]
+            if a - 0.2 <= word["timestamp"][0] <= word["timestamp"][1] <= b + 0.2
+        ]
+        for a, b in spans
+    ]
+    assert sum(map(len, heard)) == len(reply["chunks"])
+    assert [len(clip) for clip in heard] == [len(FRENCH[name].split()) for name in names]
+    json.dumps(reply, allow_nan=False)
+
+
+def test_segments_follow_one_another(ask):
+    recording, _ = audio.joined(list(FRENCH), 1)
+    chunks = ask(recording, return_timestamps=True)["chunks"]
+    assert len(chunks) >= 3
+    for before, after in itertools.pairwise(chunks):
+        assert before["timestamp"][0] < before["timestamp"][1] <= after["timestamp"][0]
+    assert chunks[-1]["timestamp"][1] == pytest.approx(len(recording) / RATE - 1, abs=1.1)
+
+
+def test_lists_and_threads_get_what_each_gets_alone(ask):
+    clips = [samples(name) for name in FRENCH]
+    alone = [ask(clip, fast=True) for clip in clips]
+    assert ask(clips, fast=True) == alone
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda clip: ask(clip, fast=True), clips)) == alone
+    assert ask([]) == []
+
+
+@pytest.mark.parametrize(
+    ("inputs", "error"),
+    [
+        ("not base64!", "Invalid base64 encoded audio"),
+        (12, "Invalid input format. Expected base64 string or bytes"),
+        (None, "Invalid input format. Expected base64 string or bytes"),
+        (bytes(25 * 1024 * 1024 + 1), "File too large (max 25MB)"),
+        (b"", "Invalid or empty audio file"),
+        (audio.wav(silence(0)), "Invalid or empty audio file"),
+    ],
+    ids=range(6),
+)
+def test_the_originals_errors(ask, inputs, error):
+    assert ask(inputs) == {"error": error}
+
+
+def test_random_bytes_are_an_error_and_the_next_request_is_unaffected(ask):
+    for seed in range(20):
+        reply = ask(random.Random(seed).randbytes(20_000))
+        assert reply["error"].startswith("Transcription error: ")
+    assert ask(samples())["text"] == SAMPLE_TEXT
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("num_beams", 0),
+        ("num_beams", 17),
+        ("num_beams", 1.5),
+        ("max_length", 449),
+        ("max_new_tokens", "many"),
+        ("temperature", -1),
+        ("repetition_penalty", 0),
+        ("length_penalty", "nan"),
+        ("no_repeat_ngram_size", -1),
+        ("early_stopping", "perhaps"),
+        ("return_timestamps", "char"),
+        ("language", "klingon"),
+        ("prompt", ["a"]),
+        ("fast", 2),
+    ],
+)
+def test_a_bad_parameter_is_named(ask, name, value):
+    assert ask(samples(), **{name: value})["error"].startswith(
+        f"Transcription error: {name} must be"
+    )
+
+
+def test_a_failure_in_the_model_leaves_the_next_request_unaffected(handler, ask, monkeypatch):
+    def run_out(*_):
+        raise MemoryError("out of memory")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(handler.pipeline.engine.model.decoder, "read", run_out)
+        assert ask(samples()) == {"error": "Transcription error: out of memory"}
+    assert ask(samples())["text"] == SAMPLE_TEXT
+
+
+def test_settings_make_it_raise():
+    strict = make_handler("whisper_fr", folder(TINY), RAISE_ERRORS="1", STRICT_PARAMETERS="1")
+    with pytest.raises(RequestError, match="Unknown parameters: 'beams'"):
+        strict({"inputs": samples(), "parameters": {"beams": 2}})
+
+
+@pytest.mark.long
+def test_an_hour_adds_under_a_gigabyte(ask, tmp_path):
+    minute, _ = audio.joined(list(FRENCH) * 3, 1.5)
+    repeats = round(3600 * RATE / len(minute))
+    with soundfile.SoundFile(tmp_path / "hour.ogg", "w", RATE, 1) as file:
+        for _ in range(repeats):
+            file.write(minute)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    reply = ask((tmp_path / "hour.ogg").read_bytes())
+    added = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+    print(f"An hour of audio added {added:.0f} MB")
+    assert added < 1000
+    assert words(reply["text"]).count("responsable") == 3 * repeats

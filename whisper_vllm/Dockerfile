@@ -1,0 +1,10 @@
+# Build from the staged or published repo. The weights are mounted at /repository.
+FROM vllm/vllm-openai:v0.35.0
+WORKDIR /app
+COPY requirements*.txt ./
+RUN python3 -m pip install --no-cache-dir -r requirements.txt -r requirements-server.txt
+COPY *.py endpoint.toml ./
+COPY shared shared
+ENV ENGINE=vllm MODEL_ID=/repository PORT=8000
+EXPOSE 8000
+ENTRYPOINT ["python3", "handler.py", "--serve"]

@@ -1,0 +1,92 @@
+"""OpenAI-compatible transcription with Whisper, on vLLM or on the torch engine."""
+
+import os
+import sys
+
+# Not every container puts the repo on the path. In the checkout, shared/ is one level up.
+_HERE = os.path.dirname(os.path.abspath(__file__))
+_ROOT = _HERE if os.path.isdir(os.path.join(_HERE, "shared")) else os.path.dirname(_HERE)
+sys.path[:0] = [folder for folder in dict.fromkeys((_HERE, _ROOT)) if folder not in sys.path]
+
+import importlib.util
+from dataclasses import replace
+from typing import Any
+
+import torch
+from loguru import logger
+
+from shared.audio.inputs import AudioLimits, is_clip_list
+from shared.checkpoint import locate
+from shared.errors import RequestError, StartupError
+from shared.logs import configure_logging
+from shared.options import Parameters
+from shared.settings import Settings, env_choice, env_flag
+from shared.speech.engine import SpeechEngine, SpeechOptions
+from shared.speech.formats import read_format, render
+from shared.speech.pipeline import SpeechPipeline
+from shared.speech.replies import read_timestamps, render_reply
+from shared.whisper.engine import WhisperEngine
+from shared.whisper.parameters import read_language, read_prompt
+
+
+def _start_engine(path: str, settings: Settings, usual: SpeechOptions) -> SpeechEngine:
+    name = env_choice("ENGINE", "auto", ("auto", "vllm", "torch"))
+    installed = importlib.util.find_spec("vllm") is not None
+    if name == "auto":
+        gpu = settings.device != "cpu" and torch.cuda.is_available()
+        name = "vllm" if installed and gpu else "torch"
+        facts = f"vLLM is {'' if installed else 'not '}installed, with {'a' if gpu else 'no'} GPU"
+        logger.info("ENGINE=auto takes the {} engine: {}", name, facts)
+    if name == "torch":
+        return WhisperEngine(locate(path), settings, usual)
+    if not installed:
+        raise StartupError("ENGINE=vllm, but vLLM is not installed: see requirements-vllm.txt")
+    from whisper_async_engine import VllmEngine
+
+    return VllmEngine(locate(path), settings, usual)
+
+
+class EndpointHandler:
+    def __init__(self, path: str = "") -> None:
+        configure_logging()
+        self._settings = Settings.from_env()
+        self._retries = env_flag("RETRIES", True)
+        limits = AudioLimits.from_env()
+        engine = _start_engine(path, self._settings, self.read_options(Parameters({})))
+        self.pipeline = SpeechPipeline(engine, limits)
+
+    @property
+    def alive(self) -> bool:
+        return self.pipeline.engine.alive
+
+    def read_options(self, parameters: Parameters) -> SpeechOptions:
+        task = parameters.choice("task", "transcribe", ("transcribe", "translate"))
+        return SpeechOptions(
+            language=read_language(parameters, None),
+            translate=task == "translate",
+            prompt=read_prompt(parameters),
+            temperature=parameters.number("temperature", 0.0, 0, 2),
+            segment_times=True,
+            retries=self._retries,
+        )
+
+    def __call__(self, data: dict[str, Any]) -> Any:
+        parameters = Parameters(data)
+        timestamps = read_timestamps(parameters)
+        kind, word_times = read_format(parameters)
+        options = self.read_options(parameters)
+        options = replace(options, word_times=word_times or timestamps == "word")
+        parameters.finish(strict=self._settings.strict_parameters)
+        if (inputs := data.get("inputs")) is None:
+            raise RequestError("Missing 'inputs' in request data", parameter="inputs")
+        replies = [
+            render_reply(one, timestamps) if kind == "json" else render(one, kind, options)
+            for one in self.pipeline.start(inputs, options).result()
+        ]
+        return replies if is_clip_list(inputs) else replies[0]
+
+
+if __name__ == "__main__":
+    from shared.entry import main
+
+    main(EndpointHandler, __file__, container_serves=True)
