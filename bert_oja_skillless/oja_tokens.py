@@ -1,5 +1,6 @@
 """Texts to token ids, reading no more of a long text than its tokens need."""
 
+import re
 from array import array
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ Part = TypeVar("Part", str, list[int])
 # Cutting a text changes only its last word, which WordPiece makes at most 100 tokens of.
 _SPARE_TOKENS = 128
 _CHARACTERS_PER_TOKEN = 8
+_LONGEST_TOKEN = 64  # characters
 _TEXTS_PER_CALL = 512  # bounds memory
 
 
@@ -138,14 +140,25 @@ class Tokenizer:
         enough = max_length + _SPARE_TOKENS
         size = enough * _CHARACTERS_PER_TOKEN
         read: dict[str, _Read] = {}
-        while unread := [text for text in texts if text not in read]:
-            parts = [self._keep(text, size) for text in unread]
-            for text, ids in zip(unread, self._ids(parts), strict=True):
-                if len(text) <= size or len(ids) >= enough:
-                    total = len(ids) * max(len(text), size) // size
+        unread = {text: text for text in texts}
+        while unread:
+            parts = [self._keep(whole, size) for whole in unread.values()]
+            for (text, whole), ids in zip(unread.items(), self._ids(parts), strict=True):
+                if len(whole) <= size or len(ids) >= enough:
+                    total = len(ids) * max(len(whole), size) // size
                     read[text] = _Read(self._keep(ids, max_length), total)
+            unread = {
+                text: self._squeeze(whole, enough * _LONGEST_TOKEN)
+                for text, whole in unread.items()
+                if text not in read
+            }
             size *= 4
         return read
+
+    def _squeeze(self, text: str, longest: int) -> str:
+        """Shorten huge runs of spaces or letters. A run gives too many tokens, or at most one."""
+        runs = "|".join(f"(?<!{kind}){kind}{{{longest},}}" for kind in (r"\s", "[0-9A-Za-z]"))
+        return re.sub(runs, lambda run: self._keep(run[0], longest), text)
 
     def _keep(self, whole: Part, count: int) -> Part:
         return whole[max(len(whole) - count, 0) :] if self._keeps_end else whole[:count]

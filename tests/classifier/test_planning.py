@@ -58,6 +58,7 @@ def test_groups_waste_no_more_than_allowed(texts, waste):
 )
 @given(text=LONG_TEXTS, length=st.sampled_from([8, 128]))
 @example(text=" " * 20_000 + "sql " * 300, length=128)
+@example(text="sql " + "a" * 20_000 + " apply now", length=128)
 @example(text="sql " * 100 + " " * 1600 + "x" * 150, length=128)
 def test_capping_changes_no_token(kind, side, text, length):
     ours = tokenizer(kind, side)
@@ -82,6 +83,8 @@ def test_little_of_a_huge_text_is_tokenized(monkeypatch):
     monkeypatch.setattr(ours, "_ids", lambda texts: seen.extend(texts) or tokenize(texts))
     (tokens,) = ours.encode([Text("python and sql " * 1_000_000, "apply " * 1_000_000)], 128)
     assert tokens.length == 128 and sum(map(len, seen)) < 5000
+    ours.encode([Text("a" * 5_000_000 + " " * 5_000_000 + "sql")], 128)
+    assert sum(map(len, seen)) < 100_000
 
 
 def test_uncertain_rows_are_those_near_any_decision():

@@ -70,7 +70,7 @@ def test_running_text(sentences):
             ["You will design and maintain the data\r\npipelines of our bank.", "Apply now."],
         ),
         (
-            "You know Java,\nPython and\nGo\nBenefits",
+            "You know Java,\nPython and\nGo\nPay",
             ["You know Java,\nPython and\nGo", "Pay"],
         ),
         (
