@@ -1,5 +1,7 @@
 """The published README.md: the owner's own card, if there is one, and then our section."""
 
+import contextlib
+import functools
 import hashlib
 import re
 from dataclasses import dataclass, field
@@ -84,6 +86,24 @@ def _our_fields(ours: Card, credit: Credit | None) -> dict[str, Any]:
     return fields | credit.licence | ({"base_model": credit.repo} if credit.repo else {})
 
 
+def _front_matter(existing: Card, metadata: dict[str, Any]) -> str:
+    """Unchanged fields stay as typed: a round trip would turn the language `no` into `false`."""
+    found = _FRONT_MATTER.match(existing.front_matter)
+    if metadata == existing.metadata:
+        return existing.front_matter.removesuffix("\n") + "\n" if found else ""
+    lines = found[1] if found else ""
+    same = {name for name, value in existing.metadata.items() if metadata.get(name, ...) == value}
+    for name in existing.metadata.keys() - same:
+        lines = re.sub(rf"(?m)^{re.escape(name)}:.*\n(?:[ -].*\n)*", "", lines)
+    dump = functools.partial(yaml.safe_dump, sort_keys=False, allow_unicode=True)
+    if new := {name: value for name, value in metadata.items() if name not in same}:
+        lines += dump(new)
+    with contextlib.suppress(yaml.YAMLError):
+        if (yaml.safe_load(lines) or {}) == metadata:
+            return f"---\n{lines}---\n"
+    return f"---\n{dump(metadata)}---\n"  # it was not written one field to a line
+
+
 def compose(
     ours: Card, credit: Credit | None, existing: Card, added_before: dict[str, Any]
 ) -> tuple[Card, dict[str, Any]]:
@@ -96,11 +116,7 @@ def compose(
     taken = {*theirs, *(LICENCE_FIELDS if "license" in theirs else ())}
     added = {name: value for name, value in _our_fields(ours, credit).items() if name not in taken}
     metadata = theirs | added
-    front_matter = existing.front_matter
-    if metadata != existing.metadata:
-        front_matter = f"---\n{yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)}---\n"
-    elif front_matter and not front_matter.endswith("\n"):
-        front_matter += "\n"
+    front_matter = _front_matter(existing, metadata)
 
     section = f"{_START}\n\n{ours.text.strip()}{_credit_text(credit) if credit else ''}\n\n{_END}"
     text, replaced = _SECTION.subn(lambda _: section, existing.text, count=1)

@@ -17,7 +17,7 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 from huggingface_hub.hf_api import RepoFile
-from huggingface_hub.utils import validate_repo_id
+from huggingface_hub.utils import disable_progress_bars, validate_repo_id
 
 from endpoint_handlers.console import Failure
 from endpoint_handlers.files import Digest, File, HubFile
@@ -27,7 +27,7 @@ LOG_IN = "Run `hf auth login`, or set HF_TOKEN to a token that can write."
 _SILENCE_SECONDS = 600
 _STATUS_MEANINGS = {
     401: f"the token was refused. {LOG_IN}",
-    403: f"the token lacks the permission. {LOG_IN}",
+    403: "access was refused. Run `hf auth login`, or set HF_TOKEN, with a token that is allowed.",
     412: "someone else committed in the meantime. Look at their change, and run again.",
     429: "the Hub is limiting your requests. Wait a few minutes, and run again.",
 }
@@ -116,7 +116,7 @@ def download(file: File, cache: Path | None = None) -> Path:
 
 def read(file: File) -> bytes:
     """A small file's bytes, leaving nothing in the cache."""
-    with tempfile.TemporaryDirectory() as cache:
+    with tempfile.TemporaryDirectory() as cache, disable_progress_bars():
         return download(file, Path(cache)).read_bytes()
 
 

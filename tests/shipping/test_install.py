@@ -68,16 +68,25 @@ def test_the_wheel_has_one_top_level_name(wheel):
     assert {name for name in names if not name.endswith(".dist-info")} == {"endpoint_handlers"}
 
 
+def requirements(file):
+    return list(
+        filter(None, (line.partition("#")[0].strip() for line in file.read_text().split("\n")))
+    )
+
+
 def test_it_depends_on_all_that_the_folders_require():
     def names(lines):
-        kept = filter(None, (line.partition("#")[0].strip() for line in lines))
-        return {canonicalize_name(Requirement(line).name).removesuffix("-gpu") for line in kept}
+        return {canonicalize_name(Requirement(line).name).removesuffix("-gpu") for line in lines}
 
-    declared = names(
-        tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    )
-    for file in (*ROOT.glob("*/requirements.txt"), *ROOT.glob("shared/*/requirements.txt")):
-        assert names(file.read_text().splitlines()) <= declared, file
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    for file in (
+        ROOT / folder / "requirements.txt" for folder in (*host.FOLDERS, "shared/serving")
+    ):
+        assert names(requirements(file)) <= names(project["dependencies"]), file
+    for model in host.FOLDERS:
+        for file in (ROOT / model).glob("requirements-*.txt"):
+            extra = file.stem.removeprefix("requirements-")
+            assert project["optional-dependencies"][extra] == requirements(file)
 
 
 def test_the_wheel_stages_what_the_checkout_does(from_wheel, clone, tmp_path):

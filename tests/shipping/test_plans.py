@@ -54,7 +54,9 @@ def test_rollbacks_undo_publishes_like_a_stack(actions):
 
 
 @given(
-    st.sampled_from(["", "---\n---\n", "---\r\nlicense: mit\r\n---\r\n", "---\ntags: [x]\n---\n"]),
+    st.sampled_from(
+        ["", "---\n---\n", "---\r\nlicense: mit\r\n---\r\n", "---\n{tags: [x]}\n---\n"]
+    ),
     st.text().map("# {}".format),
     st.text(),
 )
@@ -68,3 +70,11 @@ def test_a_card_keeps_its_owners_text_and_fields_and_then_stays_as_it_is(front, 
     assert theirs.metadata.items() <= published.metadata.items()
     assert published.licence == (theirs.licence or credit.licence)
     assert compose(ours, credit, published, added) == (published, added)
+
+
+def test_the_owners_front_matter_stays_as_typed():
+    typed = "---\nlanguage: no  # Norwegian\nversion: 1.10\n"
+    card, added = Card.parse(f"{typed}---\n".encode()), {}
+    for tag in ("first", "second"):
+        card, added = compose(Card({"tags": [tag]}, "", ""), Credit(), card, added)
+        assert card.front_matter == f"{typed}tags:\n- {tag}\n---\n"

@@ -66,7 +66,7 @@ def test_a_hub_that_goes_away_during_the_commit(cli, hub, tmp_path):
     ("token", "message"),
     [
         ("", "not logged in"),
-        (READ_TOKEN, "lacks the permission"),
+        (READ_TOKEN, "access was refused"),
         ("hf_" + "x" * 34, "the token was refused"),
         ("an-odd-token", "the token was refused"),
     ],
