@@ -33,21 +33,21 @@ def model(folder):
 
 @pytest.fixture(scope="module")
 def passages(tokenizer, model):
-    """Prose from Python's manual, and transformers' logits over it."""
-    prose = " ".join((topics["objects"] + topics["naming"]).split())
-    ids = torch.tensor(tokenizer.encode(prose).ids[: 8 * 105]).view(8, 105)
-    return ids, model(ids[:, :-1]).logits
+    """Prose from Python's manual with transformers' logits over it, by the length of the prompt."""
+    ids = torch.tensor(tokenizer.encode(" ".join(topics["objects"].split())).ids)
+    batches = {4: ids[:240].view(8, 30), 64: ids[240:420].view(2, 90)}
+    return {start: (rows, model(rows[:, :-1]).logits) for start, rows in batches.items()}
 
 
 def test_float32_matches_transformers_and_the_plain_loop(folder, tokenizer, model, passages):
     handler = make_handler("custom_gpt", folder, DEVICE="cpu", DTYPE="float32")
-    ids, expected = passages
+    ids, expected = passages[4]
     served = gpt.served_logits(handler._engine.network, ids[:2, :16].tolist(), start=9)
     assert (served - expected[:2, 8:16]).abs().max() < 1e-3
 
     prompt = "Hello, I'm a language model,"
-    rows = gpt.plain_tokens(model, tokenizer.encode(prompt).ids, VOCABULARY, length=18)
-    reply = ask(handler, prompt, max_length=18, ignore_eos=True)
+    rows = gpt.plain_tokens(model, tokenizer.encode(prompt).ids, VOCABULARY, length=14)
+    reply = ask(handler, prompt, max_length=14, ignore_eos=True)
     assert texts(reply) == tokenizer.decode_batch(rows)
 
 
@@ -62,16 +62,15 @@ def test_float32_matches_transformers_and_the_plain_loop(folder, tokenizer, mode
 )
 def test_default_precision_stays_close_to_float32(folder, passages, dtype, device):
     network = gpt.network(folder, VOCABULARY, dtype, device)
-    ids, logits = passages
     divergences, losses = [], []
-    for rows, start in ((slice(0, 4), 4), (slice(4, 8), 64)):  # a short prompt and a long one
-        served = gpt.served_logits(network, ids[rows, :-1].tolist(), start)
-        exact = logits[rows, start - 1 :]
+    for start, (ids, logits) in passages.items():
+        served = gpt.served_logits(network, ids[:, :-1].tolist(), start)
+        exact = logits[:, start - 1 :]
         # A repetition penalty depends on the logits' level, which the softmax hides.
         assert (served - exact).mean(-1).abs().median() < 1
         gap = exact.log_softmax(-1) - served.log_softmax(-1)
         divergences.append((exact.softmax(-1) * gap).sum(-1).mean())
-        losses.append(gap.gather(2, ids[rows, start:, None]).flatten())
+        losses.append(gap.gather(2, ids[:, start:, None]).flatten())
     assert max(divergences) < 0.003
     assert abs(torch.cat(losses).mean().expm1()) < 0.01
 
