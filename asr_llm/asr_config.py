@@ -45,10 +45,10 @@ class ConfigFile:
         given = {name: value for name, value in self.stored.items() if value is not None}
         self.values = {**(defaults or {}), **given}
 
-    def size(self, name: str, default: int | None = None) -> int:
+    def size(self, name: str, default: int | None = None, least: int = 1) -> int:
         value = self.values.get(name, default)
-        if not isinstance(value, int) or value < 1:
-            raise StartupError(f"{self.path} needs {name} as a positive whole number")
+        if not isinstance(value, int) or value < least:
+            raise StartupError(f"{self.path} needs {name} as a whole number, {least} or more")
         return value
 
     def optional_size(self, name: str) -> int | None:
@@ -104,9 +104,7 @@ class ASRConfig:
             user_prompt,
             bool(values.get("freeze_language_model", True)),
             bool(values.get("use_lora", False)),
-            file.size("inference_warmup_tokens", 10)
-            if values.get("inference_warmup_tokens") != 0
-            else 1,
+            max(1, file.size("inference_warmup_tokens", 10, least=0)),
             _generation_defaults(values, layout),
         )
 

@@ -51,7 +51,8 @@ class Llama:
         table = runtime.place(weights.embeddings())
         self._embed: Callable[[Tensor], Tensor] = lambda ids: table[ids].float()
         graph = build_if_wanted(runtime, lambda: compile_step(weights, runtime.threads))
-        runtime = replace(runtime, int8=False)
+        if graph is None:  # torch's 8-bit layers are for many rows, and a step has few
+            runtime = replace(runtime, int8=False)
         self._torch = network = TorchLlama(weights, runtime, steps=graph is None)
         weights.tensors.refuse_leftovers()
 

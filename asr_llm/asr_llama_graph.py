@@ -6,7 +6,10 @@ from torch import Tensor
 
 from shared.runtime.step_graph import CONTRIB, GraphBuilder, StepGraph
 
-_BLOCK = 32
+_BLOCK = 64
+# Spreading outliers more than halves the rounding error, at a fixed cost for each layer. Below
+# this width that cost is a fifth of a step, so only the head, which gains the most, has it.
+_SPREAD_WIDTH = 1024
 
 
 class _Describer:
@@ -22,14 +25,24 @@ class _Describer:
             x = graph.op("Add", x, self._attention(self._normed(x, layer.attention_gain), layer))
             x = graph.op("Add", x, self._feed_forward(self._normed(x, layer.feed_gain), layer))
         gain, head = weights.head()
-        return graph.head(self._normed(x, gain), head, (torch.ones_like(gain), None), _BLOCK)
+        return graph.head(
+            self._normed(x, gain), head, (torch.ones_like(gain), None), _BLOCK, spread=True
+        )
 
     def _normed(self, x: str, gain: Tensor) -> str:
         gains, epsilon = self._graph.constant(gain), self._weights.epsilon
         return self._graph.op("SimplifiedLayerNormalization", x, gains, epsilon=epsilon, axis=-1)
 
     def _linear(self, x: str, weight: Tensor) -> str:
-        return self._graph.linear(x, weight, block=_BLOCK)
+        spread = self._weights.width >= _SPREAD_WIDTH
+        return self._graph.linear(x, weight, block=_BLOCK, spread=spread)
+
+    def _split(self, x: str, sizes: list[int]) -> list[str]:
+        later = [f"{x}_{number}" for number in range(1, len(sizes))]
+        return [
+            self._graph.op("Split", x, self._graph.constant(sizes), also=later, axis=-1),
+            *later,
+        ]
 
     def _normed_heads(self, x: str, gain: Tensor) -> str:
         graph = self._graph
@@ -38,11 +51,10 @@ class _Describer:
 
     def _attention(self, x: str, layer: LayerWeights) -> str:
         heads, layout = self._weights.heads, self._weights.layout
-        if layer.head_gains is None:
-            qkv = [self._linear(x, layer.qkv)]
-        else:
+        qkv = [self._linear(x, layer.qkv)]
+        if layer.head_gains is not None:
             sizes = [count * layout.head_width for count in (heads, *[layout.key_heads] * 2)]
-            query, key, value = (self._linear(x, part) for part in layer.qkv.split(sizes))
+            query, key, value = self._split(qkv[0], sizes)
             gains = layer.head_gains
             qkv = [self._normed_heads(query, gains[0]), self._normed_heads(key, gains[-1]), value]
         mixed = self._graph.self_attention(
@@ -54,10 +66,10 @@ class _Describer:
             do_rotary=int(layer.rotary),
             rotary_interleaved=1,
         )
-        return self._linear(mixed, layer.mix)
+        return self._graph.linear(mixed, layer.mix, block=_BLOCK)
 
     def _feed_forward(self, x: str, layer: LayerWeights) -> str:
-        gate, value = (self._linear(x, half) for half in layer.expand.chunk(2))
+        gate, value = self._split(self._linear(x, layer.expand), [len(layer.expand) // 2] * 2)
         silu = self._graph.op("QuickGelu", gate, domain=CONTRIB, alpha=1.0)
         return self._linear(self._graph.op("Mul", silu, value), layer.contract)
 

@@ -1,5 +1,6 @@
 """The Llama family in torch: the pass over prompts, and the step for GPUs and other precisions."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,6 +12,8 @@ from torch import Tensor
 from shared.runtime.device import Runtime, use_threads
 from shared.runtime.linear import make_linear
 from shared.runtime.stepping import CachedAttention
+
+_QUERY_BLOCK = 128
 
 
 @dataclass(frozen=True)
@@ -105,6 +108,8 @@ class TorchLlama:
 
 def _attend(query: Tensor, cache: Tensor) -> Tensor:
     """Causal attention of the last positions in `cache` [2, key heads, positions, head width]."""
+    if not query.is_cuda and query.dtype == torch.bfloat16:
+        return _attend_in_blocks(query, cache)
     # Blank queries stand for the earlier positions, since the fast kernels take only a square.
     earlier = cache.shape[2] - len(query)
     padded = F.pad(query, (0, 0, 0, 0, earlier, 0))
@@ -113,3 +118,23 @@ def _attend(query: Tensor, cache: Tensor) -> Tensor:
     keys, values = cache.to(query.dtype)[:, :, None].expand(2, *grouped.shape)
     mixed = F.scaled_dot_product_attention(grouped, keys, values, is_causal=True)
     return mixed[:, :, earlier:].permute(2, 0, 1, 3).flatten(1)
+
+
+def _attend_in_blocks(query: Tensor, cache: Tensor) -> Tensor:
+    """On a CPU, SDPA gains nothing from bfloat16, and plain products take half its time."""
+    keys, values = cache.to(query.dtype)
+    grouped = query.unflatten(1, (len(keys), -1)).transpose(0, 1)
+    end, blocks = keys.shape[1] - len(query), []
+    for block in grouped.split(_QUERY_BLOCK, 1):
+        count = block.shape[1]
+        end += count
+        scores = (block.flatten(1, 2) @ keys[:, :end].mT).mul_(query.shape[-1] ** -0.5)
+        scores.unflatten(1, (count, -1))[..., -count:] += _later_positions()[:count, :, :count]
+        blocks.append((scores.softmax(-1) @ values[:, :end]).view(block.shape).transpose(0, 1))
+    return torch.cat(blocks).flatten(1)
+
+
+@functools.cache
+def _later_positions() -> Tensor:
+    mask = torch.full((_QUERY_BLOCK, _QUERY_BLOCK), -torch.inf, dtype=torch.bfloat16)
+    return mask.triu(1)[:, None]
