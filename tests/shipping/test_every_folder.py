@@ -76,7 +76,8 @@ def test_publish_download_and_answer(folder, smoke_files, cli, hub, tmp_path):
     assert_answers(folder, tmp_path)
 
 
-def test_migrate_answer_and_roll_back(folder, smoke_files, cli, hub, tmp_path, no_rehearsal):
+@pytest.mark.parametrize("start", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_migrate_and_roll_back(folder, smoke_files, cli, hub, tmp_path, no_rehearsal, start):
     model_code = {file.name: "# theirs" for file in folder.path.glob("*_model*.py")}
     theirs = {"handler.py": OLD_HANDLER, "README.md": OWN_CARD, **model_code}
     hub.push(REPO, smoke_files | theirs)
@@ -90,8 +91,9 @@ def test_migrate_answer_and_roll_back(folder, smoke_files, cli, hub, tmp_path, n
     after = hub.repos[REPO].head.files
     assert {name for name in before if after[name] != before[name]} == theirs.keys()
     assert Card.parse(after["README.md"]).metadata["license"] == "cc-by-nc-4.0"
-    assert_answers(folder, tmp_path)
     assert "Nothing to publish" in cli(*publish).output
+    if start:
+        assert_answers(folder, tmp_path)
 
     cli("rollback", folder.path, "--repo", REPO)
     assert hub.repos[REPO].head.files == before

@@ -5,12 +5,20 @@ import pytest
 
 from endpoint_handlers.weights import select
 from support import host
+from support.server import serving
 from support.toy import add_hook, read, swap, toy_weights, write
 
 
 def test_a_staged_folder_answers_outside_the_checkout(cli, toy, tmp_path):
     cli("stage", "toy", "--out", tmp_path / "out")
     assert host.answer(tmp_path / "out")["label"] == "positive"
+
+
+def test_a_staged_folder_brings_the_server_and_its_requirements(cli, toy, tmp_path):
+    cli("stage", "toy", "--out", "out")
+    assert "fastapi" in (tmp_path / "out/requirements-server.txt").read_text()
+    with serving(tmp_path / "out", PYTHONPATH="") as server:
+        assert server.http.post("/", json={"inputs": "Broken."}).json()["label"] == "negative"
 
 
 def test_a_staged_folder_answers_from_its_own_weights(cli, toy, tmp_path):
