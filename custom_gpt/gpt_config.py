@@ -41,7 +41,8 @@ class GPTConfig:
     @classmethod
     def like(cls, other: Any) -> "GPTConfig":
         """From any object that has some of these attributes."""
-        return cls(**{f.name: getattr(other, f.name, f.default) for f in fields(cls)})
+        names = (field.name for field in fields(cls))
+        return cls(**{name: getattr(other, name) for name in names if hasattr(other, name)})
 
     @property
     def inner_width(self) -> int:

@@ -94,7 +94,7 @@ class Subwords:
 
     def save(self, folder: Path) -> None:
         self._tokenizer.save(str(folder / "tokenizer.json"))
-        config = {"tokenizer_class": "PreTrainedTokenizerFast"}
+        config: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast"}
         if self.end_of_text is not None:
             config["eos_token"] = self._tokenizer.id_to_token(self.end_of_text)
         (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2))

@@ -117,10 +117,9 @@ class _Arena:
             self._captured.clear()
             self._memory = self._memory.new_empty(0)  # so that the two never exist together
             self._memory = self._memory.new_empty(size)
-        cache, step = self._captured.pop(shape, None) or self._capture(
-            self._memory[:size].view(shape)
-        )
-        self._captured[shape] = cache, step
+        if shape not in self._captured:
+            self._captured[shape] = self._capture(self._memory[:size].view(shape))
+        cache, step = self._captured[shape] = self._captured.pop(shape)  # the last used is last
         if len(self._captured) > _KEPT_GRAPHS:
             del self._captured[next(iter(self._captured))]
         # A mask does not hide a NaN that an earlier batch left.

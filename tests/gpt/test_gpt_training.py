@@ -1,16 +1,14 @@
 """The trainable model, and a checkpoint's way from training to an endpoint."""
 
-import os
-import subprocess
 import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from support import gpt
+from support import gpt, host
 from support.gpt import CHARACTERS, SHAPE, ask, texts
-from support.handlers import ROOT, handler_module, make_handler
+from support.handlers import handler_module, make_handler
 
 STORY = "one two three four five six, said the café.\nthe quick brown fox jumps over a lazy 語.\n"
 IDS = torch.arange(20).view(2, 10)
@@ -46,11 +44,13 @@ def test_a_trained_model_continues_its_text_past_the_block(trained, dtype):
     assert texts(reply) == [STORY]
 
 
-def test_the_staged_model_stops_at_a_string_and_names_unknown_characters(trained, tmp_path):
-    hook = [sys.executable, ROOT / "custom_gpt" / "gpt_stage.py", trained / "ckpt.pt", tmp_path]
-    offline = {"PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1"}
-    subprocess.run(hook, env=os.environ | offline, check=True)
-    handler = make_handler("custom_gpt", tmp_path)
+def test_the_staged_repo_answers_offline_and_names_unknown_characters(trained, tmp_path):
+    repo = host.staged("custom_gpt", tmp_path / "repo", weights=trained / "ckpt.pt")
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "empty")}
+    assert texts(host.answer(repo, sys.executable, **offline)) == [
+        "one two three four five six, sa"
+    ]
+    handler = make_handler("custom_gpt", repo)
     reply = ask(handler, "the quick", stop=["foxes", "x ju"], top_k=1, return_full_text=False)
     assert texts(reply) == [" brown fo"] * 4
     assert ask(handler, "The 7") == [
