@@ -25,6 +25,8 @@ from shared.settings import Settings, env_choice, env_flag
 
 
 class EndpointHandler:
+    splits_sentences = True  # gives the server its playground
+
     def __init__(self, path: str = "") -> None:
         configure_logging()
         settings = self._settings = Settings.from_env()

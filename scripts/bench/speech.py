@@ -46,7 +46,9 @@ def error_rate(references: Sequence[str], texts: Sequence[str]) -> float:
 def paired_gap(references: Sequence[str], texts: Sequence[str], others: Sequence[str]) -> str:
     """The difference in word error rate, with a 95% interval from resampling the clips."""
     errors = zip(word_errors(references, texts), word_errors(references, others), strict=True)
-    clips = [(a - b, len(plain_words(text))) for (a, b), text in zip(errors, references, strict=True)]
+    clips = [
+        (a - b, len(plain_words(text))) for (a, b), text in zip(errors, references, strict=True)
+    ]
 
     def gap(sample: Sequence[tuple[int, int]]) -> float:
         return 100 * sum(extra for extra, _ in sample) / sum(words for _, words in sample)

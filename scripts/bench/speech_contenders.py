@@ -1,6 +1,8 @@
 """Factories for the speech benchmarks. Each gives a function from a file's path to a reply."""
 
+import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +16,14 @@ def ours(folder: str, weights: str, parameters: dict[str, Any]) -> Transcriber:
     return lambda file: handler({"inputs": Path(file).read_bytes(), "parameters": parameters})
 
 
-def faster_whisper(weights: str, batch_size: int = 0, **options: Any) -> Transcriber:
+def faster_whisper(
+    weights: str, batch_size: int = 0, workers: int = 1, **options: Any
+) -> Transcriber:
     from faster_whisper import BatchedInferencePipeline, WhisperModel
 
-    model = WhisperModel(weights, "cpu", compute_type="int8", cpu_threads=THREADS)
+    model = WhisperModel(
+        weights, "cpu", compute_type="int8", cpu_threads=THREADS // workers, num_workers=workers
+    )
     if batch_size:
         model, options = BatchedInferencePipeline(model), options | {"batch_size": batch_size}
 
@@ -26,6 +32,20 @@ def faster_whisper(weights: str, batch_size: int = 0, **options: Any) -> Transcr
         return {"text": "".join(segment.text for segment in segments)}
 
     return transcribe
+
+
+def faster_whisper_under_load(weights: str, workers: int, clients: int) -> Callable[[Any], Any]:
+    """From a list of files to each one's reply and latency. It has no HTTP to pay for."""
+    transcribe = faster_whisper(
+        weights, workers=workers, language="en", beam_size=1, without_timestamps=True
+    )
+    pool = ThreadPoolExecutor(clients)
+
+    def timed(file: str) -> tuple[Any, float]:
+        start = time.perf_counter()
+        return transcribe(file), time.perf_counter() - start
+
+    return lambda files: list(pool.map(timed, files))
 
 
 def original_french(weights: str) -> Transcriber:

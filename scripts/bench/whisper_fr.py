@@ -23,11 +23,11 @@ def _ours(name: str, weights: str, dtype: str, **parameters: Any) -> Contender:
     return Contender(name, f"{_FACTORIES}:ours", settings, {"DTYPE": dtype, "RAISE_ERRORS": "1"})
 
 
-def _peer(weights: str, **options: Any) -> Contender:
+def _peer(weights: str, name: str = _PEER, **options: Any) -> Contender:
     # Without timestamps it writes fewer tokens, and does the same work as we do.
-    options |= {"language": "fr", "beam_size": 6, "without_timestamps": True}
+    options = {"language": "fr", "beam_size": 6, "without_timestamps": True} | options
     settings = {"weights": speech.faster_whisper_weights(weights), **options}
-    return Contender(_PEER, f"{_FACTORIES}:faster_whisper", settings, peer=True)
+    return Contender(name, f"{_FACTORIES}:faster_whisper", settings, peer=True)
 
 
 def _row(name: str, records: dict[str, Record], references: Sequence[str]) -> dict[str, Any]:
@@ -70,7 +70,9 @@ def _words_inside(
     """Of the words that are right, those timed within the clip that they were said in."""
     said = [(word, span) for clip, span in zip(clips, spans, strict=True)
             for word in speech.plain_words(clip.text)]  # fmt: skip
-    heard = [(part, word["timestamp"]) for word in words for part in speech.plain_words(word["text"])]
+    heard = [
+        (part, word["timestamp"]) for word in words for part in speech.plain_words(word["text"])
+    ]
     lines = (" ".join(word for word, _ in side) for side in (said, heard))
     pairs = [
         (said[run.ref_start_idx + n][1], heard[run.hyp_start_idx + n][1])
@@ -91,14 +93,21 @@ def _joined_clips(clips: list[Clip], data: Path, options: argparse.Namespace) ->
     for music in sorted(data.glob("music/*"))[:1]:
         files["trimmed, over music"] = join_clips("music", clips, trim=True, music=music)[0]
     references = [" ".join(clip.text for clip in clips)]
-    contenders = [_ours(_OURS, options.weights, options.dtype), _peer(options.weights, batch_size=8)]
+    contenders = [
+        _ours(_OURS, options.weights, options.dtype),
+        _peer(options.weights, batch_size=8),
+        # It skips fewer sentences this way.
+        _peer(options.weights, f"{_PEER}, timestamps", batch_size=8, without_timestamps=False),
+    ]
     rows = []
     with started(contenders) as running:
         for name, file in files.items():
             records = alternate(running, [str(file)], str(clips[0].file))
             rows += [{"Audio": name} | _row(engine, records, references) for engine in records]
     print_table(f"{options.weights}, DTYPE={options.dtype}, {len(clips)} clips in one file", rows)
-    with started([_ours(_OURS, options.weights, options.dtype, return_timestamps="word")]) as (one,):
+    with started([_ours(_OURS, options.weights, options.dtype, return_timestamps="word")]) as (
+        one,
+    ):
         reply, seconds = one.ask(str(whole))
     print(f"\nWith word times, {seconds:.1f} s: {_words_inside(reply['chunks'], clips, spans)}")
 

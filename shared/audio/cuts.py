@@ -2,10 +2,15 @@
 
 import numpy as np
 
+from shared.audio import SAMPLE_RATE
 from shared.audio.decode import Samples
-from shared.audio.voice import FRAME_SECONDS, SHORTEST_SPEECH, SPEECH
+from shared.audio.silero import FRAME
 
 Span = tuple[int, int]
+
+FRAME_SECONDS = FRAME / SAMPLE_RATE
+SPEECH = 0.35  # a low probability, since a missed word costs more than a decoded cough
+SHORTEST_SPEECH = 2
 
 # Kept around speech, since the detector is late at soft beginnings.
 MARGIN = round(0.5 / FRAME_SECONDS)

@@ -52,7 +52,7 @@ class PackedLinear:
 
 
 @functools.cache
-def _hadamard() -> Tensor:
+def hadamard() -> Tensor:
     matrix = torch.ones(1, 1)
     while len(matrix) < _ROTATION_WIDTH:
         matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
@@ -63,7 +63,7 @@ def _rotate(rows: Tensor) -> Tensor:
     """Spread each outlier channel over its block, so that it no longer sets the row's scale."""
     if rows.shape[-1] % _ROTATION_WIDTH:
         return rows
-    return product(rows.reshape(-1, _ROTATION_WIDTH), _hadamard()).view(rows.shape)
+    return product(rows.reshape(-1, _ROTATION_WIDTH), hadamard()).view(rows.shape)
 
 
 def _row_scales(rows: Tensor, largest: int) -> Tensor:

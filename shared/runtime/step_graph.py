@@ -18,7 +18,7 @@ from torch import Tensor
 
 from shared.errors import StartupError
 from shared.runtime.device import Runtime, use_threads
-from shared.runtime.linear import _hadamard
+from shared.runtime.linear import hadamard
 
 Step = TypeVar("Step")
 Norm = tuple[Tensor, Tensor | None]
@@ -130,7 +130,7 @@ class GraphBuilder:
         """
         sizes = weight.square().sum(0).sqrt().clamp_min(1e-12)
         x, weight = self.op("Mul", x, self.constant(sizes)), weight / sizes
-        rotation = _hadamard()
+        rotation = hadamard()
         if len(sizes) % len(rotation):
             return x, weight
         self._rotation = self._rotation or self.constant(rotation)

@@ -16,6 +16,7 @@ from shared.serving.failures import Failure
 from shared.serving.gate import Gate, ServerSettings
 from shared.serving.inference import add_inference_routes
 from shared.serving.metrics import Metrics
+from shared.serving.playground import add_playground
 from shared.settings import Settings
 
 _KEEP_ALIVE_SECONDS = 75  # longer than a load balancer keeps an idle connection
@@ -54,13 +55,18 @@ def create_app(handler: Any, model: str, settings: ServerSettings) -> FastAPI:
 
     transcribes = hasattr(handler, "pipeline")
     add_inference_routes(app, handler, transcribes)
+    kind = "classifier" if getattr(handler, "splits_sentences", False) else None
     if transcribes:
         # Only speech repos carry the speech package.
         from shared.serving.transcriptions import add_transcription_routes
 
         add_transcription_routes(app, handler)
+        kind = "speech"
     if hasattr(handler, "complete"):
         add_completion_routes(app, handler, model)
+        kind = "completion"
+    if kind:
+        add_playground(app, model, kind, needs_key=bool(settings.api_key))
     return app
 
 

@@ -1,8 +1,9 @@
-"""Find whole utterances that a decoding left out, as beam search does with a hard sentence."""
+"""Find speech that a decoding left out, as Whisper does with a hard or a repeated sentence."""
 
 import bisect
+import itertools
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from shared.speech.engine import Decoding, Passage, Word
 from shared.speech.segments import Span, join_spans
@@ -10,12 +11,21 @@ from shared.speech.segments import Span, join_spans
 Aligned = Sequence[Sequence[Word]]  # one list for each passage
 
 _UTTERANCE_PAUSE_SECONDS = 0.15
+_MOST_COVERED = 0.25  # of an utterance that was skipped whole
 _SHORTEST_GAP_SECONDS = 0.8
-_MOST_COVERED = 0.25
+# Inside an utterance no pause marks the edges, so only a long hole is sure to be one.
+SHORTEST_HOLE_SECONDS = 2.0
 _MARGIN_SECONDS = 0.25
 _ONSET_SECONDS = 0.15
 # Generous times to say a word, so that a slow one is not taken for a gap.
 _WORD_SECONDS, _BYTE_SECONDS, _DIGIT_SECONDS = 0.2, 0.08, 0.5
+
+
+@dataclass(frozen=True)
+class Gap:
+    start: float
+    end: float
+    follows: float  # when the transcribed speech before it ends
 
 
 def utterances(speech: Sequence[Span]) -> list[Span]:
@@ -29,49 +39,57 @@ def _said(word: Word) -> Span:
     return max(word.start, word.end - longest), word.end
 
 
-def _onset(word: Word) -> float:
-    return min((word.start + word.end) / 2, word.start + _ONSET_SECONDS)
+def _stretches(utterance: Span, said: Sequence[Span]) -> list[tuple[Span, bool]]:
+    """The utterance in parts, each with whether it was skipped."""
+    start, end = utterance
+    inside = [(max(start, a), min(end, b)) for a, b in said if a < end and b > start]
+    if sum(b - a for a, b in inside) < _MOST_COVERED * (end - start):
+        return [(utterance, True)]
+    edges = itertools.pairwise([start, *itertools.chain(*inside), end])
+    return [
+        ((a, b), number % 2 == 0 and b - a >= SHORTEST_HOLE_SECONDS)
+        for number, (a, b) in enumerate(edges)
+        if b > a
+    ]
 
 
-def find_gaps(aligned: Aligned, speech: Sequence[Span]) -> list[Span]:
-    """Runs of utterances with next to no words on them, each with a margin of silence."""
+def find_gaps(aligned: Aligned, speech: Sequence[Span]) -> list[Gap]:
+    """Runs of speech with next to no words on them, each with a margin of silence."""
     said = [_said(word) for passage in aligned for word in passage]
-    spans = utterances(speech)
-    runs: list[list[int]] = []
-    for number, (start, end) in enumerate(spans):
-        covered = sum(max(0.0, min(end, b) - max(start, a)) for a, b in said)
-        if covered < _MOST_COVERED * (end - start):
-            if not runs or runs[-1][-1] != number - 1:
-                runs.append([])
-            runs[-1].append(number)
+    stretches = (part for one in utterances(speech) for part in _stretches(one, said))
+    runs = [
+        (skipped, [span for span, _ in run])
+        for skipped, run in itertools.groupby(stretches, lambda part: part[1])
+    ]
     gaps = []
-    for run in runs:
-        seconds = sum(spans[number][1] - spans[number][0] for number in run)
-        if seconds >= _SHORTEST_GAP_SECONDS and len(run) < len(spans):
-            first, last = run[0], run[-1]
-            before = spans[first - 1][1] if first else 0.0
-            start, end = spans[first][0], spans[last][1]
-            after = spans[last + 1][0] if last + 1 < len(spans) else float("inf")
-            gaps.append((max(before, start - _MARGIN_SECONDS), min(after, end + _MARGIN_SECONDS)))
+    for number, (skipped, spans) in enumerate(runs):
+        if skipped and len(runs) > 1 and sum(b - a for a, b in spans) >= _SHORTEST_GAP_SECONDS:
+            before = runs[number - 1][1][-1][1] if number else 0.0
+            after = runs[number + 1][1][0][0] if number + 1 < len(runs) else spans[-1][1]
+            start, end = spans[0][0] - _MARGIN_SECONDS, spans[-1][1] + _MARGIN_SECONDS
+            gaps.append(Gap(max(before, start), min(after, end), before))
     return gaps
 
 
 def divide(
-    decoding: Decoding, aligned: Aligned, gaps: Sequence[Span], speech: Sequence[Span]
+    decoding: Decoding, aligned: Aligned, gaps: Sequence[Gap]
 ) -> list[tuple[Decoding, Aligned]]:
     """What was said before, between and after the gaps."""
-    # A word that begins once the speech before a gap has ended was said after the gap.
-    borders = [max((end for _, end in speech if end <= start), default=0.0) for start, _ in gaps]
+    borders = [gap.follows for gap in gaps]
+
+    def side(word: Word) -> int:
+        """A word that begins once the speech before a gap has ended was said after the gap."""
+        onset = min((word.start + word.end) / 2, word.start + _ONSET_SECONDS)
+        return bisect.bisect(borders, onset)
+
     parts: list[list[tuple[Passage, list[Word]]]] = [[] for _ in range(len(gaps) + 1)]
     for passage, words in zip(decoding.passages, aligned, strict=True):
-        for number, part in enumerate(parts):
-            own = [word for word in words if bisect.bisect(borders, _onset(word)) == number]
-            if own:
-                text = "".join(word.text for word in own)
-                tokens = tuple(token for word in own for token in word.tokens)
-                opens = gaps[number - 1][1] if number else 0.0
-                own = [replace(word, start=min(max(word.start, opens), word.end)) for word in own]
-                part.append((replace(passage, text=text, tokens=tokens), own))
+        for number, run in itertools.groupby(words, side):
+            opens = gaps[number - 1].end if number else 0.0
+            own = [replace(word, start=min(max(word.start, opens), word.end)) for word in run]
+            text = "".join(word.text for word in own)
+            tokens = tuple(token for word in own for token in word.tokens)
+            parts[number].append((replace(passage, text=text, tokens=tokens), own))
     return [
         (replace(decoding, passages=tuple(one for one, _ in part)), [words for _, words in part])
         for part in parts

@@ -68,7 +68,7 @@ class Transcription:
         self.transcripts = [Transcript(one.seconds, options.language) for one in recordings]
         self._engine, self._chunker = engine, chunker
         self._recordings, self._options = recordings, options
-        self._recovery = Recovery(chunker, engine.abilities)
+        self._recovery = Recovery(engine.abilities)
         self._futures: list[Future[Any]] = []
 
     def result(self) -> list[Transcript]:

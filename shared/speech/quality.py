@@ -14,7 +14,7 @@ _LEAST_PATCH_LOG_PROBABILITY = -1.5  # lower, since what was skipped is hard to 
 
 # Speech runs at 10 to 25 bytes of UTF-8 a second in most scripts.
 _FEWEST_BYTES_A_SECOND = 7
-_AMPLE_BYTES_A_SECOND = 11
+_AMPLE_BYTES_A_SECOND = 14
 _MOST_BYTES_A_SECOND = 30
 
 _SHORTEST_PHRASE = 4  # tokens

@@ -1,14 +1,13 @@
 """Get one chunk's whole text: retry a loop, resume what was left, and fill what was skipped."""
 
-import itertools
 from collections.abc import Generator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from shared.audio.chunks import Chunk, Chunker
+from shared.audio.chunks import Chunk
 from shared.speech import quality
 from shared.speech.engine import Abilities, Align, Decode, Decoding, SpeechOptions, Task
-from shared.speech.gaps import Aligned, divide, find_gaps, utterances
+from shared.speech.gaps import SHORTEST_HOLE_SECONDS, Aligned, Gap, divide, find_gaps, utterances
 from shared.speech.segments import Segment, Span, build_segments, fit_to_speech, join_spans
 
 _TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
@@ -37,22 +36,22 @@ Steps = Generator[Task, Any, Outcome]
 
 
 class Recovery:
-    def __init__(self, chunker: Chunker, abilities: Abilities) -> None:
-        self._chunker, self._abilities = chunker, abilities
+    def __init__(self, abilities: Abilities) -> None:
+        self._abilities = abilities
 
     def settle(self, chunk: Chunk, options: SpeechOptions) -> Steps:
         decoding: Decoding = yield Decode(chunk, _seeded(options, chunk, 0))
         options = replace(options, language=options.language or decoding.language)
         temperature = options.temperature
         if options.retries:
-            if self._needs_splitting(chunk, decoding, options):
-                first, second = self._chunker.halves(chunk)
+            if _needs_splitting(chunk, decoding, options):
+                first, second = chunk.halves()
                 outcome = yield from self.settle(first, options)
                 return outcome + (yield from self.settle(second, options))
             decoding, temperature = yield from _retry_hotter(chunk, decoding, options)
         if quality.is_not_speech(decoding):
             return Outcome()
-        rest = self._leftover(chunk, decoding)
+        rest = _leftover(chunk, decoding)
         if rest is None:
             return (yield from self._place(chunk, chunk.seconds, decoding, options, temperature))
         closed = tuple(passage for passage in decoding.passages if passage.end is not None)
@@ -61,53 +60,16 @@ class Recovery:
         outcome = yield from self._place(chunk, seconds, decoding, options, temperature)
         return outcome + (yield from self.settle(rest, options))
 
-    def _needs_splitting(self, chunk: Chunk, decoding: Decoding, options: SpeechOptions) -> bool:
-        """In two halves a loop ends, real repeats are counted right, and skipped speech is heard."""
-        if quality.is_not_speech(decoding):
-            return False
-        if not decoding.finished and options.max_new_tokens < _SMALLEST_SPLIT_LIMIT:
-            return False
-        repeats = quality.repeats_a_phrase(decoding.tokens) or quality.is_repetitive(decoding)
-        if chunk.seconds < _LONG_CHUNK_SECONDS and not repeats:
-            return False
-        speech = self._chunker.speech(chunk)
-        if not speech or speech[-1][1] - speech[0][0] < _SHORTEST_SPLIT_SECONDS:
-            return False
-        if chunk.seconds < _LONG_CHUNK_SECONDS:
-            return len(utterances(speech)) > 1
-        sparse = quality.is_sparse(decoding, _length(speech)) and not self._leftover(
-            chunk, decoding
-        )
-        return repeats or sparse or not decoding.finished
-
-    def _leftover(self, chunk: Chunk, decoding: Decoding) -> Chunk | None:
-        """The speech after the last timestamp, where the model stopped before the chunk did."""
-        ends = [passage.end for passage in decoding.passages if passage.end is not None]
-        if not ends or ends[-1] < _LEAST_PROGRESS_SECONDS:
-            return None
-        if decoding.finished and decoding.passages[-1].end is None:
-            return None  # the unclosed text covers it
-        unheard = ends[-1] + _TIMESTAMP_SLACK_SECONDS
-        if chunk.seconds - unheard < _LEAST_LEFTOVER_SECONDS:
-            return None
-        speech = self._chunker.speech(chunk)
-        seconds = sum(max(0.0, end - max(start, unheard)) for start, end in speech)
-        return (
-            self._chunker.between(chunk, ends[-1]) if seconds >= _LEAST_LEFTOVER_SECONDS else None
-        )
-
     def _may_skip(self, chunk: Chunk, decoding: Decoding, options: SpeechOptions) -> bool:
         """Greedy decoding with timestamps keeps its place. Other decodings are worth checking."""
         checks = options.retries and self._abilities.word_times and decoding.finished
         if not checks or (options.beams == 1 and options.segment_times):
             return False
-        short = chunk.seconds < _LONG_CHUNK_SECONDS
-        if short and quality.is_ample(decoding, chunk.seconds):
-            return False  # known without listening to the whole clip
-        speech = self._chunker.speech(chunk)
-        return len(utterances(speech)) > 1 and not (
-            short and quality.is_ample(decoding, _length(speech))
-        )
+        if chunk.seconds >= _LONG_CHUNK_SECONDS:
+            return True
+        speech = chunk.speech()
+        has_room = len(utterances(speech)) > 1 or _length(speech) > 2 * SHORTEST_HOLE_SECONDS
+        return has_room and not quality.is_ample(decoding, _length(speech))
 
     def _place(
         self,
@@ -126,25 +88,63 @@ class Recovery:
             )
             return outcome
         aligned: Aligned = yield Align(chunk, options, decoding)
-        speech = [span for span in self._chunker.speech(chunk) if span[1] <= seconds]
+        speech = [(a, min(b, seconds)) for a, b in chunk.speech() if a < seconds]
         gaps = find_gaps(aligned, speech) if may_skip else []
-        edges = [0.0, *itertools.chain(*gaps), seconds]
-        spoken = join_spans(self._chunker.speech(chunk))
-        for number, (part, words) in enumerate(divide(decoding, aligned, gaps, speech)):
+        starts, ends = [0.0, *(gap.end for gap in gaps)], [*(gap.start for gap in gaps), seconds]
+        spoken = join_spans(speech)
+        for number, (part, words) in enumerate(divide(decoding, aligned, gaps)):
+            if number:
+                outcome.segments += yield from self._fill(chunk, gaps[number - 1], options)
             fitted = [[fit_to_speech(word, spoken) for word in passage] for passage in words]
-            span = edges[2 * number], edges[2 * number + 1]
+            span = starts[number], ends[number]
             outcome.segments += build_segments(part, fitted, chunk.offset, span, temperature)
-            if number < len(gaps):
-                patch = yield from self.settle(self._chunker.between(chunk, *gaps[number]), options)
-                # Laughter and singing leave gaps too, for which a model invents words.
-                outcome.segments += [
-                    segment
-                    for segment in patch.segments
-                    if quality.is_surely_speech(
-                        segment.mean_log_probability, segment.no_speech_probability
-                    )
-                ]
         return outcome
+
+    def _fill(
+        self, chunk: Chunk, gap: Gap, options: SpeechOptions
+    ) -> Generator[Task, Any, list[Segment]]:
+        # A gap is short, and the whole window would double the cost of its chunk.
+        brisk = replace(options, fast=True)
+        patch = yield from self.settle(chunk.between(gap.start, gap.end), brisk)
+        # Laughter and singing leave gaps too, for which a model invents words.
+        return [
+            segment
+            for segment in patch.segments
+            if quality.is_surely_speech(segment.mean_log_probability, segment.no_speech_probability)
+        ]
+
+
+def _needs_splitting(chunk: Chunk, decoding: Decoding, options: SpeechOptions) -> bool:
+    """In two halves a loop ends, real repeats are counted right, and skipped speech is heard."""
+    if quality.is_not_speech(decoding):
+        return False
+    if not decoding.finished and options.max_new_tokens < _SMALLEST_SPLIT_LIMIT:
+        return False
+    repeats = quality.repeats_a_phrase(decoding.tokens) or quality.is_repetitive(decoding)
+    if chunk.seconds < _LONG_CHUNK_SECONDS and not repeats:
+        return False
+    speech = chunk.speech()
+    if not speech or speech[-1][1] - speech[0][0] < _SHORTEST_SPLIT_SECONDS:
+        return False
+    if chunk.seconds < _LONG_CHUNK_SECONDS:
+        return len(speech) > 1
+    sparse = quality.is_sparse(decoding, _length(speech)) and not _leftover(chunk, decoding)
+    return repeats or sparse or not decoding.finished
+
+
+def _leftover(chunk: Chunk, decoding: Decoding) -> Chunk | None:
+    """The speech after the last timestamp, where the model stopped before the chunk did."""
+    ends = [passage.end for passage in decoding.passages if passage.end is not None]
+    if not ends or ends[-1] < _LEAST_PROGRESS_SECONDS:
+        return None
+    if decoding.finished and decoding.passages[-1].end is None:
+        return None  # the unclosed text covers it
+    unheard = ends[-1] + _TIMESTAMP_SLACK_SECONDS
+    if chunk.seconds - unheard < _LEAST_LEFTOVER_SECONDS:
+        return None
+    speech = chunk.speech()
+    seconds = sum(max(0.0, end - max(start, unheard)) for start, end in speech)
+    return chunk.between(ends[-1]) if seconds >= _LEAST_LEFTOVER_SECONDS else None
 
 
 def _length(speech: list[Span]) -> float:

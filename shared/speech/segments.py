@@ -10,6 +10,7 @@ Span = tuple[float, float]
 
 _PAUSE_SECONDS = 0.3  # no word holds a longer silence
 _SOFT_EDGE_SECONDS = 0.1  # the voice detector misses about this much at a word's edge
+_TAIL_SECONDS = 0.35  # it hears speech end later than alignment does, by up to this much
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,12 @@ def join_spans(spans: Sequence[Span], pause: float = _PAUSE_SECONDS) -> list[Spa
 
 def fit_to_speech(word: Word, speech: Sequence[Span]) -> Word:
     """Alignment gives each pause to a word beside it. Keep the part in which someone speaks."""
-    overlaps = [(min(word.end, end) - max(word.start, start), start, end) for start, end in speech]
-    overlap, start, end = max(overlaps, default=(0.0, 0.0, 0.0))
-    if overlap <= 0:
+    touched = [(start, end) for start, end in speech if start < word.end and end > word.start]
+    if not touched:
         return word
+    start, end = max(
+        touched, key=lambda span: min(word.end, span[1] - _TAIL_SECONDS) - max(word.start, span[0])
+    )
     return replace(
         word,
         start=max(word.start, start - _SOFT_EDGE_SECONDS),

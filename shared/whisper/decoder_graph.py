@@ -10,7 +10,7 @@ from shared.runtime.step_graph import CONTRIB, BoundStep, GraphBuilder, StepGrap
 from shared.whisper.batch import Step
 from shared.whisper.weights import WeightReader
 
-_BLOCK = 64
+_BLOCK = 128
 
 
 def _cross_attention(graph: GraphBuilder, queries: str, layer: int, heads: int, width: int) -> str:
@@ -33,7 +33,9 @@ def _describe(graph: GraphBuilder, reader: WeightReader) -> str:
     x = graph.input("embedded", ["rows", "count", width])
 
     def normed(weights: tuple[Tensor, Tensor], norm: tuple[Tensor, Tensor]) -> str:
-        return graph.linear(graph.layer_norm(x, width), *weights, norm=norm, block=_BLOCK)
+        return graph.linear(
+            graph.layer_norm(x, width), *weights, norm=norm, block=_BLOCK, spread=True
+        )
 
     def add(value: str, weights: tuple[Tensor, Tensor]) -> str:
         return graph.op("Add", x, graph.linear(value, *weights, block=_BLOCK))
@@ -47,7 +49,7 @@ def _describe(graph: GraphBuilder, reader: WeightReader) -> str:
         expanded = normed(layer.expand, layer.feed_norm)
         x = add(graph.op("Gelu", expanded, domain=CONTRIB), layer.contract)
     norm = reader.norm("decoder.layer_norm")
-    return graph.head(graph.layer_norm(x, width), reader.head(), norm, _BLOCK)
+    return graph.head(graph.layer_norm(x, width), reader.head(), norm, _BLOCK, spread=True)
 
 
 class GraphDecoder:

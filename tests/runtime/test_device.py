@@ -32,7 +32,9 @@ def test_auto_follows_native_bfloat16(monkeypatch, native, precision):
     assert device.choose_runtime(Settings(device="cpu")).precision == precision
 
 
-@pytest.mark.parametrize(("capability", "dtype"), [((7, 5), torch.float16), ((8, 9), torch.bfloat16)])
+@pytest.mark.parametrize(
+    ("capability", "dtype"), [((7, 5), torch.float16), ((8, 9), torch.bfloat16)]
+)
 def test_a_gpu_without_bfloat16_uses_float16(monkeypatch, capability, dtype):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)

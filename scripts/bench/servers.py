@@ -1,0 +1,101 @@
+"""Servers on loopback, and clients light enough to share two cores with them."""
+
+import asyncio
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from bench.harness import ROOT
+
+VLLM_ON_A_CPU = {
+    "PYTHONDONTWRITEBYTECODE": "",  # or each engine process compiles its imports again
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "TORCHDYNAMO_DISABLE": "1",
+}
+
+_START_SECONDS = 600
+_BOUNDARY = "benchmark-boundary-7d1c"
+
+
+def our_server(folder: str, weights: str, python: Any = sys.executable) -> list[str]:
+    return [str(python), str(ROOT / folder / "handler.py"), "--serve", "--weights", weights]
+
+
+@contextlib.contextmanager
+def listening(command: Sequence[str], environment: dict[str, str]) -> Iterator[int]:
+    """Run a server that takes --port, and give the port once it is healthy."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    environment = os.environ | {"LOG_LEVEL": "WARNING"} | environment
+    with subprocess.Popen([*command, "--port", str(port)], env=environment, stdout=2) as process:
+        try:
+            deadline = time.monotonic() + _START_SECONDS
+            while not _healthy(port):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise SystemExit(f"{' '.join(command)} did not start")
+                time.sleep(0.2)
+            yield port
+        finally:
+            process.terminate()
+
+
+def _healthy(port: int) -> bool:
+    try:
+        with urllib.request.urlopen(f"http://127.0.0.1:{port}/health"):
+            return True
+    except OSError:
+        return False
+
+
+def _request(path: str, content_type: str, body: bytes) -> bytes:
+    head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Type: {content_type}\r\n"
+    return f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body
+
+
+def json_request(data: Any) -> bytes:
+    return _request("/", "application/json", json.dumps(data).encode())
+
+
+def transcription_request(audio: bytes, **fields: str) -> bytes:
+    opening = f"--{_BOUNDARY}\r\nContent-Disposition: form-data; name="
+    body = "".join(f'{opening}"{name}"\r\n\r\n{value}\r\n' for name, value in fields.items())
+    body += f'{opening}"file"; filename="audio"\r\n\r\n'
+    whole = body.encode() + audio + f"\r\n--{_BOUNDARY}--\r\n".encode()
+    return _request("/v1/audio/transcriptions", f"multipart/form-data; boundary={_BOUNDARY}", whole)
+
+
+def send_all(port: int, requests: Sequence[bytes], clients: int) -> list[tuple[Any, float]]:
+    """Each request's JSON reply and latency. A client sends its next once it has an answer."""
+    waiting = iter(enumerate(requests))
+    answers: dict[int, tuple[Any, float]] = {}
+
+    async def client() -> None:
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        with contextlib.closing(writer):
+            for number, request in waiting:
+                start = time.perf_counter()
+                writer.write(request)
+                head = (await reader.readuntil(b"\r\n\r\n")).lower()
+                body = await reader.readexactly(int(head.split(b"content-length:")[1].split()[0]))
+                if head.split()[1] != b"200":
+                    raise SystemExit(f"The server refused a request: {body!r}")
+                answers[number] = json.loads(body), time.perf_counter() - start
+
+    async def everyone() -> None:
+        await asyncio.gather(*(client() for _ in range(clients)))
+
+    asyncio.run(everyone())
+    return [answers[number] for number in range(len(requests))]

@@ -1,0 +1,91 @@
+import html
+import itertools
+
+import pysubs2
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shared.speech import quality
+from shared.speech.engine import Decoding, Passage, Word
+from shared.speech.gaps import divide, find_gaps
+from shared.speech.segments import Segment, build_segments, fit_to_speech
+from shared.speech.subtitles import LINE_LENGTH, LONGEST_CUE_SECONDS, build_cues, to_srt, to_vtt
+
+TIMES = st.none() | st.floats(0, 30)
+AWKWARD = [
+    "-->",
+    "<i>",
+    "{\\an8}",
+    "&amp;",
+    "\n\n",
+    "1",
+    "«",
+    "?",
+    "été",
+    "word,",
+    "字" * 50,
+    "x" * 41,
+]
+TEXTS = st.lists(st.sampled_from(AWKWARD), min_size=1, max_size=40).map(" ".join)
+
+
+@given(st.lists(st.tuples(TIMES, TIMES), max_size=6))
+def test_segments_are_in_order_whatever_the_model_says(times):
+    passages = tuple(Passage(" a", (1,), 0, start, end) for start, end in times)
+    segments = build_segments(Decoding(passages, True), None, 100, (0, 12), 0)
+    clock = [100, *(time for one in segments for time in (one.start, one.end)), 112]
+    assert len(segments) == len(times) and clock == sorted(clock)
+
+
+@pytest.mark.parametrize(
+    ("word", "fitted"),
+    [((2.7, 5.15), (4.9, 5.15)), ((2.2, 5.02), (2.2, 3.1)), ((3.5, 4), (3.5, 4))],
+)
+def test_a_word_gives_up_the_pause_beside_it(word, fitted):
+    found = fit_to_speech(Word(" a", *word), [(0, 3), (5, 8)])
+    assert (found.start, found.end) == pytest.approx(fitted)
+
+
+def test_a_skipped_utterance_is_found_and_the_words_part_around_it():
+    words = [Word(" Before.", 0, 1), Word(" A", 1.9, 2.1), Word(" sentence", 2.1, 7)]
+    speech = [(0, 1.1), (2, 5), (6, 7)]
+    (gap,) = find_gaps([words], speech)
+    assert (gap.start, gap.end) == (1.75, 5.25)
+    parts = divide(Decoding((Passage("", ()),), True), [words], [gap])
+    assert [part.text for part, _ in parts] == [" Before.", " A sentence"]
+
+
+def test_a_slowly_said_number_is_no_gap():
+    assert (
+        find_gaps([[Word(" Call", 0, 0.4), Word(" 0142685300", 0.4, 5)]], [(0, 2), (2.4, 5)]) == []
+    )
+
+
+def test_a_loop_is_told_from_a_phrase_said_three_times():
+    phrase = list(range(12))
+    assert quality.loop_start([99, *phrase * 3]) is None
+    assert quality.loop_start([99, *phrase * 6]) == 13
+    assert quality.repeats_a_phrase([*phrase, 50, *phrase, 51])
+    assert not quality.repeats_a_phrase([*phrase, 5, 5])
+
+
+@given(st.lists(st.tuples(TEXTS, st.floats(0, 3), st.floats(0, 30)), max_size=4))
+def test_subtitles_are_readable_whole_and_unbroken(parts):
+    segments, clock = [], 3595.0
+    for text, pause, seconds in parts:
+        segments.append(Segment(" " + text, clock + pause, clock + pause + seconds))
+        clock += pause + seconds
+    cues = build_cues(segments)
+    letters = "".join("".join(one.text.split()) for one in cues)
+    assert letters == "".join("".join(text.split()) for text, _, _ in parts)
+    assert all(before.end <= after.start for before, after in itertools.pairwise(cues))
+    for cue in cues:
+        assert 0 < cue.end - cue.start <= LONGEST_CUE_SECONDS * 1000
+        lines = cue.text.split("\n")
+        assert len(lines) <= 2 and all(0 < len(line) <= LINE_LENGTH for line in lines)
+    for kind, content in (("srt", to_srt(cues)), ("vtt", to_vtt(cues))):
+        parsed = pysubs2.SSAFile.from_string(content, kind)
+        assert [(one.start, one.end) for one in parsed] == [(one.start, one.end) for one in cues]
+        assert content.count("-->") == len(cues) and "<" not in content
+    assert all(cue.text in html.unescape(to_vtt(cues)) for cue in cues)
