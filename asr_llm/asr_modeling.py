@@ -10,6 +10,7 @@ from asr_config import ConfigFile
 from asr_encoders import load_encoder
 from asr_language import LanguageModel, Llama
 from asr_llama_weights import LlamaWeights, is_plain_llama
+from asr_memory import expand_gpu_segments, keep_freed_memory
 from asr_options import ASROptions
 from asr_projector import Projector
 from asr_search import Search, run_searches
@@ -45,11 +46,12 @@ class ASRModel:
     ) -> "ASRModel":
         """From a folder or a Hub id. `settings` default to the environment's."""
         checkpoint = Checkpoint(os.fspath(path))
-        # The allocator reads this when CUDA starts, which choosing a GPU makes it do.
-        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+        expand_gpu_segments()
         runtime = choose_runtime(settings or Settings.from_env())
         if runtime.on_gpu:
             torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
+        else:
+            keep_freed_memory()
         return cls(checkpoint, runtime)
 
     def _load_language_model(self, folder: Path, tuned: Tensors | None) -> LanguageModel:

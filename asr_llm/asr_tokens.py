@@ -39,7 +39,7 @@ class Vocabulary:
         self._tokenizer = _read_tokenizer(folder / "tokenizer.json")
         self._tokenizer.add_special_tokens([AUDIO])
         # Its embedding was never trained, so the model scores only the ids below it.
-        self.audio: int = self._tokenizer.token_to_id(AUDIO)
+        (self.audio,) = self._ids(AUDIO)
         named = {
             key: _content(settings.get(key)) for key in ("bos_token", "eos_token", "pad_token")
         }

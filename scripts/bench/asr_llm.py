@@ -59,7 +59,7 @@ def _time(weights: Path, files: list[str], singles: int) -> None:
         pairs = zip(record.replies, single[_BASELINE].replies, strict=True)
         same_start = statistics.fmean(own[0][0] == stock[0][0] for own, stock in pairs)
         row = {"Engine": name}
-        for mode, one in (("Alone", record), (f"Lists of {_LIST}", listed[name])):
+        for mode, one in (("Alone", record), (f"Lists of {len(lists[0])}", listed[name])):
             seconds = _clip_seconds(one)
             row[f"{mode}: ms a clip"] = f"{1000 * seconds:.0f} ({baseline / seconds:.1f}x)"
         row["First token as float32's"] = f"{same_start:.0%}"
@@ -83,11 +83,11 @@ def main(data: Path, arguments: list[str]) -> None:
     parts = ["mlp", "swiglu", "accuracy"]
     parser = argparse.ArgumentParser(prog="bench asr_llm")
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--lists", type=int, default=2, help=f"of {_LIST} clips")
+    parser.add_argument("--clips", type=int, default=32, help=f"sent in lists of {_LIST}")
     parser.add_argument("--alone", type=int, default=32, help="how many also go one at a time")
     options, _ = parser.parse_known_args(arguments)
     clips = read_clips(data, "en")
-    count = min(options.lists * _LIST, len(clips))
+    count = min(options.clips, len(clips))
     files = _decoded([clips[number * len(clips) // count] for number in range(count)])
     for part in options.parts:
         if part == "accuracy":

@@ -1,0 +1,22 @@
+"""Allocator settings. They hold for the whole process, so they wait until a model is loaded."""
+
+import ctypes
+import os
+import platform
+
+_MEBIBYTE = 1024 * 1024
+# From glibc's malloc.h.
+_TOP_PAD, _MMAP_THRESHOLD = -2, -3
+
+
+def expand_gpu_segments() -> None:
+    """Takes effect only before CUDA starts, which choosing a GPU makes it do."""
+    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+
+
+def keep_freed_memory() -> None:
+    """Otherwise glibc returns each layer's activations to the kernel, and faults them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_TOP_PAD, 64 * _MEBIBYTE)  # a thread's whole heap, so none is unmapped
+        libc.mallopt(_MMAP_THRESHOLD, 32 * _MEBIBYTE)  # the most that it accepts
