@@ -1,0 +1,1 @@
+"""`run`: many recordings or rows through one model, here or at an endpoint."""

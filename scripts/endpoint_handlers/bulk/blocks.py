@@ -1,0 +1,112 @@
+"""Items go to the model in blocks, whose bounds depend on the input alone."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from multiprocessing.pool import AsyncResult, ThreadPool
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from endpoint_handlers.bulk.journal import Result
+from endpoint_handlers.bulk.models import Model, Refused
+from endpoint_handlers.console import Failure
+
+Given = TypeVar("Given")
+Made = TypeVar("Made")
+
+BLOCK_SIZE = 4 * 2**20  # characters, or bytes of recordings
+_AHEAD = 4  # finished blocks wait for a slow one before them. This bounds them, for each thread
+
+
+class Item(NamedTuple):
+    source: str
+    place: int | str  # follows the source in a message
+    content: str | Path | None  # None has nothing for the model
+    size: int = 0
+    problem: str | None = None  # found on reading it
+
+
+def in_blocks(items: Iterable[Item], most: int) -> Iterator[list[Item]]:
+    block: list[Item] = []
+    size = 0
+    for item in items:
+        if block and (len(block) == most or size + item.size > BLOCK_SIZE):
+            yield block
+            block, size = [], 0
+        block.append(item)
+        size += item.size
+    if block:
+        yield block
+
+
+def in_order(
+    function: Callable[[Given], Made], values: Iterable[Given], threads: int
+) -> Iterator[tuple[Given, Made]]:
+    if threads == 1:
+        yield from ((value, function(value)) for value in values)
+        return
+    # Unlike an executor's, this pool's threads do not keep an interrupted process alive.
+    with ThreadPool(threads) as pool:
+        begun: deque[tuple[Given, AsyncResult[Made]]] = deque()
+        for value in values:
+            begun.append((value, pool.apply_async(function, (value,))))
+            while begun and (len(begun) >= threads * _AHEAD or begun[0][1].ready()):
+                first, future = begun.popleft()
+                yield first, future.get()
+        yield from ((value, future.get()) for value, future in begun)
+
+
+@dataclass(frozen=True)
+class Asker:
+    model: Model
+    parameters: dict[str, Any]
+    takes_lists: bool
+    sample: Any  # an input that the model is known to take
+    to_result: Callable[[Any], Result]
+
+    def answer(self, block: Sequence[Item]) -> list[Result]:
+        results: list[Result] = [{} for _ in block]
+        inputs: dict[int, Any] = {}
+        for index, item in enumerate(block):
+            if item.problem:
+                results[index] = {"error": item.problem}
+            elif isinstance(item.content, Path):
+                try:
+                    inputs[index] = item.content.read_bytes()
+                except OSError as error:
+                    results[index] = {"error": f"It cannot be read: {error.strerror}"}
+            elif item.content is not None:
+                inputs[index] = item.content
+        answers = self._settle(list(inputs.values()), whole=True) if inputs else []
+        for index, result in zip(inputs, answers, strict=True):
+            results[index] = result
+        return results
+
+    def _ask(self, inputs: list[Any]) -> list[Any]:
+        if len(inputs) == 1 and not (self.takes_lists and isinstance(inputs[0], str)):
+            return [self.model.ask(inputs[0], self.parameters)]
+        replies = self.model.ask(inputs, self.parameters)
+        if not isinstance(replies, list) or len(replies) != len(inputs):
+            raise Refused("The reply does not hold one result for each input")
+        return replies
+
+    def _settle(self, inputs: list[Any], *, whole: bool = False) -> list[Result]:
+        """Halve a refused request until only the items to blame are left."""
+        try:
+            return list(map(self.to_result, self._ask(inputs)))
+        except Refused as refusal:
+            reason = str(refusal) or "The request was refused"
+        if whole:
+            self._stop_if_all_would_fail(reason)
+        if len(inputs) == 1:
+            return [{"error": reason}]
+        half = len(inputs) // 2
+        return self._settle(inputs[:half]) + self._settle(inputs[half:])
+
+    def _stop_if_all_would_fail(self, reason: str) -> None:
+        """If the sample fails in the same words, a parameter or the endpoint is at fault."""
+        try:
+            self._ask([self.sample])
+        except Refused as refusal:
+            if str(refusal) == reason:
+                raise Failure(reason) from None

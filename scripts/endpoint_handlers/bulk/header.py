@@ -1,0 +1,68 @@
+"""Find a table's header among its first rows, and name its columns."""
+
+import unicodedata
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+DEFAULT_COLUMN = "text"
+HEAD_ROWS = 100  # a header lies within them
+
+Cells = Sequence[Any]
+
+
+def folded(name: Any) -> str:
+    """Names that differ only in case, spacing or the encoding of accents are the same."""
+    return " ".join(unicodedata.normalize("NFKC", str(name)).casefold().split())
+
+
+def is_blank(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, str) and not cell.strip())
+
+
+def filled(cells: Cells) -> int:
+    return sum(not is_blank(cell) for cell in cells)
+
+
+def width(cells: Cells) -> int:
+    return max((place for place, cell in enumerate(cells, 1) if not is_blank(cell)), default=0)
+
+
+def matching(names: Iterable[Any], wanted: str) -> list[Any]:
+    """The name as it was typed, or else all that fold to it."""
+    alike = [name for name in names if name is not None and folded(name) == folded(wanted)]
+    return [name for name in alike if str(name).strip() == wanted] or alike
+
+
+def find_header(head: Sequence[Cells], column: str | None) -> int | None:
+    """The widest row that names the column, since a title above it may name it too."""
+    rows = [index for index, cells in enumerate(head) if matching(cells, column or DEFAULT_COLUMN)]
+    if column is None:
+        # Nobody said that there is such a column, and "text" is also a common value.
+        rows = [i for i in rows if i == 0 or filled(head[i - 1]) < filled(head[i])]
+        rows = [i for i in rows if not any(str(cell).strip().isdecimal() for cell in head[i])]
+    return max(rows, key=lambda index: width(head[index]), default=None)
+
+
+def likely_header(head: Sequence[Cells]) -> Cells:
+    """The first row with as many values as most have, for a message to show."""
+    counts = sorted(filter(None, map(filled, head)))
+    return next(
+        (cells for cells in head if counts and filled(cells) >= counts[len(counts) // 2]), []
+    )
+
+
+def unique(name: str, taken: Iterable[str]) -> str:
+    used = set(taken)
+    candidate, number = name, 1
+    while candidate in used:
+        number += 1
+        candidate = f"{name}_{number}"
+    return candidate
+
+
+def column_names(header: Cells, count: int) -> list[str]:
+    names: list[str] = []
+    for place in range(count):
+        cell = header[place] if place < len(header) else None
+        names.append(unique(f"column_{place + 1}" if is_blank(cell) else str(cell).strip(), names))
+    return names

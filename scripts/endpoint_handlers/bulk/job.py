@@ -1,0 +1,97 @@
+"""The course of any run: resume, answer each block, record it, and deliver the results."""
+
+import itertools
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any, Protocol
+
+from tqdm import tqdm
+
+from endpoint_handlers.bulk.blocks import Asker, Item, in_blocks, in_order
+from endpoint_handlers.bulk.journal import Journal, Result, open_journal
+from endpoint_handlers.bulk.models import Model
+from endpoint_handlers.bulk.notes import note
+from endpoint_handlers.bulk.options import Destination
+from endpoint_handlers.bulk.places import stdout_kept_clean
+from endpoint_handlers.console import complain
+from endpoint_handlers.folders import Folder
+
+_SECONDS_BETWEEN_LOGGED_BARS = 10
+
+
+class Job(Protocol):
+    unit: str
+    total: int
+    batch: int | None  # the most items in a request. None sends each by itself, not in a list
+    parameters: dict[str, Any]
+    sample: Any
+    destination: Destination
+
+    def fingerprint(self) -> str: ...
+
+    def items(self) -> Iterable[Item]: ...
+
+    def to_result(self, reply: Any) -> Result: ...
+
+    def take(self, result: Result) -> None:
+        """Each item's result in order, as soon as it is known."""
+
+    def deliver(self, results: Iterator[Result]) -> None:
+        """The same results again, once there will be no more."""
+
+
+class _Tally:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self.failed = 0
+
+    def add(self, block: list[Item], results: Iterable[Result]) -> None:
+        for item, result in zip(block, results, strict=True):
+            self._job.take(result)
+            if "error" in result:
+                self.failed += 1
+                with tqdm.external_write_mode(sys.stderr):
+                    complain(f"{item.source}{item.place}: {result['error']}")
+
+
+def _work(job: Job, model: Model, journal: Journal) -> int:
+    tally, blocks = _Tally(job), in_blocks(job.items(), job.batch or 1)
+    if journal.blocks:
+        note(f"Resuming after {journal.items:,} of {job.total:,} {job.unit}s")
+        earlier = journal.results()
+        for block in itertools.islice(blocks, journal.blocks):
+            tally.add(block, itertools.islice(earlier, len(block)))
+    if journal.items == job.total:
+        return tally.failed
+    model.start()
+    asker = Asker(model, job.parameters, job.batch is not None, job.sample, job.to_result)
+    pause = 0.1 if sys.stderr.isatty() else _SECONDS_BETWEEN_LOGGED_BARS
+    with tqdm(
+        total=job.total, initial=journal.items, unit=job.unit, mininterval=pause, smoothing=0.05
+    ) as bar:
+        for block, results in in_order(asker.answer, blocks, model.concurrency):
+            journal.append(results)
+            tally.add(block, results)
+            bar.update(len(block))
+    return tally.failed
+
+
+def carry_out(job: Job, folder: Folder, model: Model, *, restart: bool) -> int:
+    """The number of items that failed."""
+    with open_journal(job.destination.journal, restart=restart) as journal:
+        if journal.path:
+            facts = {"input": job.fingerprint(), "parameters": job.parameters}
+            journal.describe(facts | {"model": [folder.name, job.batch]})
+            journal.describe(model.describe(journal.earlier))
+        try:
+            with stdout_kept_clean():
+                failed = _work(job, model, journal)
+        except BaseException:
+            if journal.items and journal.path:
+                note(f"Stopped after {journal.items:,} {job.unit}s. The same command resumes.")
+            elif journal.items:
+                job.deliver(journal.results())
+                note(f"Stopped after {journal.items:,} {job.unit}s. Only --out can resume.")
+            raise
+        job.deliver(journal.results())
+    return failed

@@ -1,0 +1,108 @@
+"""Reference transcripts, and the word error rate against them."""
+
+import os
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import jiwer
+
+from endpoint_handlers.bulk.header import matching
+from endpoint_handlers.bulk.notes import note
+from endpoint_handlers.bulk.options import Options
+from endpoint_handlers.bulk.reading import TextFile, read_table
+from endpoint_handlers.console import Failure
+
+_FILE_COLUMNS = ("file", "file_name", "path", "audio")
+
+
+def plain_words(text: str) -> list[str]:
+    """Lower case, with punctuation (apostrophes and hyphens too) read as a space."""
+    letters = unicodedata.normalize("NFKC", text).lower()
+    return "".join(c if unicodedata.category(c)[0] in "LMN" else " " for c in letters).split()
+
+
+def _keys(name: str) -> list[str]:
+    """The ways in which a reference may name a recording, from the most exact."""
+    path = unicodedata.normalize("NFC", os.path.normpath(name.strip().replace("\\", "/")))
+    parts = path.casefold().split("/")
+    tails = ["/".join(parts[start:]) for start in range(len(parts))]
+    return [key for tail in tails for key in (tail, os.path.splitext(tail)[0])]
+
+
+def _listed(source: Path, options: Options) -> list[tuple[str, str]]:
+    table = read_table(source, "text", options)
+    columns = [column for name in _FILE_COLUMNS for column in matching(table.columns, name)]
+    if not columns:
+        raise Failure(f"{source} needs the columns file and text.")
+    for number, _, _, problem in table:
+        if problem:
+            raise Failure(f"{source}, {table.unit} {number}: {problem}.")
+    return [(str(row.get(columns[0]) or ""), str(text or "")) for _, row, text, _ in table]
+
+
+class References:
+    def __init__(self, source: Path, recordings: Sequence[Path], options: Options) -> None:
+        """`source` is a table, a folder of .txt files, or the .txt file of a lone recording."""
+        self._errors = self._words = self._scored = 0
+        self.files = [source]
+        if source.is_dir():
+            self.files = sorted(source.rglob("*.[tT][xX][tT]"))
+            names = [str(file.relative_to(source).with_suffix("")) for file in self.files]
+            pairs = list(zip(names, (_read(file, options) for file in self.files), strict=True))
+        elif source.suffix.lower() == ".txt" and len(recordings) == 1:
+            pairs = [(recordings[0].name, _read(source, options))]
+        else:
+            pairs = _listed(source, options)
+        self._texts = _match(recordings, pairs)
+        if not self._texts:
+            raise Failure(f"{source} names none of the recordings.")
+
+    def score(self, recording: Path, text: str) -> float | None:
+        """Count a transcript in. Its own rate, if it has a reference with words in it."""
+        if recording not in self._texts:
+            return None
+        expected, heard = plain_words(self._texts[recording]), plain_words(text)
+        counts = jiwer.process_words(" ".join(expected), " ".join(heard))
+        errors = counts.substitutions + counts.deletions + counts.insertions
+        self._errors += errors
+        self._words += len(expected)
+        self._scored += 1
+        return round(errors / len(expected), 4) if expected else None
+
+    def report(self, total: int) -> None:
+        rate = f"{self._errors / self._words:.2%}" if self._words else "undefined"
+        note(
+            f"Word error rate: {rate} ({self._errors:,} errors in {self._words:,} words, "
+            f"on {self._scored:,} of {total:,} files)"
+        )
+
+
+def _read(file: Path, options: Options) -> str:
+    return "".join(TextFile.open(file, options.encoding).lines())
+
+
+def _match(recordings: Sequence[Path], pairs: Sequence[tuple[str, str]]) -> dict[Path, str]:
+    known = defaultdict(list)
+    for recording in recordings:
+        for key in dict.fromkeys(_keys(os.path.abspath(recording))):
+            known[key].append(recording)
+    claims = defaultdict(list)
+    for name, text in pairs:
+        keys = _keys(name)
+        rank = next((rank for rank, key in enumerate(keys) if key in known), None)
+        if rank is None:
+            continue
+        found = known[keys[rank]]
+        if len({recording.parent for recording in found}) > 1:
+            raise Failure(f"The reference {name} fits {found[0]} and {found[-1]}. Give its folder.")
+        for recording in found:
+            claims[recording].append((rank, text))
+    texts = {}
+    for recording, offers in claims.items():
+        best = {text for rank, text in offers if rank == min(offers)[0]}
+        if len(best) > 1:
+            raise Failure(f"{recording} has {len(best)} different references. Keep one.")
+        texts[recording] = best.pop()
+    return texts
