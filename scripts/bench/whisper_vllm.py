@@ -1,4 +1,4 @@
-"""The server under load: beside faster-whisper, beside vLLM's own server, and for the classifier."""
+"""The server under load: beside faster-whisper and vLLM's own server, and for the classifier."""
 
 import argparse
 import contextlib

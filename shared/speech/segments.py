@@ -59,7 +59,7 @@ def build_segments(
     span: Span,
     temperature: float,
 ) -> list[Segment]:
-    """Segments in order, inside a span of the chunk and not overlapping, whatever the model said."""
+    """Segments in order and inside a span of the chunk, whatever the model said."""
     clock, limit = span
 
     def place(seconds: float) -> float:

@@ -17,7 +17,7 @@ _RANGE_DECADES = 8.0
 
 
 def _mel_filters(bins: int) -> Tensor:
-    """Slaney's triangles [bins, frequencies]: even below 1 kHz, logarithmic above, equal in area."""
+    """Slaney's triangles [bins, frequencies] of equal area, logarithmic above 1 kHz."""
     knee, step = 15.0, math.log(6.4) / 27
     mels = torch.linspace(0, knee + math.log(SAMPLE_RATE / 2000) / step, bins + 2).double()
     edges = torch.where(mels < knee, mels * 1000 / knee, 1000 * ((mels - knee) * step).exp())

@@ -117,7 +117,7 @@ class Search:
 
 
 def _score(logits: Tensor, slots: list[_Slot], options: SpeechOptions, rules: TokenRules) -> Tensor:
-    """As in transformers, penalties act on logits with one beam and on log-probabilities with more."""
+    """As in transformers, penalties act on one beam's logits, or on several's log-probabilities."""
     single = beam_count(options) == 1
     scores = logits if single else logits.log_softmax(-1)
     if options.repetition_penalty != 1 or options.no_repeat_ngram_size:

@@ -59,8 +59,8 @@ class Server:
         """A socket on which a request has been sent, or begun, for a test to stall or drop."""
         connection = socket.create_connection(("127.0.0.1", self.port), timeout=60)
         size = f"Content-Length: {length or len(body)}\r\n" if "chunked" not in headers else ""
-        head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Type: {content_type}\r\n{size}{headers}\r\n"
-        connection.sendall(head.encode() + body)
+        head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Type: {content_type}\r\n"
+        connection.sendall(f"{head}{size}{headers}\r\n".encode() + body)
         return connection
 
     def ready(self):
