@@ -1,7 +1,6 @@
 """The published README.md: the owner's own card, if there is one, and then our section."""
 
 import contextlib
-import functools
 import hashlib
 import re
 from dataclasses import dataclass, field
@@ -86,22 +85,25 @@ def _our_fields(ours: Card, credit: Credit | None) -> dict[str, Any]:
     return fields | credit.licence | ({"base_model": credit.repo} if credit.repo else {})
 
 
+def _dump(fields: dict[str, Any]) -> str:
+    return yaml.safe_dump(fields, sort_keys=False, allow_unicode=True)
+
+
 def _front_matter(existing: Card, metadata: dict[str, Any]) -> str:
     """Unchanged fields stay as typed: a round trip would turn the language `no` into `false`."""
     found = _FRONT_MATTER.match(existing.front_matter)
     if metadata == existing.metadata:
         return existing.front_matter.removesuffix("\n") + "\n" if found else ""
-    lines = found[1] if found else ""
+    lines: str = found[1] if found else ""
     same = {name for name, value in existing.metadata.items() if metadata.get(name, ...) == value}
     for name in existing.metadata.keys() - same:
         lines = re.sub(rf"(?m)^{re.escape(name)}:.*\n(?:[ -].*\n)*", "", lines)
-    dump = functools.partial(yaml.safe_dump, sort_keys=False, allow_unicode=True)
     if new := {name: value for name, value in metadata.items() if name not in same}:
-        lines += dump(new)
+        lines += _dump(new)
     with contextlib.suppress(yaml.YAMLError):
         if (yaml.safe_load(lines) or {}) == metadata:
             return f"---\n{lines}---\n"
-    return f"---\n{dump(metadata)}---\n"  # it was not written one field to a line
+    return f"---\n{_dump(metadata)}---\n"  # it was not written one field to a line
 
 
 def compose(

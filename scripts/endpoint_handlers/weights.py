@@ -126,7 +126,10 @@ def find_weights(source: str, *, cache_ok: bool = False) -> Weights:
         try:
             weights = _from_hub(source, cache_ok)
         except Failure as failure:
-            raise Failure(f"The weights {source} are not a local folder. {failure}") from failure
+            raise Failure(
+                f"The weights {source} are not a local folder. {failure}\n"
+                "To use others, add WEIGHTS= (--weights)."
+            ) from failure
     else:
         raise Failure(f"The weights {source} are neither a folder, a file nor a Hub repo id.")
     if not tensor_files(weights.files):
