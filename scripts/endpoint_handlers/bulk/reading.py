@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import charset_normalizer
+from bs4 import UnicodeDammit
 
 from endpoint_handlers.bulk.header import (
     DEFAULT_COLUMN,
@@ -26,7 +26,8 @@ from endpoint_handlers.console import Failure, warn
 
 FORMATS = ("txt", "csv", "tsv", "jsonl", "xlsx")
 
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+# Tried in order, after a byte-order mark. Statistical detectors misread short valid UTF-8.
+_ENCODINGS = ["utf-8", "cp1252"]
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\uffff"  # not a character, so that no text holds it
 _LONGEST_CELL = 2**31 - 1
@@ -40,13 +41,10 @@ class TextFile:
     @classmethod
     def open(cls, path: Path, encoding: str | None) -> "TextFile":
         if encoding is None:
-            best = charset_normalizer.from_path(path, cp_isolation=_ENCODINGS).best()
-            if best is None:
-                raise Failure(f"{path} is not UTF-8, UTF-16 or Windows-1252 text. Add --encoding.")
-            if best.encoding == "cp1252":
-                note(f"Reading {path} as Windows-1252. --encoding names another encoding.")
-            encoding = best.encoding
-        return cls(path, encoding)
+            encoding = UnicodeDammit(path.read_bytes(), user_encodings=_ENCODINGS).original_encoding
+            if encoding and not encoding.startswith("utf"):
+                note(f"{path} is not UTF-8, and is read as {encoding}. --encoding names another.")
+        return cls(path, encoding or "utf-8")  # an empty file has none
 
     def lines(self) -> Iterator[str]:
         try:
@@ -62,7 +60,8 @@ class TextFile:
 def _grid(lines: Iterable[str], separator: str, *, strict: bool) -> Iterator[tuple[int, Cells]]:
     """Each row with the line that it starts on."""
     csv.field_size_limit(_LONGEST_CELL)
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+    typed = separator in ",;|"  # people type a space after these
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=typed, strict=strict)
     number = 1
     try:
         for cells in reader:

@@ -3,7 +3,7 @@
 import os
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import jiwer
@@ -43,7 +43,7 @@ def _listed(source: Path, options: Options) -> list[tuple[str, str]]:
 
 
 class References:
-    def __init__(self, source: Path, recordings: Sequence[Path], options: Options) -> None:
+    def __init__(self, source: Path, recordings: Mapping[Path, str], options: Options) -> None:
         """`source` is a table, a folder of .txt files, or the .txt file of a lone recording."""
         self._errors = self._words = self._scored = 0
         self.files = [source]
@@ -52,7 +52,7 @@ class References:
             names = [str(file.relative_to(source).with_suffix("")) for file in self.files]
             pairs = list(zip(names, (_read(file, options) for file in self.files), strict=True))
         elif source.suffix.lower() == ".txt" and len(recordings) == 1:
-            pairs = [(recordings[0].name, _read(source, options))]
+            pairs = [(name, _read(source, options)) for name in recordings.values()]
         else:
             pairs = _listed(source, options)
         self._texts = _match(recordings, pairs)
@@ -83,18 +83,25 @@ def _read(file: Path, options: Options) -> str:
     return "".join(TextFile.open(file, options.encoding).lines())
 
 
-def _match(recordings: Sequence[Path], pairs: Sequence[tuple[str, str]]) -> dict[Path, str]:
-    known = defaultdict(list)
-    for recording in recordings:
-        for key in dict.fromkeys(_keys(os.path.abspath(recording))):
-            known[key].append(recording)
+def _index(keys: Mapping[Path, list[str]]) -> dict[str, list[Path]]:
+    index = defaultdict(list)
+    for recording, own in keys.items():
+        for key in dict.fromkeys(own):
+            index[key].append(recording)
+    return index
+
+
+def _match(recordings: Mapping[Path, str], pairs: Sequence[tuple[str, str]]) -> dict[Path, str]:
+    """A reference's path may be the end of a recording's, or end in its name within the run."""
+    by_name = _index({file: _keys(name)[:2] for file, name in recordings.items()})
+    by_end = _index({file: _keys(os.path.abspath(file)) for file in recordings})
     claims = defaultdict(list)
     for name, text in pairs:
-        keys = _keys(name)
-        rank = next((rank for rank, key in enumerate(keys) if key in known), None)
-        if rank is None:
+        for rank, key in enumerate(_keys(name)):
+            if found := by_name.get(key) or (by_end.get(key) if rank < 2 else None):
+                break
+        else:
             continue
-        found = known[keys[rank]]
         if len({recording.parent for recording in found}) > 1:
             raise Failure(f"The reference {name} fits {found[0]} and {found[-1]}. Give its folder.")
         for recording in found:

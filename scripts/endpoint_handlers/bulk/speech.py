@@ -84,7 +84,8 @@ class SpeechJob:
         self.parameters = ({"return_timestamps": True} if timed else {}) | options.parameters
         self._references = None
         if options.references:
-            self._references = References(options.references.expanduser(), self._files, options)
+            named = dict(zip(self._files, self._names, strict=True))
+            self._references = References(options.references.expanduser(), named, options)
         self._outputs = [where.path]
         if where.path and where.is_folder:
             names = output_names(self._names, [self._kind] * self.total)
@@ -119,8 +120,9 @@ class SpeechJob:
 
     def take(self, result: Result) -> None:
         index, done = len(self._rates), "error" not in result
-        references = self._references if done else None
-        self._rates.append(references and references.score(self._files[index], result["text"]))
+        self._rates.append(None)
+        if done and self._references:
+            self._rates[index] = self._references.score(self._files[index], result["text"])
         self._columns.update(result)
         if result.get("truncated"):
             warn(f"{self._names[index]} reached the token limit, so some words are missing.")

@@ -1,6 +1,5 @@
 """Rows as CSV, TSV, JSON Lines or a workbook."""
 
-import codecs
 import csv
 import datetime
 import itertools
@@ -8,7 +7,7 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from endpoint_handlers.bulk.places import writing
 from endpoint_handlers.console import Failure
@@ -43,9 +42,24 @@ def check_room(kind: str, rows: int) -> None:
         raise Failure(f"Excel holds {_EXCEL_ROWS:,} rows, not {rows:,}. Use another format.")
 
 
+def _encoded(text: str) -> bytes:
+    # JSON can hold half a surrogate pair, which UTF-8 cannot.
+    return text.encode("utf-8", "backslashreplace")
+
+
+class _Lines:
+    """Ends rows with LF. Asked to do so itself, csv would leave a cell's CR unquoted."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream = stream
+
+    def write(self, row: str) -> None:
+        self._stream.write(_encoded(row.removesuffix("\r\n") + "\n"))
+
+
 def write_text(file: Path | None, text: str) -> None:
     with writing(file) as stream:
-        stream.write(text.encode("utf-8", "backslashreplace"))
+        stream.write(_encoded(text))
 
 
 def write_table(
@@ -53,15 +67,12 @@ def write_table(
 ) -> None:
     grid = itertools.chain([columns], (list(map(row.get, columns)) for row in rows))
     with writing(file) as stream:
-        # JSON can hold half a surrogate pair, which UTF-8 cannot.
-        text = codecs.getwriter("utf-8")(stream, "backslashreplace")
         if kind == "xlsx":
             from endpoint_handlers.bulk.workbooks import write_workbook
 
             write_workbook(stream, grid)
         elif kind == "jsonl":
-            for row in rows:
-                text.write(to_json(row) + "\n")
+            stream.writelines(_encoded(f"{to_json(row)}\n") for row in rows)
         else:
-            writer = csv.writer(text, delimiter="\t" if kind == "tsv" else ",", lineterminator="\n")
+            writer = csv.writer(_Lines(stream), delimiter="\t" if kind == "tsv" else ",")
             writer.writerows(map(_csv_cell, cells) for cells in grid)

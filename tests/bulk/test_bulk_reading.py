@@ -1,0 +1,215 @@
+"""Files as people save them give the clean file's result, or a message that names the cause."""
+
+import csv
+import datetime
+import io
+import json
+import re
+import unicodedata
+import zipfile
+
+import openpyxl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from endpoint_handlers.bulk.options import Options
+from endpoint_handlers.bulk.reading import read_table
+from support.bulk import rows_of
+from support.toy import write
+
+HEADER = ["id", "text", "city"]
+ROWS = [
+    ["1", "It works, and it is fast; really.", "Paris"],
+    ["2", "Très slow café\nand “bad” – for 5 €", "Orléans"],
+    ["3", 'A "good" one', "Köln"],
+]
+SCORES = ["0.952574", "0.047426", "0.880797"]
+LINES = ["It works, and it is fast; really.", "Très slow café, “bad”", '"Good" one']
+
+
+def table(rows=ROWS, header=HEADER, separator=",", **settings):
+    stream = io.StringIO()
+    csv.writer(stream, delimiter=separator, lineterminator="\n", **settings).writerows(
+        [header, *rows]
+    )
+    return stream.getvalue()
+
+
+SAVED = {
+    "clean": str.encode,
+    "byte-order mark": lambda text: text.encode("utf-8-sig"),
+    "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "UTF-16, big-endian": lambda text: f"\ufeff{text}".encode("utf-16-be"),
+    "Windows-1252": lambda text: text.replace("\n", "\r\n").encode("cp1252"),
+    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "CR": lambda text: text.replace("\n", "\r").encode(),
+    "no last line end": lambda text: text.rstrip().encode(),
+    "blank lines": lambda text: f"\n\n{text}  \n\n".encode(),
+}
+LAID_OUT = {
+    "a title": lambda s: f"Adverts, 2026; all\n\n{table(separator=s)}",
+    "a title that is the column's name": lambda s: f"Text\n{table(separator=s)}",
+    "a title with a stray quote": lambda s: f'"Adverts\n{table(separator=s)}',
+    "export details": lambda s: f"By{s}Ann{s}\nRows{s}3{s}\n{s}{s}\n{table(separator=s)}",
+    "group names": lambda s: f"Advert{s}{s}Place\n{table(separator=s)}",
+    "Excel's sep line": lambda s: f"sep={s}\n{table(separator=s)}",
+    "empty rows": lambda s: table([ROWS[0], [], ["", "", ""], *ROWS[1:], [""] * 9], separator=s),
+    "all in quotes": lambda s: table(separator=s, quoting=csv.QUOTE_ALL),
+    "an empty column": lambda s: table([[*row, ""] for row in ROWS], [*HEADER, ""], s),
+    "padded names": lambda s: table(header=[f" {name} " for name in HEADER], separator=s),
+}
+
+
+def clean_result():
+    labels = ["positive", "negative", "positive"]
+    rows = [[*row, *new, ""] for row, *new in zip(ROWS, labels, SCORES, strict=True)]
+    return table(rows, [*HEADER, "label", "score", "error"])
+
+
+@pytest.mark.parametrize("saved", SAVED)
+@pytest.mark.parametrize(("name", "separator"), [("a.CSV", ";"), ("a.tsv", "\t"), ("a.txt", "\t")])
+def test_a_table_however_saved(run, toy, tmp_path, saved, name, separator):
+    write(tmp_path, {name: SAVED[saved](table(separator=separator))})
+    assert run(toy, name, "--format", "csv").out == clean_result()
+
+
+@pytest.mark.parametrize("layout", LAID_OUT)
+@pytest.mark.parametrize("separator", ",;\t")
+def test_a_table_however_laid_out(run, toy, tmp_path, layout, separator):
+    write(tmp_path, {"a.csv": LAID_OUT[layout](separator)})
+    assert run(toy, "a.csv").out == clean_result()
+
+
+@pytest.mark.parametrize("saved", SAVED)
+def test_lines_however_saved(run, toy, tmp_path, saved):
+    records = (json.dumps({"Text": line}, ensure_ascii=False) for line in LINES)
+    for name, lines in {"a.txt": LINES, "a.jsonl": records}.items():
+        write(tmp_path, {name: SAVED[saved]("\n".join(lines) + "\n")})
+        rows = run(toy, name, "--format", "csv").rows
+        assert [next(iter(row.values())) for row in rows] == LINES
+        assert [row["score"] for row in rows] == SCORES
+
+
+def test_a_column_is_found_in_any_case_and_accent_form(run, toy, tmp_path):
+    write(tmp_path, {"a.csv": table(header=["id", unicodedata.normalize("NFD", "ÉNONCÉ"), "x"])})
+    assert [row["score"] for row in run(toy, "a.csv", "--column", "énoncé").rows] == SCORES
+
+
+def test_texts_that_look_alike_reach_the_model_alike(run, lists, tmp_path):
+    write(tmp_path, {"a.csv": 'text\nun café\n" un\xa0cafe\u0301 "\n'})
+    assert [row["length"] for row in run(lists, "a.csv").rows] == ["7", "7"]
+
+
+def test_a_lone_column_keeps_its_commas_and_a_plain_tsv_its_quotes(run, toy, tmp_path):
+    files = {"a.csv": "text\n", "a.tsv": "text\tid\n"}
+    for name, header in files.items():
+        write(tmp_path, {name: header + "\n".join(LINES)})
+        assert [row["text"] for row in run(toy, name, "--format", "csv").rows] == LINES
+
+
+def test_an_accent_far_into_a_windows_file(tmp_path):
+    text = "id;text\n" + "1;plain words\n" * 30_000 + "2;café crème\n"
+    write(tmp_path, {"a.csv": text.encode("cp1252")})
+    assert list(read_table(tmp_path / "a.csv", None, Options()))[-1][2] == "café crème"
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("\x95Project management ñ", "utf-8"),
+        ("\x1b[31mcafé\0", "utf-8"),
+        ("It’s 30 k€ – 35 k€ ÀÉÈ", "cp1252"),
+        ("é", "cp1252"),
+    ],
+)
+def test_a_short_or_odd_text_is_not_taken_for_another_encoding(tmp_path, text, encoding):
+    write(tmp_path, {"a.txt": text.encode(encoding)})
+    assert [row[2] for row in read_table(tmp_path / "a.txt", None, Options())] == [text]
+
+
+def test_encoding_settles_doubt(run, toy, tmp_path):
+    text = "Привет, как дела у вас сегодня"
+    write(tmp_path, {"a.txt": text.encode("cp1251")})
+    assert "is read as cp1252. --encoding" in run(toy, "a.txt").err
+    assert "cannot be read as utf-8" in run(toy, "a.txt", "--encoding", "utf-8", status=1).err
+    assert "unknown encoding" in run(toy, "a.txt", "--encoding", "elvish", status=1).err
+    assert rows_of(run(toy, "a.txt", "--encoding", "cp1251").out, "\t")[0]["text"] == text
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "", "is empty"),
+        ("a.csv", "id,text\n", "has no rows"),
+        ("a.csv", "id,text\n1,\n", "has no text in its column 'text'"),
+        ("a.csv", "Title\nid;body\n1;good\n2;bad\n", "seem to be 'id', 'body'"),
+        ("a.csv", "kind,body\ntext,good\n", "seem to be 'kind', 'body'"),
+        ("a.csv", "text,text\na,b\n", "2 columns named 'text'"),
+        ("a.csv", 'T\nid,text\n1,ok\n2,"never closed\n3,ok\n', "line 4: a quote does not enclose"),
+        ("a.jsonl", '[{"text": "a"}]', "holds a JSON array"),
+        ("a.jsonl", '{\n"text": "a"\n}', "line 1: It is not JSON"),
+        ("a.jsonl", '{"body": "a"}', "seem to be 'body'"),
+        ("a.xlsx", "id,text\n", "cannot be read as a workbook"),
+        ("a.xls", "", "ends in one of"),
+    ],
+)
+def test_doubt_stops_the_run_before_the_model_loads(run, toy, tmp_path, name, content, message):
+    write(tmp_path, {name: content})
+    outcome = run(toy, name, status=1)
+    assert message in outcome.err
+    assert "Loading" not in outcome.err
+
+
+def test_a_malformed_row_is_kept_and_reported(run, toy, tmp_path):
+    write(tmp_path, {"a.csv": "id,text\n1,slow, but good\n2,\n3,good\n"})
+    outcome = run(toy, "a.csv", status=3)
+    assert "a.csv, line 2: It has 3 cells and the header has 2" in outcome.err
+    seen = [(row["column_3"], row["label"], bool(row["error"])) for row in outcome.rows]
+    assert seen == [("but good", "", True), ("", "", False), ("", "positive", False)]
+
+    write(tmp_path, {"a.jsonl": '{"text": "good", "n": [1]}\n{oops\n"bad \\ud800"\n'})
+    first, second, third = map(json.loads, run(toy, "a.jsonl", status=3).out.splitlines())
+    assert (first["n"], first["label"], third["text"]) == ([1], "positive", "bad \ud800")
+    assert (second["line"], second["label"]) == ("{oops", None)
+
+
+def workbook(file, **sheets):
+    book = openpyxl.Workbook(write_only=True)
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(file)
+
+
+def test_a_workbook_with_notes_and_a_title(run, toy):
+    workbook("a.xlsx", Notes=[["Read me"]], Data=[["Adverts"], [], HEADER, ROWS[0], [], *ROWS[1:]])
+    assert run(toy, "a.xlsx").out == clean_result()
+    workbook("b.xlsx", May=[["text"], ["bad"]], June=[HEADER, *ROWS])
+    assert "'May', 'June'. Name one with --sheet" in run(toy, "b.xlsx", status=1).err
+    assert run(toy, "b.xlsx", "--sheet", "june").out == clean_result()
+
+
+def test_a_workbook_keeps_its_types_and_gives_its_formulas_results(run, toy):
+    day = datetime.datetime(2026, 5, 1)
+    workbook("raw.xlsx", S=[["day", "text"], [day, 12], [None, "=A1"], [1.5, "=B9"]])
+    with zipfile.ZipFile("raw.xlsx") as raw, zipfile.ZipFile("a.xlsx", "w") as saved:
+        for name in raw.namelist():
+            result = rb'<c r="B3" t="str"><f>A1</f><v>good</v></c>'
+            saved.writestr(name, re.sub(rb'<c r="B3".*?</c>', result, raw.read(name)))
+    run(toy, "a.xlsx", "--out", "b.xlsx")
+    rows = list(openpyxl.load_workbook("b.xlsx").active.values)[1:]
+    assert [row[:2] for row in rows] == [(day, 12), (None, "good"), (1.5, "=B9")]
+    assert run(toy, "a.xlsx").rows[0]["day"] == "2026-05-01"
+
+
+cells = st.text('ab é,;\t|"\n=', max_size=8).map(lambda text: f"x{text}")
+
+
+@given(st.lists(st.tuples(cells, cells, cells), min_size=1, max_size=5), st.sampled_from(",;\t|"))
+def test_whatever_csv_writes_is_read_back(tmp_path_factory, rows, separator):
+    file = tmp_path_factory.getbasetemp() / "written.csv"
+    file.write_text(table(rows, separator=separator), encoding="utf-8")
+    read = read_table(file, None, Options(encoding="utf-8"))
+    assert [tuple(values.values()) for _, values, _, _ in read] == rows
