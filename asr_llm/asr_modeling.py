@@ -10,7 +10,6 @@ from asr_config import ConfigFile
 from asr_encoders import load_encoder
 from asr_language import LanguageModel, Llama
 from asr_llama_weights import LlamaWeights, is_plain_llama
-from asr_memory import expand_gpu_segments, keep_freed_memory
 from asr_options import ASROptions
 from asr_projector import Projector
 from asr_search import Search, run_searches
@@ -23,6 +22,7 @@ from shared.audio.decode import Samples
 from shared.checkpoint import Tensors
 from shared.errors import TooLargeError
 from shared.runtime.device import Runtime, choose_runtime, use_threads
+from shared.runtime.memory import expand_gpu_segments
 from shared.settings import Settings
 from shared.whisper.features import HOP
 
@@ -50,8 +50,6 @@ class ASRModel:
         runtime = choose_runtime(settings or Settings.from_env())
         if runtime.on_gpu:
             torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
-        else:
-            keep_freed_memory()
         return cls(checkpoint, runtime)
 
     def _load_language_model(self, folder: Path, tuned: Tensors | None) -> LanguageModel:

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from shared.errors import StartupError
+from shared.runtime.memory import bound_kernel_caches, keep_freed_memory
 from shared.settings import Settings
 
 _CGROUP = Path("/sys/fs/cgroup")
@@ -90,6 +91,8 @@ def choose_runtime(settings: Settings, gpu_dtype: torch.dtype = torch.bfloat16) 
         if dtype == torch.bfloat16 and capability < _BFLOAT16_CAPABILITY:
             dtype = torch.float16
         return Runtime(device, dtype, False, threads, settings)
+    keep_freed_memory()
+    bound_kernel_caches()
     if name == "auto":
         name = "bfloat16" if has_native_bfloat16() else "int8"
     dtype = torch.float32 if name == "int8" else getattr(torch, name)

@@ -30,11 +30,15 @@ class Call:
     async def run(self, function: Callable[[], Result]) -> Result:
         # With the body read, the only message left to receive is that the client has gone.
         gone = asyncio.ensure_future(self._request.receive())
-        gone.add_done_callback(lambda _: gone.cancelled() or self._cancellation.cancel())
+        gone.add_done_callback(self._drop_work)
         try:
             return await self._on_thread(function)
         finally:
             gone.cancel()
+
+    def _drop_work(self, gone: asyncio.Future[Any]) -> None:
+        if not gone.cancelled():
+            self._cancellation.cancel()
 
     async def _on_thread(self, function: Callable[[], Result]) -> Result:
         def guarded() -> tuple[Any, Exception | None]:

@@ -37,8 +37,9 @@ def _start(handler: Completer, data: dict[str, Any]) -> Completion:
     try:
         return handler.complete(prompts, parameters)
     except RequestError as error:
-        if (name := _OPENAI_NAMES.get(error.parameter or "")) is None:
+        if error.parameter not in _OPENAI_NAMES:
             raise
+        name = _OPENAI_NAMES[error.parameter]
         message = str(error).replace(str(error.parameter), name, 1)
         raise type(error)(message, parameter=name) from None
 

@@ -45,6 +45,11 @@ def fit_to_speech(word: Word, speech: Sequence[Span]) -> Word:
     start, end = max(
         touched, key=lambda span: min(word.end, span[1] - _TAIL_SECONDS) - max(word.start, span[0])
     )
+    resumes = next((later for later, _ in speech if later > end), None)
+    only_in_tail = word.start > max(start, end - _TAIL_SECONDS - _SOFT_EDGE_SECONDS / 2)
+    if only_in_tail and word.end > end + _PAUSE_SECONDS and resumes is not None:
+        # It begins as one utterance ends and fills the pause, so it opens the next.
+        return replace(word, start=resumes - _SOFT_EDGE_SECONDS, end=resumes)
     return replace(
         word,
         start=max(word.start, start - _SOFT_EDGE_SECONDS),

@@ -40,7 +40,12 @@ def test_segments_are_in_order_whatever_the_model_says(times):
 
 @pytest.mark.parametrize(
     ("word", "fitted"),
-    [((2.7, 5.15), (4.9, 5.15)), ((2.2, 5.02), (2.2, 3.1)), ((3.5, 4), (3.5, 4))],
+    [
+        ((2.7, 5.15), (4.9, 5.15)),
+        ((2.2, 5.02), (2.2, 3.1)),
+        ((2.65, 4.4), (4.9, 5)),
+        ((3.5, 4), (3.5, 4)),
+    ],
 )
 def test_a_word_gives_up_the_pause_beside_it(word, fitted):
     found = fit_to_speech(Word(" a", *word), [(0, 3), (5, 8)])

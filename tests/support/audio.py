@@ -111,7 +111,7 @@ FORMATS = {
     "webm": lambda audio: encode(audio, "webm", "libopus"),
     "m4a-index-last": lambda audio: encode(audio, "ipod", "aac", 44_100),
     # PyAV cannot write AMR, so this is always one clip, as SoX wrote it.
-    "amr": lambda _: clip_file("fr-conf-leaderhasleft").with_suffix(".amr").read_bytes(),
+    "amr": lambda _: clip_file("fr-all-circuits-busy-now").with_suffix(".amr").read_bytes(),
     "mp4-video": lambda audio: encode(audio, "mp4", "aac", picture="mpeg4"),
     "stereo": lambda audio: wav(np.stack([audio, audio / 2], 1), 44_100),
     "stereo-opposite-phase": lambda audio: wav(np.stack([audio, -audio], 1), 44_100),

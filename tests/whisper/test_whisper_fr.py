@@ -37,7 +37,7 @@ def test_the_reply_keeps_the_originals_shape(handler, logged):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_format_gives_the_same_words(ask, name):
-    clip = "fr-conf-leaderhasleft"
+    clip = "fr-all-circuits-busy-now"
     assert words(ask(FORMATS[name](samples(clip)))["text"]) == words(FRENCH[clip])
 
 

@@ -20,3 +20,9 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_TOP_PAD, 64 * _MEBIBYTE)  # a thread's whole heap, so none is unmapped
         libc.mallopt(_MMAP_THRESHOLD, 32 * _MEBIBYTE)  # the most that it accepts
+
+
+def bound_kernel_caches() -> None:
+    """oneDNN keeps a kernel for each shape that it meets. The usual 1,024 take half a gigabyte."""
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "128")
