@@ -6,7 +6,6 @@ The caller writes each prompt into it, keeps its live rows first, and passes one
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -15,17 +14,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shared.runtime.arena import Arenas, Step
 from shared.runtime.device import Runtime, use_threads
 from shared.runtime.gpu import capture
 from shared.runtime.step_graph import StepGraph
 
 # (tokens [rows], positions [rows], cache) to logits [rows, vocabulary], with no trip to the host.
 Forward = Callable[[Tensor, Tensor, Tensor], Tensor]
-# Each live row's newest token and its position, to logits.
-Step = Callable[[Sequence[int], Sequence[int]], Tensor]
 
 _ROOM_MULTIPLE = 128
-_KEPT_GRAPHS = 16
 
 
 @dataclass(frozen=True)
@@ -103,29 +100,22 @@ class GraphSteps:
         yield cache, step
 
 
-class _Arena:
-    """Memory for one open batch, with the steps captured on it for each shape of cache."""
+class CapturedSteps:
+    """A CUDA graph for each size of cache. Sizes are rounded up, so that few are needed."""
 
-    def __init__(self, forward: Forward, runtime: Runtime) -> None:
-        self._forward, self._runtime = forward, runtime
-        self._memory = torch.empty(0, device=runtime.device, dtype=runtime.dtype)
-        self._captured: dict[tuple[int, ...], tuple[Tensor, Step]] = {}
+    def __init__(self, forward: Forward, layout: CacheLayout, runtime: Runtime) -> None:
+        self._forward, self._layout, self._runtime = forward, layout, runtime
+        self._arenas = Arenas(runtime.device, runtime.dtype)
 
-    def take(self, shape: tuple[int, ...]) -> tuple[Tensor, Step]:
-        size = math.prod(shape)
-        if size > len(self._memory):
-            self._captured.clear()
-            self._memory = self._memory.new_empty(0)  # so that the two never exist together
-            self._memory = self._memory.new_empty(size)
-        if shape not in self._captured:
-            self._captured[shape] = self._capture(self._memory[:size].view(shape))
-        cache, step = self._captured[shape] = self._captured.pop(shape)  # the last used is last
-        if len(self._captured) > _KEPT_GRAPHS:
-            del self._captured[next(iter(self._captured))]
-        # A mask does not hide a NaN that an earlier batch left.
-        return cache.zero_(), step
+    @contextlib.contextmanager
+    def open(self, rows: int, room: int) -> Iterator[tuple[Tensor, Step]]:
+        shape = self._layout.shape(1 << (rows - 1).bit_length(), room + -room % _ROOM_MULTIPLE)
+        with self._arenas.lend() as arena:
+            (cache,) = arena.carve(shape)
+            step = arena.step(shape, lambda: self._capture(cache))
+            yield cache.zero_(), step  # a mask does not hide a NaN that an earlier batch left
 
-    def _capture(self, cache: Tensor) -> tuple[Tensor, Step]:
+    def _capture(self, cache: Tensor) -> Step:
         rows, forward = cache.shape[1], self._forward
         inputs = torch.zeros(2, rows, dtype=torch.int64, device=cache.device)
         replay = capture(lambda: forward(inputs[0], inputs[1], cache), self._runtime)
@@ -135,24 +125,7 @@ class _Arena:
             inputs.copy_(torch.tensor([[*tokens, *idle], [*positions, *idle]]))
             return replay()[: len(tokens)]
 
-        return cache, step
-
-
-class CapturedSteps:
-    """A CUDA graph for each size of cache. Sizes are rounded up, so that few are needed."""
-
-    def __init__(self, forward: Forward, layout: CacheLayout, runtime: Runtime) -> None:
-        self._forward, self._layout, self._runtime = forward, layout, runtime
-        self._free: list[_Arena] = []
-
-    @contextlib.contextmanager
-    def open(self, rows: int, room: int) -> Iterator[tuple[Tensor, Step]]:
-        shape = self._layout.shape(1 << (rows - 1).bit_length(), room + -room % _ROOM_MULTIPLE)
-        arena = self._free.pop() if self._free else _Arena(self._forward, self._runtime)
-        try:
-            yield arena.take(shape)
-        finally:
-            self._free.append(arena)
+        return step
 
 
 def torch_steps(forward: Forward, layout: CacheLayout, runtime: Runtime) -> Steps:

@@ -4,39 +4,17 @@ A chunk has one slot of cross-attention keys and values, shared by its `beams` r
 """
 
 import contextlib
-import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from shared.runtime.arena import Arena, Arenas, Step
 from shared.runtime.cache import KeyValueCache
 from shared.runtime.device import Runtime, use_threads
 from shared.runtime.linear import make_linear
 from shared.whisper.weights import WeightReader
-
-Step = Callable[[Sequence[int], Sequence[int]], Tensor]  # each row's token and position to logits
-
-_MOST_STEPS = 32  # kept for each arena
-
-
-class Arena:
-    """Memory that batches reuse: fresh pages are slow, and a CUDA graph needs fixed addresses."""
-
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self._buffer = torch.zeros(0, device=device, dtype=dtype)
-        self.steps: dict[Hashable, Step] = {}
-
-    def carve(self, *shapes: Sequence[int]) -> list[Tensor]:
-        sizes = [math.prod(shape) for shape in shapes]
-        if sum(sizes) > len(self._buffer):
-            self.steps.clear()
-            self._buffer = self._buffer.new_zeros(0)  # let go first
-            # Zeros, since a masked NaN would still spoil attention.
-            self._buffer = self._buffer.new_zeros(sum(sizes))
-        parts = self._buffer[: sum(sizes)].split(sizes)
-        return [part.view(*shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
 class Decoder(Protocol):
@@ -102,13 +80,8 @@ class DecoderBatch:
         if self._decoder.fixed_shapes:
             slots = self._cross.shape[1]
         key = (self._cache.tensor.shape, self._cross.shape, slots)
-        steps = self._arena.steps
-        if key not in steps:
-            if len(steps) >= _MOST_STEPS:
-                del steps[next(iter(steps))]
-            cache = self._cache.tensor[:, : slots * self._beams]
-            steps[key] = self._decoder.stepper(cache, self._cross[:, :slots])
-        return steps[key]
+        cache, cross = self._cache.tensor[:, : slots * self._beams], self._cross[:, :slots]
+        return self._arena.step(key, lambda: self._decoder.stepper(cache, cross))
 
 
 class Batches:
@@ -116,8 +89,8 @@ class Batches:
 
     def __init__(self, decoder: Decoder, reader: WeightReader, runtime: Runtime) -> None:
         self.decoder = decoder
-        self._config, self._device = reader.config, runtime.device
-        self._idle: list[Arena] = []
+        self._config = reader.config
+        self._arenas = Arenas(runtime.device, decoder.dtype)
 
     def slot_bytes(self, beams: int, room: int, positions: int) -> int:
         entry = 2 * self._config.decoder.layers * self._config.width * self.decoder.dtype.itemsize
@@ -129,11 +102,9 @@ class Batches:
             slots = 1 << (slots - 1).bit_length()  # few shapes, so few graphs to capture
         layers, heads = 2 * self._config.decoder.layers, self._config.decoder.heads
         width = self._config.width // heads
-        arena = self._idle.pop() if self._idle else Arena(self._device, self.decoder.dtype)
-        cache, cross = arena.carve(
-            (layers, slots * beams, heads, room, width), (layers, slots, heads, positions, width)
+        shapes = (
+            (layers, slots * beams, heads, room, width),
+            (layers, slots, heads, positions, width),
         )
-        # After a failure the arena is not put back: it may hold NaN, or memory may be short.
-        with contextlib.suppress(GeneratorExit):
-            yield DecoderBatch(self.decoder, arena, cache, cross)
-        self._idle.append(arena)
+        with self._arenas.lend() as arena:
+            yield DecoderBatch(self.decoder, arena, *arena.carve(*shapes))

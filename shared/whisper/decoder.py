@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shared.runtime.arena import Step
 from shared.runtime.device import Runtime, use_threads
 from shared.runtime.gpu import capture
 from shared.runtime.linear import make_linear
-from shared.whisper.batch import Step
 from shared.whisper.layers import Layer, Norm, stream_dtype
 from shared.whisper.weights import CrossWeights, LayerWeights, WeightReader
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from shared.runtime.arena import Step
 from shared.runtime.device import Runtime
 from shared.runtime.step_graph import CONTRIB, BoundStep, GraphBuilder, StepGraph
-from shared.whisper.batch import Step
 from shared.whisper.weights import WeightReader
 
 _BLOCK = 128

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from shared.runtime.beams import BeamSearch, Candidates, Hypothesis, top_candidates
 from shared.runtime.penalties import ban_repeated_ngrams, penalize_repeats
+from shared.runtime.sampling import Sampler, Sampling
 from shared.runtime.worker import Job
 from shared.speech.engine import Decode, Decoding, SpeechOptions
 from shared.whisper.batch import DecoderBatch
@@ -40,7 +41,7 @@ class _Slot:
     language: str
     no_speech_probability: float
     search: BeamSearch
-    generator: torch.Generator | None
+    sampler: Sampler | None
 
 
 class Search:
@@ -97,10 +98,10 @@ class Search:
             options.length_penalty,
             options.early_stopping or beams == 1,
         )
-        generator = None
+        sampler = None
         if options.temperature > 0:
-            generator = torch.Generator(logits.device).manual_seed(options.seed)
-        return _Slot(job, prompt, language, no_speech, search, generator), logits
+            sampler = Sampler(Sampling(options.temperature, 0, seed=options.seed), logits.device)
+        return _Slot(job, prompt, language, no_speech, search, sampler), logits
 
     def _goes_on(self, slot: _Slot) -> bool:
         search = slot.search
@@ -133,9 +134,7 @@ def _score(logits: Tensor, slots: list[_Slot], options: SpeechOptions, rules: To
 def _candidates(scores: Tensor, slots: list[_Slot]) -> list[Candidates]:
     candidates = top_candidates(scores, slots[0].search.candidate_count)
     for row, slot in enumerate(slots):
-        if slot.generator is not None:
-            shifted = (scores[row] - scores[row].max()).double()  # so a tiny temperature is safe
-            weights = (shifted / slot.job.item.options.temperature).softmax(-1)
-            token = int(torch.multinomial(weights, 1, generator=slot.generator))
+        if slot.sampler is not None:
+            token = int(slot.sampler.draw(scores[row : row + 1]))
             candidates[row] = [(float(scores[row, token]), token)]
     return candidates
