@@ -13,10 +13,11 @@ from asr_llama_weights import LlamaWeights
 from asr_tokens import Ids, Prompt
 from torch import Tensor
 
+from shared.runtime.arena import Step
 from shared.runtime.cache import KeyValueCache
 from shared.runtime.device import Runtime
 from shared.runtime.step_graph import build_if_wanted
-from shared.runtime.stepping import GraphSteps, Step, Steps, torch_steps
+from shared.runtime.stepping import GraphSteps, Steps, torch_steps
 
 # Positions in one pass over prompts. A CPU gains nothing from more than its caches hold.
 _CPU_PASS, _GPU_PASS = 512, 8192
