@@ -121,20 +121,11 @@ def choose_backend(checkpoint: Checkpoint, runtime: Runtime, wanted: str) -> tup
     return _race(eager, checkpoint, runtime)
 
 
-def _keep_freed_memory() -> None:
-    """Stop glibc from returning each layer's buffers to the system, to fault them in again.
-
-    It sets its thresholds from the largest block freed so far, up to 32 MiB.
-    """
-    torch.empty(31 << 20, dtype=torch.uint8)
-
-
 class Engine:
     """The worker's model. A piece's result is its logits [texts, labels]."""
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings, wanted: str) -> None:
         runtime = choose_runtime(settings, gpu_dtype=torch.float16)
-        _keep_freed_memory()
         self._function = checkpoint.function
         self._backend, reason = choose_backend(checkpoint, runtime, wanted)
         cpu_tokens = min(_CPU_TOKENS_PER_THREAD * runtime.threads, _CPU_TOKENS)

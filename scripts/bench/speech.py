@@ -2,12 +2,14 @@
 
 import random
 import subprocess
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import jiwer
+
 from bench.harness import CACHE, PEERS_PYTHON, read_table
+from endpoint_handlers.bulk.references import plain_words
 
 _RESAMPLES = 2000
 
@@ -25,17 +27,13 @@ def read_clips(data: Path, language: str) -> list[Clip]:
     return [Clip(folder / row["file"], float(row["seconds"]), row["text"]) for row in rows]
 
 
-def plain_words(text: str) -> list[str]:
-    """Lower case, with punctuation (apostrophes and hyphens too) read as a space."""
-    letters = unicodedata.normalize("NFKC", text).lower()
-    return "".join(letter if letter.isalnum() else " " for letter in letters).split()
+def compare_words(reference: str, text: str) -> jiwer.WordOutput:
+    return jiwer.process_words(" ".join(plain_words(reference)), " ".join(plain_words(text)))
 
 
 def word_errors(references: Sequence[str], texts: Sequence[str]) -> list[int]:
-    from rapidfuzz.distance import Levenshtein
-
-    pairs = zip(references, texts, strict=True)
-    return [Levenshtein.distance(plain_words(a), plain_words(b)) for a, b in pairs]
+    counts = (compare_words(*pair) for pair in zip(references, texts, strict=True))
+    return [one.substitutions + one.deletions + one.insertions for one in counts]
 
 
 def error_rate(references: Sequence[str], texts: Sequence[str]) -> float:

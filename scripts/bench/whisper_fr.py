@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jiwer
-
 from bench import speech
 from bench.harness import Contender, Record, alternate, print_table, started
 from bench.joined_audio import join_clips
@@ -76,7 +74,7 @@ def _words_inside(
     lines = (" ".join(word for word, _ in side) for side in (said, heard))
     pairs = [
         (said[run.ref_start_idx + n][1], heard[run.hyp_start_idx + n][1])
-        for run in jiwer.process_words(*lines).alignments[0]
+        for run in speech.compare_words(*lines).alignments[0]
         if run.type == "equal"
         for n in range(run.ref_end_idx - run.ref_start_idx)
     ]

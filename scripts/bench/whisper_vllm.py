@@ -125,7 +125,8 @@ def _classifier(data: Path) -> None:
     with servers.listening(servers.our_server("bert_oja_skillless", _CLASSIFIER), {}) as port:
         servers.send_all(port, [servers.json_request({"inputs": sentences[:200]})], 1)
         for part in (sentences[number::_ROUNDS] for number in range(_ROUNDS)):
-            for name, inputs in zip(seconds, ([part], part), strict=True):
+            forms: list[Sequence[Any]] = [[part], part]
+            for name, inputs in zip(seconds, forms, strict=True):
                 requests = [servers.json_request({"inputs": one}) for one in inputs]
                 start = time.perf_counter()
                 servers.send_all(port, requests, min(len(requests), _CLASSIFIER_CLIENTS))

@@ -11,8 +11,6 @@ from endpoint_handlers.files import digests
 from endpoint_handlers.folders import Folder
 
 _SETTINGS = ("DEVICE", "DTYPE")  # and those of a folder's [run] table: they change results
-# oneDNN keeps a kernel for each shape that it meets. The usual 1,024 grow to half a gigabyte.
-_KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY": "128"}
 
 
 class Refused(Exception):
@@ -73,8 +71,6 @@ class LocalModel:
 
         note(f"Loading {self._weights}")
         os.environ.update(RAISE_ERRORS="1", STRICT_PARAMETERS="1")
-        for name, value in _KERNEL_CACHES.items():
-            os.environ.setdefault(name, value)
         spec = importlib.util.spec_from_file_location("handler", self._folder.path / "handler.py")
         assert spec and spec.loader
         module = importlib.util.module_from_spec(spec)
