@@ -90,7 +90,8 @@ class VllmEngine:
 
     def _steering(self, options: SpeechOptions) -> Steering:
         vocabulary = self._vocabulary
-        opening = [(token,) for token in vocabulary.instructions(options.language or "en", options)]
+        instructions = vocabulary.instructions(options.language or "en", options)
+        opening: list[tuple[int, ...]] = [(token,) for token in instructions]
         if options.language is None and vocabulary.multilingual:
             opening[0] = tuple(self._codes)
         return Steering(tuple(opening), token_rules(options, vocabulary, self._config))

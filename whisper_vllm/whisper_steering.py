@@ -30,7 +30,10 @@ class Steering:
         if not extra_args or _KEY not in extra_args:
             return None
         plan = extra_args[_KEY]
-        rules = {k: tuple(v) if isinstance(v, Sequence) else v for k, v in plan["rules"].items()}
+        rules: dict[str, Any] = {
+            name: tuple(value) if isinstance(value, Sequence) else value
+            for name, value in plan["rules"].items()
+        }
         return cls(tuple(map(tuple, plan["opening"])), TokenRules(**rules))
 
 
