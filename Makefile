@@ -51,7 +51,7 @@ new: $(READY) ## MODEL=  Start another model folder
 	@$(CLI) new $(call required,MODEL,my_model)
 
 test: $(READY) ## Run the tests
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-host: $(READY) .venv-host/.installed ## Run each folder in the default container's versions
 	$(BIN)/pytest -m host tests/host $(ARGS)

@@ -1,8 +1,15 @@
+import os
+
 import pytest
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+# Workers share the cores. A thread pool that is given more than its share spins against the others.
+if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):
+    share = str(max(1, len(os.sched_getaffinity(0)) // workers))
+    os.environ.update(THREADS=share, OMP_NUM_THREADS=share)
 
 
 def pytest_runtest_setup(item):
