@@ -6,6 +6,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CLI := $(BIN)/endpoint-handlers
 READY := .venv/.installed
+TWO_WORKERS := --numprocesses 2 --dist loadfile
 FOLDERS := $(patsubst %/endpoint.toml,%,$(wildcard */endpoint.toml))
 
 # Each takes a variable's name. The shell expands the value, so spaces and quotes in it are safe.
@@ -51,13 +52,12 @@ new: $(READY) ## MODEL=  Start another model folder
 	@$(CLI) new $(call required,MODEL,my_model)
 
 test: $(READY) ## Run the tests
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest $(TWO_WORKERS) $(ARGS)
 
 test-host: $(READY) .venv-host/.installed ## Run each folder in the default container's versions
-	$(BIN)/pytest -m host tests/host $(ARGS)
+	$(BIN)/pytest $(TWO_WORKERS) -m host tests/host $(ARGS)
 
-test-vllm: $(READY) ## Test against a real vLLM engine
-	scripts/vllm_env.sh .venv-vllm
+test-vllm: $(READY) .venv-vllm/.installed ## Test against a real vLLM engine
 	$(BIN)/pytest -m vllm $(ARGS)
 
 test-long: $(READY) ## Run the slow tests: long audio, soaks and installs
@@ -94,4 +94,8 @@ $(READY): pyproject.toml constraints.txt
 .venv-host/.installed: tests/host/container.txt
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/pip install --quiet --no-compile --requirement $<
+	@touch $@
+
+.venv-vllm/.installed: scripts/vllm_env.sh whisper_vllm/requirements.txt
+	$< $(@D)
 	@touch $@

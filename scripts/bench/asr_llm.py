@@ -9,12 +9,23 @@ import numpy as np
 
 from bench.asr_llm_accuracy import PROMPT_TOKENS, STEPS
 from bench.asr_llm_contenders import NEW_TOKENS
-from bench.harness import CACHE, Contender, Record, alternate, print_table, started
+from bench.harness import (
+    CACHE,
+    Contender,
+    Record,
+    alternate,
+    native_bfloat16,
+    print_table,
+    started,
+    worth_timing,
+)
 from bench.speech import Clip, read_clips
 
 _LIST = 16
 _BASELINE = "transformers float32"
-_OURS = {"ours": {}, "ours, DTYPE=int8": {"DTYPE": "int8"}}
+_OURS: dict[str, dict[str, str]] = {"ours": {}}
+if native_bfloat16():  # elsewhere int8 is the default
+    _OURS["ours, DTYPE=int8"] = {"DTYPE": "int8"}
 _TEXT_CHARACTERS = 6000
 
 
@@ -36,7 +47,7 @@ def _contenders(weights: Path) -> list[Contender]:
     stock = "bench.asr_llm_contenders:Stock"
     return [
         Contender(f"transformers {dtype}", stock, settings | {"dtype": dtype}, peer=True)
-        for dtype in ("float32", "bfloat16")
+        for dtype in worth_timing(["float32", "bfloat16"])
     ] + [Contender(n, "bench.asr_llm_contenders:ours", settings, env) for n, env in _OURS.items()]
 
 

@@ -11,7 +11,16 @@ from typing import Any
 import numpy as np
 from transformers import AutoTokenizer
 
-from bench.harness import CACHE, Contender, Running, alternate, print_table, read_table, started
+from bench.harness import (
+    CACHE,
+    Contender,
+    Running,
+    alternate,
+    print_table,
+    read_table,
+    started,
+    worth_timing,
+)
 
 _ENGINES = "bench.bert_oja_skillless_engines"
 _SMALL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -135,7 +144,9 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=_PARTS, default=_PARTS)
     parser.add_argument("--sizes", nargs="+", choices=("small", "base"), default=("small", "base"))
-    parser.add_argument("--engines", nargs="+", choices=_ENGINE_NAMES, default=_ENGINE_NAMES)
+    parser.add_argument(
+        "--engines", nargs="+", choices=_ENGINE_NAMES, default=worth_timing(_ENGINE_NAMES)
+    )
     parser.add_argument("--rows", type=int, help="evenly spaced rows, in place of the whole file")
     parser.add_argument("--requests", type=int, default=16, help="that the texts are sent in")
     parser.add_argument("--batch", type=int, default=32, help="of transformers")

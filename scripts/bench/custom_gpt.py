@@ -13,7 +13,15 @@ from typing import Any
 import numpy as np
 
 from bench import custom_gpt_llama as llama
-from bench.harness import Contender, Running, alternate, print_table, read_table, started
+from bench.harness import (
+    Contender,
+    Running,
+    alternate,
+    print_table,
+    read_table,
+    started,
+    worth_timing,
+)
 
 # Sequences, prompt tokens, and length with the prompt.
 CASES = {
@@ -121,7 +129,7 @@ def main(data: Path, arguments: list[str]) -> None:
     texts = real_texts(data)
     tokens = _tokens(options.weights, texts)
     known = contenders(options.weights)
-    names = [*(options.only or known), *([] if options.no_accuracy else ["float32"])]
+    names = [*(options.only or worth_timing(known)), *([] if options.no_accuracy else ["float32"])]
     with started(known[name] for name in dict.fromkeys(names)) as running:
         if options.runs:
             _report_speed(running, tokens[1], options)

@@ -122,10 +122,22 @@ def read_table(file: Path) -> list[dict[str, str]]:
         return list(csv.DictReader(lines, delimiter="\t", quoting=csv.QUOTE_NONE))
 
 
-def describe_machine() -> str:
+def _processor() -> dict[str, str]:
     pairs = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
-    facts = {name.strip(): value.strip() for name, _, value in pairs}
-    native = {"avx512_bf16", "amx_bf16"} & set(facts.get("flags", "").split())
+    return {name.strip(): value.strip() for name, _, value in pairs}
+
+
+def native_bfloat16() -> bool:
+    return bool({"avx512_bf16", "amx_bf16"} & set(_processor().get("flags", "").split()))
+
+
+def worth_timing(engines: Iterable[str]) -> list[str]:
+    """Emulated bfloat16 is nobody's best setting, and would take most of a run."""
+    return [name for name in engines if name != "bfloat16" or native_bfloat16()]
+
+
+def describe_machine() -> str:
+    facts, native = _processor(), native_bfloat16()
     return (
         f"{facts.get('model name', platform.machine())} (family {facts.get('cpu family')}), "
         f"{THREADS} cores, {'native' if native else 'no native'} bfloat16"

@@ -12,7 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from bench import servers, speech
-from bench.harness import ROOT, THREADS, Contender, print_table, read_table, started
+from bench.harness import (
+    ROOT,
+    THREADS,
+    Contender,
+    native_bfloat16,
+    print_table,
+    read_table,
+    started,
+)
 from bench.joined_audio import join_clips
 from bench.speech import Clip
 
@@ -103,11 +111,12 @@ def _short_behind_long(port: int, clips: list[Clip]) -> None:
 
 def _beside_vllm(weights: str, clips: list[Clip], warm_up: list[Clip]) -> None:
     environment = servers.VLLM_ON_A_CPU | {"OMP_NUM_THREADS": str(THREADS)}
+    dtype = "bfloat16" if native_bfloat16() else "float32"
     own = [str(_VLLM_PYTHON), "-m", "vllm.entrypoints.openai.api_server", "--model", weights]
-    own += ["--host", "127.0.0.1", "--dtype", "bfloat16", "--enforce-eager", "--max-num-seqs", "8"]
+    own += ["--host", "127.0.0.1", "--dtype", dtype, "--enforce-eager", "--max-num-seqs", "8"]
     own += ["--kv-cache-memory-bytes", str(512 * 1024 * 1024), "--disable-log-stats"]
     ours = servers.our_server("whisper_vllm", weights, _VLLM_PYTHON)
-    settings = {"ENGINE": "vllm", "DTYPE": "bfloat16", "RETRIES": "0"}
+    settings = {"ENGINE": "vllm", "DTYPE": dtype, "RETRIES": "0"}
     with contextlib.ExitStack() as stack:
         our_port = stack.enter_context(servers.listening(ours, environment | settings))
         own_port = stack.enter_context(servers.listening(own, environment))

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from importlib.metadata import distributions
 
+from filelock import FileLock
 from packaging.utils import canonicalize_name
 
 from endpoint_handlers.folders import Folder, find_folder
@@ -58,14 +59,15 @@ def overlay(requirements):
     """
     assert (HOST / ".installed").exists(), "Run `make test-host`, which builds .venv-host"
     environment = HOST / "overlays" / hashlib.sha256(requirements.encode()).hexdigest()[:16]
-    if not (environment / ".installed").exists():
-        shutil.rmtree(environment, ignore_errors=True)
-        run(HOST / "bin/python", "-m", "venv", "--without-pip", environment, cwd=HOST)
-        (environment / _SITE_PACKAGES / "host.pth").write_text(f"{HOST / _SITE_PACKAGES}\n")
-        (environment / "requirements.txt").write_text(requirements)
-        install = ("-m", "pip", "install", "--no-compile", "-r", "requirements.txt")
-        run(environment / "bin/python", *install, cwd=environment)
-        (environment / ".installed").touch()
+    with FileLock(HOST / f"{environment.name}.lock"):  # workers share the overlays
+        if not (environment / ".installed").exists():
+            shutil.rmtree(environment, ignore_errors=True)
+            run(HOST / "bin/python", "-m", "venv", "--without-pip", environment, cwd=HOST)
+            (environment / _SITE_PACKAGES / "host.pth").write_text(f"{HOST / _SITE_PACKAGES}\n")
+            (environment / "requirements.txt").write_text(requirements)
+            install = ("-m", "pip", "install", "--no-compile", "-r", "requirements.txt")
+            run(environment / "bin/python", *install, cwd=environment)
+            (environment / ".installed").touch()
     return environment
 
 
