@@ -27,13 +27,18 @@ def _neighbours(x: Tensor, stride: int) -> Tensor:
     return torch.cat([padded[:, shift : shift + x.shape[1] : stride] for shift in range(3)], -1)
 
 
+def _has_avx512() -> bool:
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
 def _attend(qkv: Tensor) -> Tensor:
     """[clips, positions, 3, heads, width] to [clips, positions, heads * width]."""
     queries, keys, values = qkv.permute(2, 0, 3, 1, 4)
-    if qkv.is_cuda or not can_pack(qkv.device, qkv.dtype):
+    if qkv.is_cuda or not (_has_avx512() and can_pack(qkv.device, qkv.dtype)):
         mixed = F.scaled_dot_product_attention(queries, keys, values, scale=1.0)
         return mixed.transpose(1, 2).flatten(2)
-    # One head's scores stay in cache, and oneDNN's products are twice as fast as SDPA's.
+    # One head's scores stay in cache, and with AVX-512 oneDNN's products are twice as fast as
+    # SDPA's. With AVX2 they are no faster, and SDPA's fused softmax wins.
     heads = (part.contiguous().flatten(0, 1) for part in (queries, keys, values.mT))
     outputs = [product(product(q, k).softmax(-1), v) for q, k, v in zip(*heads, strict=True)]
     return torch.stack(outputs).view(queries.shape).transpose(1, 2).flatten(2)

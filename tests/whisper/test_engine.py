@@ -11,7 +11,7 @@ from shared.errors import StartupError
 from shared.runtime import linear
 from shared.runtime.worker import run_now
 from shared.speech.engine import Decode, SpeechOptions
-from shared.whisper import decoder_graph
+from shared.whisper import decoder_graph, encoder
 from shared.whisper.engine import FAST_SHORTEST_WINDOW, window_positions
 from support.audio import ENGLISH, RATE, samples, words
 from support.whisper import TINY, decode, folder, load, random_checkpoint, tiny
@@ -33,6 +33,16 @@ def assert_close_to_float32(model, options=BEAMS):
 def test_each_cpu_path_agrees_with_float32(dtype, decoder):
     assert tiny(dtype).decoder.name == decoder
     assert_close_to_float32(tiny(dtype))
+
+
+@pytest.mark.parametrize("avx512", [False, True])
+def test_either_processors_attention_matches_the_definition(monkeypatch, avx512):
+    monkeypatch.setattr(encoder, "_has_avx512", lambda: avx512)
+    qkv = torch.randn(2, 50, 3, 4, 64, generator=torch.Generator().manual_seed(0)) / 3
+    queries, keys, values = qkv.unbind(2)
+    weights = torch.einsum("bqhw,bkhw->bhqk", queries, keys).softmax(-1)
+    expected = torch.einsum("bhqk,bkhw->bqhw", weights, values).flatten(2)
+    torch.testing.assert_close(encoder._attend(qkv), expected)
 
 
 def test_without_onednn_or_the_graph_it_warns_and_agrees(monkeypatch, logged):
