@@ -6,8 +6,6 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
-os.environ["NUMBA_DISABLE_JIT"] = "1"  # librosa compiles for half a minute what no test calls
-
 # Workers share the cores. A thread pool that is given more than its share spins against the others.
 if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):
     share = str(max(1, len(os.sched_getaffinity(0)) // workers))
