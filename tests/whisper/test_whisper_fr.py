@@ -3,8 +3,9 @@ import copy
 import itertools
 import json
 import random
-import resource
+import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -188,6 +189,10 @@ def test_settings_make_it_raise():
         strict({"inputs": samples(), "parameters": {"beams": 2}})
 
 
+def peak_megabytes():
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
 @pytest.mark.long
 def test_an_hour_adds_under_a_gigabyte(ask, tmp_path):
     minute, _ = audio.joined(list(FRENCH) * 3, 1.5)
@@ -195,9 +200,10 @@ def test_an_hour_adds_under_a_gigabyte(ask, tmp_path):
     with soundfile.SoundFile(tmp_path / "hour.ogg", "w", RATE, 1) as file:
         for _ in range(repeats):
             file.write(minute)
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    Path("/proc/self/clear_refs").write_text("5")  # or an earlier test's peak could hide this one
+    before = peak_megabytes()
     reply = ask((tmp_path / "hour.ogg").read_bytes())
-    added = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+    added = peak_megabytes() - before
     print(f"An hour of audio added {added:.0f} MB")
     assert added < 1000
     assert words(reply["text"]).count("responsable") == 3 * repeats
