@@ -4,6 +4,7 @@ import io
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import av
 import numpy as np
@@ -20,6 +21,11 @@ LOWEST_RATE, HIGHEST_RATE = 4_000, 768_000
 
 # No protocol has this name, so no file (a playlist, say) can make the decoder open another.
 _SEALED = {"protocol_whitelist": "none"}
+# Before version 19, PyAV refuses a file whose tags are not UTF-8 unless it is told to skip them.
+# From 19 it reads any tag, and the argument is gone.
+_ANY_TAGS: dict[str, Any] = (
+    {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
+)
 _OPPOSITE_PHASE = -0.5  # correlation
 _KEPT_VALUES = 4_000_000  # anything longer is decoded again when its turn comes
 _LARGEST_SAMPLE = 2.0**32
@@ -40,7 +46,7 @@ def _frames(content: bytes) -> Iterator[av.AudioFrame]:
     decoded, failure = False, None
     try:
         source = io.BytesIO(content)
-        with av.open(source, "r", container_options=_SEALED, metadata_errors="ignore") as container:
+        with av.open(source, "r", container_options=_SEALED, **_ANY_TAGS) as container:
             stream = container.streams.best("audio")
             if not isinstance(stream, av.AudioStream) or stream.codec_context is None:
                 raise AudioError("The file has no audio track that can be decoded")

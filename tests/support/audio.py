@@ -27,6 +27,7 @@ ENGLISH = {
     "en-agent-pass": "Please enter your password followed by the pound key.",
     "en-conf-leaderhasleft": "The leader has left the conference.",
 }
+_TITLE = "Reunion a Noel"
 
 
 def clip_file(name):
@@ -73,6 +74,7 @@ def encode(audio, container, codec, rate=48_000, layout="mono", picture=None, bi
     with av.open(file, "w", format=container) as output:
         stream = output.add_stream(codec, rate=rate, layout=layout)
         stream.bit_rate = bit_rate
+        output.metadata["title"] = stream.metadata["title"] = _TITLE
         if picture:
             video = output.add_stream(picture, rate=1)
             video.width = video.height = 64
@@ -94,6 +96,12 @@ def streamed_wav(audio):
     return bytes(content)
 
 
+def with_broken_tags(content):
+    """The title that `encode` wrote, in Latin-1 where the format says UTF-8."""
+    assert _TITLE.encode() in content
+    return content.replace(_TITLE.encode(), "Réunion à Noël".encode("latin-1"))
+
+
 def surround(audio):
     channels = np.zeros((len(audio), 6), np.float32)
     channels[:, 2] = audio
@@ -105,6 +113,8 @@ FORMATS = {
     "wav-24bit-96k": lambda audio: wav(audio, 96_000, "PCM_24"),
     "wav-float": lambda audio: wav(audio, 44_100, "FLOAT"),
     "wav-streamed": streamed_wav,
+    "wav-broken-tags": lambda audio: with_broken_tags(encode(audio, "wav", "pcm_s16le")),
+    "webm-broken-tags": lambda audio: with_broken_tags(encode(audio, "webm", "libopus")),
     "flac": lambda audio: wav(audio, 22_050, kind="FLAC"),
     "mp3-cover-art": lambda audio: encode(audio, "mp3", "libmp3lame", 44_100, picture="png"),
     "ogg-vorbis": lambda audio: wav(audio, 44_100, "VORBIS", "OGG"),
@@ -117,3 +127,4 @@ FORMATS = {
     "stereo-opposite-phase": lambda audio: wav(np.stack([audio, -audio], 1), 44_100),
     "5.1": lambda audio: encode(surround(audio), "ac3", "ac3", layout="5.1", bit_rate=384_000),
 }
+EVERYDAY_FORMATS = ("wav-broken-tags", "mp3-cover-art", "m4a-index-last", "webm")
