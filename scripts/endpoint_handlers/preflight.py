@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-from endpoint_handlers import checks
+from endpoint_handlers import checks, requirement_checks
 from endpoint_handlers.card import Card
 from endpoint_handlers.console import Failure, indented, say, warn
 from endpoint_handlers.folders import Folder
@@ -41,6 +41,11 @@ def inspect(staged: Staged, weights: Weights | None) -> None:
     if weights and not Path(weights.source).is_file():
         results["weights"] = checks.weights_fit(staged.folder, weights)
     _require(staged.folder, results)
+    if unbounded := requirement_checks.unbounded(staged):
+        warn(
+            f"{requirement_checks.NAME} has no upper bound for {', '.join(unbounded)}. An endpoint "
+            "installs it at each start, so a new major version could stop it. Add one, such as <2."
+        )
 
 
 def rehearse(staged: Staged, weights: Weights | None, *, bundle: bool) -> None:

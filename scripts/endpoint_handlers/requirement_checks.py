@@ -73,6 +73,10 @@ def match_imports(staged: Staged, modules: Modules) -> Iterator[str]:
             )
 
 
+def _is_capped(requirement: Requirement) -> bool:
+    return any(clause.operator not in (">=", ">") for clause in requirement.specifier)
+
+
 def _replacement(requirement: Requirement) -> str | None:
     name = canonicalize_name(requirement.name)
     replaced = containers.DISRUPTIVE.get(name)
@@ -86,7 +90,7 @@ def _replacement(requirement: Requirement) -> str | None:
     for container, versions in containers.PINNED.items():
         if name in versions and (requirement.url or versions[name] not in requirement.specifier):
             return f"replaces {name} {versions[name]} in {container}. Allow that version."
-    capped = any(clause.operator not in (">=", ">") for clause in requirement.specifier)
+    capped = _is_capped(requirement)
     if name in containers.UNPINNED and (capped or requirement.url):
         return f"can replace the container's {name}. Give it a lower bound only."
     first = containers.FIRST_ONNXRUNTIME_FOR_CUDA_13
@@ -105,3 +109,14 @@ def leave_container_alone(staged: Staged, modules: Modules) -> Iterator[str]:
             yield f"`{requirement}` {problem}"
     if {"onnxruntime", "onnxruntime-gpu"} <= {canonicalize_name(each.name) for each in required}:
         yield "onnxruntime and onnxruntime-gpu overwrite each other. Require only one of them."
+
+
+def unbounded(staged: Staged) -> list[str]:
+    """Packages that the container lacks, and whose next major version would be installed."""
+    present = containers.UNPINNED.union(*containers.PINNED.values())
+    return [
+        requirement.name
+        for requirement in _in_container(staged)
+        if canonicalize_name(requirement.name) not in present
+        and not (requirement.url or _is_capped(requirement))
+    ]

@@ -15,6 +15,7 @@ def test_the_environment_has_the_versions_that_check_assumes():
     pinned = dict(containers.PINNED["the 2025 default container"])
     del pinned["torch"]
     assert pinned.items() <= host.packages(host.HOST).items()
+    assert host.packages(host.HOST)["numpy"].startswith("1.26.")
 
 
 @every_folder
@@ -24,8 +25,8 @@ def test_requirements_change_no_package_of_the_container(model, host_repo):
 
 
 def test_an_overlay_shows_a_requirement_that_would_change_one():
-    overlay = host.overlay(f"einops<{host.packages(host.HOST)['einops']}\n")
-    assert "einops" in host.packages(overlay).keys() & host.packages(host.HOST).keys()
+    overlay = host.overlay("ml_dtypes>=0.6\n")  # which onnx would take, if it were left to choose
+    assert "numpy" in host.packages(overlay).keys() & host.packages(host.HOST).keys()
 
 
 @every_folder

@@ -52,7 +52,11 @@ BREAKS = [
     ("imports", run_at(CALL, "import shared.runtime.cache"), "which is not vendored"),
     ("requirements", run_at(CALL, "import yaml"), "handler.py imports yaml"),
     ("requirements", change("requirements.txt", "loguru", "#"), "imports loguru"),
-    ("requirements", change("requirements.txt", "0.7", "0.7; os_name == 'nt'"), "imports loguru"),
+    (
+        "requirements",
+        change("requirements.txt", "0.7,<1", "0.7; os_name == 'nt'"),
+        "imports loguru",
+    ),
     ("requirements", extend("requirements.txt", "rich"), "Nothing imports rich"),
     ("container packages", require("transformers>=5"), "replaces transformers 4.51.3"),
     ("container packages", require("Transformers<5"), "replaces transformers 5.14.1"),
@@ -188,3 +192,9 @@ def test_what_is_declared_or_harmless_passes(cli, toy):
         "onnxruntime; platform_machine != 'x86_64'\r\n",
     )
     assert "toy passed its check" in cli("check", "toy").output
+
+
+def test_a_requirement_with_no_upper_bound_passes_with_a_warning(cli, toy, no_rehearsal):
+    assert "Warning" not in cli("check", "toy").output
+    swap(toy / "requirements.txt", ">=0.7,<1", ">=0.7")
+    assert "no upper bound for loguru." in cli("check", "toy").output

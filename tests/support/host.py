@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import sys
+from collections import ChainMap
 from importlib.metadata import distributions
 
 from filelock import FileLock
@@ -19,7 +20,6 @@ from support.handlers import ROOT
 HOST = ROOT / ".venv-host"
 FOLDERS = sorted(manifest.parent.name for manifest in ROOT.glob("*/endpoint.toml"))
 
-_SITE_PACKAGES = f"lib/python3.{sys.version_info.minor}/site-packages"
 # .venv-host is installed without bytecode, so it has to be able to write its own.
 _DROPPED = ("PYTHONPATH", "MODEL_ID", "PORT", "PYTHONDONTWRITEBYTECODE")
 
@@ -46,24 +46,41 @@ def answer(repo, python=sys.executable, **environment):
     return json.loads(run(python, "handler.py", cwd=repo, **environment).stdout)
 
 
+def _site_packages(environment):
+    return next(environment.glob("lib/python3.??/site-packages"))
+
+
 def packages(environment):
-    found = distributions(path=[str(environment / _SITE_PACKAGES)])
+    found = distributions(path=[str(_site_packages(environment))])
     return {canonicalize_name(package.name): package.version for package in found}
+
+
+def describe(*environments):
+    """The versions of Python and of each package, where an earlier environment hides a later."""
+    python = run(environments[0] / "bin/python", "--version", cwd=ROOT).stdout.strip()
+    versions = ChainMap(*map(packages, environments))
+    return ", ".join([python, *(f"{name} {versions[name]}" for name in sorted(versions))])
+
+
+def layer(base, environment):
+    """A new environment that sees the packages of `base`. What pip adds or replaces lands in it."""
+    run(base / "bin/python", "-m", "venv", "--without-pip", environment, cwd=ROOT)
+    (_site_packages(environment) / "base.pth").write_text(f"{_site_packages(base)}\n")
+    return environment
 
 
 @functools.cache
 def overlay(requirements):
     """An environment that sees .venv-host's packages, with these requirements installed over them.
 
-    As in the container, pip gets no constraints. What it would replace lands in the overlay.
+    As in the container, pip gets no constraints.
     """
     assert (HOST / ".installed").exists(), "Run `make test-host`, which builds .venv-host"
     environment = HOST / "overlays" / hashlib.sha256(requirements.encode()).hexdigest()[:16]
     with FileLock(HOST / f"{environment.name}.lock"):  # workers share the overlays
         if not (environment / ".installed").exists():
             shutil.rmtree(environment, ignore_errors=True)
-            run(HOST / "bin/python", "-m", "venv", "--without-pip", environment, cwd=HOST)
-            (environment / _SITE_PACKAGES / "host.pth").write_text(f"{HOST / _SITE_PACKAGES}\n")
+            layer(HOST, environment)
             (environment / "requirements.txt").write_text(requirements)
             install = ("-m", "pip", "install", "--no-compile", "-r", "requirements.txt")
             run(environment / "bin/python", *install, cwd=environment)
