@@ -11,6 +11,7 @@ from asr_checkpoint import Checkpoint
 from huggingface_hub import hf_hub_download
 
 from shared.checkpoint import weight_files
+from shared.conversion import convert_pickles
 from shared.errors import StartupError
 
 _COMPANIONS = (
@@ -29,8 +30,11 @@ def _current_revision(name: str) -> str:
 def _copy_model(source: Path, out: Path) -> None:
     out.mkdir(exist_ok=True)
     companions = [file for pattern in _COMPANIONS for file in source.glob(pattern)]
-    for file in (*weight_files(source), *companions):
+    tensors = weight_files(source)
+    for file in (*tensors, *companions):
         shutil.copyfile(file, out / file.name)
+    if pickled := [file.name for file in tensors if file.suffix != ".safetensors"]:
+        convert_pickles(out, pickled)
 
 
 def stage(source: str, out: Path, *, bundle: bool) -> None:

@@ -8,6 +8,7 @@ import transformers
 from asr_config import ConfigFile
 from loguru import logger
 
+from shared.checkpoint import guard_pickles
 from shared.errors import StartupError
 from shared.runtime.device import Runtime
 
@@ -37,6 +38,8 @@ def load_stock(kind: Any, folder: Path, runtime: Runtime, **source: Any) -> Any:
             **attention,
         )
 
+    if not source:
+        guard_pickles(folder)
     loaded = None
     if runtime.on_gpu and runtime.dtype.itemsize == 2 and importlib.util.find_spec("flash_attn"):
         try:

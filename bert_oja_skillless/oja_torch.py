@@ -11,7 +11,7 @@ from oja_plan import Model, padding_groups
 from oja_tokens import Tokens, padded
 from oja_weights import Weights, is_known
 
-from shared.checkpoint import weight_files
+from shared.checkpoint import guard_pickles, weight_files
 from shared.errors import StartupError
 from shared.runtime.device import Runtime
 
@@ -23,6 +23,7 @@ class StockModel:
         from transformers import AutoModelForSequenceClassification  # slow, and seldom needed
 
         file = weight_files(checkpoint.folder)[0]
+        guard_pickles(checkpoint.folder)
         try:
             model, report = AutoModelForSequenceClassification.from_pretrained(
                 checkpoint.folder,

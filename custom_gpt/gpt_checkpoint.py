@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from gpt_config import read_config
-from gpt_pickles import read_torch_file
 from torch import Tensor
 
 from shared.checkpoint import Tensors, read_json, weight_files
 from shared.errors import StartupError
+from shared.pickles import read_torch_file
 
 _WRAPPERS = ("_orig_mod", "module", "transformer")
 _MASK = re.compile(r"h\.\d+\.attn\.(bias|masked_bias)")

@@ -6,11 +6,11 @@ from typing import Any, Protocol
 
 import tokenizers
 from gpt_checkpoint import Checkpoint
-from gpt_pickles import read_plain_pickle
 from huggingface_hub import hf_hub_download
 
 from shared.checkpoint import read_json
 from shared.errors import RequestError, StartupError
+from shared.pickles import read_plain_pickle
 
 _FALLBACK = "openai-community/gpt2"
 _FALLBACK_SIZE = 50257

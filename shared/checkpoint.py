@@ -12,6 +12,7 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.utils import HFValidationError, validate_repo_id
 from safetensors import safe_open
 
+from shared import pickles
 from shared.errors import StartupError
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
@@ -64,6 +65,13 @@ def weight_files(folder: Path) -> list[Path]:
     raise StartupError(f"{folder} has no weights: model.safetensors is missing")
 
 
+def guard_pickles(folder: Path) -> None:
+    """Call this before another library loads a folder: none of them checks pickles as we do."""
+    for file in weight_files(folder):
+        if file.suffix != ".safetensors":
+            pickles.guard(file)
+
+
 def _read_tensor(file: Path, name: str) -> torch.Tensor:
     # Mapping the file anew for each tensor lets its pages go as soon as it is converted.
     with safe_open(file, framework="pt") as stored:
@@ -89,16 +97,17 @@ class Tensors:
         readers: dict[str, Callable[[], torch.Tensor]] = {}
         files = weight_files(path) if path.is_dir() else [path]
         for file in files:
+            if file.suffix != ".safetensors":
+                # A copy stays valid if a trainer overwrites the file, which is only mapped.
+                loaded = pickles.read_state_dict(file)
+                readers |= {name: tensor.detach().clone for name, tensor in loaded.items()}
+                continue
             try:
-                if file.suffix == ".safetensors":
-                    with safe_open(file, framework="pt") as stored:
-                        names = stored.keys()
-                    readers |= {name: functools.partial(_read_tensor, file, name) for name in names}
-                else:
-                    loaded = torch.load(file, map_location="cpu", weights_only=True)
-                    readers |= {name: tensor.detach for name, tensor in loaded.items()}
+                with safe_open(file, framework="pt") as stored:
+                    names = stored.keys()
             except Exception as error:
                 raise StartupError(f"{file} cannot be read: {error}") from error
+            readers |= {name: functools.partial(_read_tensor, file, name) for name in names}
         return cls(str(files[0] if len(files) == 1 else path), readers)
 
     @property

@@ -22,6 +22,7 @@ from whisper_steering import Steering
 from shared import cancellation
 from shared.audio import SAMPLE_RATE
 from shared.audio.chunks import Chunk
+from shared.checkpoint import guard_pickles
 from shared.errors import EngineStoppedError
 from shared.settings import Settings
 from shared.speech.engine import Align, Decode, Decoding, SpeechOptions, Task
@@ -44,6 +45,7 @@ class VllmEngine:
         config = self._config = WhisperConfig.read(folder)
         self._vocabulary = Vocabulary(folder, config)
         self._codes = {token: code for code, token in self._vocabulary.languages.items()}
+        guard_pickles(folder)
         arguments = engine_arguments(folder, settings, config.decoder.layers * config.width)
         # Half the engine's places, so that one long file leaves room for other requests.
         in_flight = max(1, arguments["max_num_seqs"] // 2)

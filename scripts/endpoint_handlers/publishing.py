@@ -102,7 +102,7 @@ def _rescue_settings(staged: Staged, target: Target, kept: Weights) -> Staged:
         and not settings.get("replaces_copy")
         and any(map(_is_model_code, replaced))
     ):
-        prepared = add_weights(staged, kept, scratch=True)
+        prepared = add_weights(staged, kept, scratch=True, keep_format=True)
         return replace(prepared, weights=prepared.weights | kept.files)
     return staged
 

@@ -1,5 +1,6 @@
 """Write a model folder as a repo that needs nothing from the checkout."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -9,14 +10,18 @@ from pathlib import Path
 
 from endpoint_handlers import card, hub, record
 from endpoint_handlers.card import Card, Credit
-from endpoint_handlers.console import Failure, indented, say
+from endpoint_handlers.console import Failure, indented, say, warn
 from endpoint_handlers.files import File, HubFile, digests, place
 from endpoint_handlers.folders import MANIFEST, Folder, list_files, source_commit
 from endpoint_handlers.processes import handler_environment
 from endpoint_handlers.record import Record
-from endpoint_handlers.weights import LICENCES, Weights, find_weights
+from endpoint_handlers.weights import LICENCES, Weights, find_weights, pickled_tensors
 
 SERVER = "shared/serving/"
+START_SCRIPT = "serve.sh"
+
+# The server's files that belong at the top of a repo, and their names there.
+_AT_TOP = {"requirements.txt": "requirements-server.txt", START_SCRIPT: START_SCRIPT}
 
 
 @dataclass(frozen=True)
@@ -51,8 +56,11 @@ def _vendored(folder: Folder) -> dict[str, Path]:
             {f"{p.as_posix()}/__init__.py" for p in Path(path).parents} & {*available}
         )
     files = {name: available[name] for name in sorted(wanted)}
-    if server_requirements := files.pop(f"{SERVER}requirements.txt", None):
-        files["requirements-server.txt"] = server_requirements
+    for name, at_top in _AT_TOP.items():
+        if file := files.pop(SERVER + name, None):
+            files[at_top] = file
+    if (folder.path / START_SCRIPT).exists():  # a folder may bring its own
+        files.pop(START_SCRIPT, None)
     return files | {"shared/LICENSE": folder.root / "LICENSE"}
 
 
@@ -71,13 +79,12 @@ def stage_code(folder: Folder, out: Path) -> Staged:
     return Staged(folder, out, list_files(out))
 
 
-def _run_hook(staged: Staged, source: str, bundle: bool) -> None:
-    hook = staged.folder.table("stage")["hook"]
-    say(f"Preparing the weights with {hook}.py")
-    command = [sys.executable, str(staged.path / f"{hook}.py"), source, str(staged.path)]
+def _run_staged(staged: Staged, arguments: list[str], failure: str) -> None:
+    """Run Python on the staged code, in a process of its own: this one never imports torch."""
+    path = filter(None, (str(staged.path), os.environ.get("PYTHONPATH")))
     done = subprocess.run(
-        command + ["--bundle"] * bundle,
-        env=handler_environment(),
+        [sys.executable, "-P", *arguments],
+        env=handler_environment(PYTHONPATH=os.pathsep.join(path)),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -86,12 +93,42 @@ def _run_hook(staged: Staged, source: str, bundle: bool) -> None:
     for cache in list(staged.path.rglob("__pycache__")):
         shutil.rmtree(cache)
     if done.returncode:
-        output = indented(done.stdout.strip().splitlines()[-15:])
-        raise Failure(f"{hook}.py could not prepare {source}:\n{output}")
+        output = done.stdout.replace(f"{staged.path}/", "").strip().splitlines()[-15:]
+        raise Failure(f"{failure}:\n{indented(output)}")
+
+
+def _run_hook(staged: Staged, source: str, bundle: bool) -> None:
+    hook = f"{staged.folder.table('stage')['hook']}.py"
+    say(f"Preparing the weights with {hook}")
+    arguments = [str(staged.path / hook), source, str(staged.path), *["--bundle"] * bundle]
+    _run_staged(staged, arguments, f"{hook} could not prepare {source}")
+
+
+def _convert(staged: Staged, source: str, pickles: list[str]) -> None:
+    say(f"Converting {', '.join(pickles)} to safetensors")
+    arguments = ["-m", "shared.conversion", str(staged.path), *pickles]
+    _run_staged(staged, arguments, f"The weights of {source} could not be converted")
+
+
+def _pickles_to_convert(folder: Folder, weights: Weights) -> list[str]:
+    """A folder has to ask for it, since its handler might open a pickle by name."""
+    pickles = pickled_tensors(weights.files)
+    if not pickles or folder.table("weights").get("convert_pickles"):
+        return pickles
+    warn(
+        f"{pickles[0]} stays a pickle, which older torch cannot read safely. If the handler reads "
+        f"safetensors, add `convert_pickles = true` under [weights] in {MANIFEST}."
+    )
+    return []
 
 
 def add_weights(
-    staged: Staged, weights: Weights, *, bundle: bool = False, scratch: bool = False
+    staged: Staged,
+    weights: Weights,
+    *,
+    bundle: bool = False,
+    scratch: bool = False,
+    keep_format: bool = False,
 ) -> Staged:
     """In a `scratch` copy, which is only uploaded, large files stay where they are if they can."""
     settings = staged.folder.table("stage")
@@ -100,10 +137,11 @@ def add_weights(
         raise Failure(f"{staged.folder.name} has no base models to bundle. Drop --bundle.")
     if Path(weights.source).is_file() and not converts:
         raise Failure(f"{staged.folder.name} needs the weights' folder, with their config in it.")
-    stay = scratch and weights.on_hub and not bundle
-    if stay and converts:  # the handler reads what the hook reads, so copying them is enough
-        hook = converts = False
-    stay = stay and not (hook and settings.get("reads_weights", True))
+    pickles = [] if converts or keep_format else _pickles_to_convert(staged.folder, weights)
+    stay = scratch and weights.on_hub and not (bundle or pickles)
+    if stay and converts and not (pickled_tensors(weights.files) or "meta.pkl" in weights.files):
+        hook = converts = False  # the handler reads what the hook reads, so copying is enough
+    stay = stay and not (converts or (hook and settings.get("reads_weights", True)))
 
     taken = {
         name: file
@@ -118,13 +156,14 @@ def add_weights(
         local = {n: hub.download(file, cache) for n, file in taken.items() if n not in remote}
         # A hook may rewrite a file, so it never gets a link to the user's own.
         place(local, staged.path, link_large=scratch and not (hook or stay))
+    if pickles:
+        _convert(staged, weights.source, pickles)
     if hook:
         _run_hook(staged, weights.source, bundle)
     written = {n: file for n, file in list_files(staged.path).items() if n not in staged.code}
     files: dict[str, File] = {**remote, **written}
-    now = (
-        digests({name: files[name] for name in large if name in files}) if hook else digests(large)
-    )
+    large = {name: file for name, file in large.items() if name in files}
+    now = digests({name: files[name] for name in large}) if hook else digests(large)
     unchanged = {name: file for name, file in large.items() if file.digest.matches(now.get(name))}
     return replace(staged, weights=files, on_hub=unchanged)
 

@@ -39,6 +39,7 @@ _COMPANIONS = (
     "vocab.txt",
     "*.model",
 )
+_PICKLES = ("*.bin", "*.pt")
 LICENCES = ("LICENSE", "LICENSE.md", "LICENSE.txt", "NOTICE", "NOTICE.md", "NOTICE.txt")
 _ANY_FORMAT = tuple(
     f"*.{suffix}"
@@ -65,6 +66,11 @@ def tensor_files(names: Iterable[str]) -> list[str]:
                 return [max(found, key=lambda name: [int(n) for n in re.findall(r"\d+", name)])]
             return found
     return []
+
+
+def pickled_tensors(names: Iterable[str]) -> list[str]:
+    """Those files of that format which are pickles."""
+    return matching(tensor_files(names), _PICKLES)
 
 
 def select(names: Collection[str]) -> list[str]:

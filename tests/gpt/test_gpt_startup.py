@@ -11,6 +11,7 @@ from shared.errors import StartupError
 from support import gpt
 from support.gpt import nano_state, reference, save_bare, save_nanogpt
 from support.handlers import make_handler
+from support.pickles import MakesFolder
 
 FC = "transformer.h.1.mlp.c_fc.weight"
 
@@ -77,14 +78,6 @@ def test_a_cut_off_file_is_named(folder, state, name, kept):
     save_bare(folder, state, name, n_head=4)
     os.truncate(folder / name, int((folder / name).stat().st_size * kept))
     refused(folder, f"{name} (is cut off|cannot be read)")
-
-
-class MakesFolder:
-    def __init__(self, path):
-        self.path = str(path)
-
-    def __reduce__(self):
-        return os.mkdir, (self.path,)
 
 
 @pytest.mark.parametrize("archive", [True, False])
