@@ -14,13 +14,13 @@ from endpoint_handlers.card import Card
 from endpoint_handlers.files import LARGE, size_of
 from endpoint_handlers.folders import MANIFEST, Folder
 from endpoint_handlers.imports import Modules
-from endpoint_handlers.staging import SERVER, Staged
+from endpoint_handlers.staging import SERVER, START_SCRIPT, Staged
 from endpoint_handlers.weights import Weights, matching, tensor_files, weight_like
 
 _ESSENTIAL = ("handler.py", requirement_checks.NAME, card.NAME)
 _EXPECTED = (
     *("*.py", card.NAME, MANIFEST, "requirements*.txt", "Dockerfile", "LICENSE*"),
-    *("samples/*", "smoke/*", "shared/*"),
+    *(START_SCRIPT, "samples/*", "smoke/*", "shared/*"),
 )
 _LEFTOVERS = ("*~", "*.bak", "*.orig", "*.rej", "*.log", "*.tmp", "*.pyc", "*.ipynb", "*.env")
 _SECRETS = {

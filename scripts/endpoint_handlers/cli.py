@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from typer import Argument, Option
@@ -187,6 +187,15 @@ def deploy(
     region: Annotated[str | None, Option(help="us or eu. Default: us.")] = None,
     instance_type: Annotated[str | None, Option(help="Such as nvidia-l4 or intel-spr.")] = None,
     instance_size: Annotated[str | None, Option(help="Such as x1.")] = None,
+    access: Annotated[
+        Literal["private", "authenticated", "public"] | None,
+        Option(case_sensitive=False, help="Who may call it. Default for a new one: private."),
+    ] = None,
+    server: Annotated[
+        bool, Option("--server", help="Run this project's server, not the default container.")
+    ] = False,
+    min_replicas: Annotated[int | None, Option(min=0, help="Default: 0, to sleep.")] = None,
+    max_replicas: Annotated[int | None, Option(min=1, help="Default: 1.")] = None,
     reset: Annotated[
         bool, Option("--reset", help="Also apply the recommended hardware, container and scaling.")
     ] = False,
@@ -195,9 +204,23 @@ def deploy(
 ) -> None:
     """Create the endpoint, or move it to the published commit. This costs money."""
     from endpoint_handlers import deploying
+    from endpoint_handlers.endpoint_settings import Options
 
-    options = deploying.Options(
-        repo, name, namespace, revision, region, instance_type, instance_size, reset, timeout, yes
+    options = Options(
+        repo=repo,
+        name=name,
+        namespace=namespace,
+        revision=revision,
+        region=region,
+        instance_type=instance_type,
+        instance_size=instance_size,
+        access=access,
+        server=server,
+        min_replicas=min_replicas,
+        max_replicas=max_replicas,
+        reset=reset,
+        timeout=timeout,
+        yes=yes,
     )
     deploying.deploy(find_folder(model), options)
 

@@ -4,66 +4,33 @@ import json
 import re
 import sys
 import time
-from dataclasses import dataclass
 from typing import Any
 
 import typer
-from huggingface_hub import InferenceEndpoint, get_session
+from huggingface_hub import InferenceEndpoint, constants, get_session
 from huggingface_hub.errors import HfHubHTTPError
-from huggingface_hub.utils import build_hf_headers
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 from rich.console import Console
 
-from endpoint_handlers import hub, record
+from endpoint_handlers import endpoint_settings, hub, record
 from endpoint_handlers.commits import CONSOLE
-from endpoint_handlers.console import Failure, say
-from endpoint_handlers.folders import MANIFEST, Folder
+from endpoint_handlers.console import Failure, say, warn
+from endpoint_handlers.endpoint_settings import Options
+from endpoint_handlers.folders import Folder
 from endpoint_handlers.hub import Snapshot
 from endpoint_handlers.record import Record
+from endpoint_handlers.staging import START_SCRIPT
 
 POLL_SECONDS = 5.0
-IDLE_MINUTES = 15
 
 _FAILED = ("failed", "updateFailed")
 _MISSED_POLLS = 12
 _LONGEST_NAME = 32
-
-
-@dataclass(frozen=True)
-class Options:
-    repo: str | None = None
-    name: str | None = None
-    namespace: str | None = None
-    revision: str | None = None
-    region: str | None = None
-    instance_type: str | None = None
-    instance_size: str | None = None
-    reset: bool = False
-    timeout: int = 1800
-    yes: bool = False
-
-
-def recommended(folder: Folder) -> dict[str, Any]:
-    table = folder.table("deploy")
-    hardware = ("accelerator", "instance_type", "instance_size")
-    if not all(key in table for key in hardware):
-        raise Failure(f"{folder.name}/{MANIFEST} needs {', '.join(hardware)} under [deploy].")
-    settings = {key: table[key] for key in hardware}
-    settings |= {"min_replica": 0, "scale_to_zero_timeout": IDLE_MINUTES}
-    if "image" in table:
-        settings["custom_image"] = {
-            "url": table["image"],
-            "port": table.get("port", 80),
-            "healthRoute": table.get("health_route", "/health"),
-        }
-    optional = {"container_command": table.get("command"), "env": table.get("env")}
-    return settings | {key: value for key, value in optional.items() if value}
-
-
-def _asked_for(options: Options) -> dict[str, Any]:
-    asked = {key: getattr(options, key) for key in ("region", "instance_type", "instance_size")}
-    if options.instance_type:
-        asked["accelerator"] = "gpu" if options.instance_type.startswith("nvidia") else "cpu"
-    return {key: value for key, value in asked.items() if value}
+_CALLERS = {
+    "private": "only its owner, or the members of the organisation that owns it",
+    "authenticated": "anyone with a Hugging Face account",
+    "public": "anyone, with no token",
+}
 
 
 def _published(folder: Folder, options: Options) -> Snapshot:
@@ -94,14 +61,26 @@ def _confirm(action: str, *, yes: bool) -> None:
         raise Failure("Nothing was deployed.")
 
 
+def _require_start_script(snapshot: Snapshot, settings: dict[str, Any]) -> None:
+    serves = settings.get("container_command") == endpoint_settings.SERVER_COMMAND
+    if serves and START_SCRIPT not in snapshot.files:
+        raise Failure(
+            f"{snapshot.repo} has no {START_SCRIPT} at {snapshot.revision}, and the server starts "
+            "from it. Publish it again first."
+        )
+
+
 def _create(
     folder: Folder, snapshot: Snapshot, name: str, namespace: str, options: Options
 ) -> InferenceEndpoint:
-    settings = {"region": "us", **recommended(folder), **_asked_for(options)}
+    settings = endpoint_settings.for_creation(folder, options)
+    _require_start_script(snapshot, settings)
     _confirm(
         f"This creates the endpoint {namespace}/{name} from {snapshot.repo} at {snapshot.revision},"
-        f" on {settings['instance_type']} {settings['instance_size']} in {settings['region']}. "
-        f"It scales to zero after {IDLE_MINUTES} idle minutes.",
+        f" on {settings['instance_type']} {settings['instance_size']} in {settings['region']}, "
+        f"with {endpoint_settings.describe_container(settings)}. "
+        f"{endpoint_settings.describe_scaling(settings)} "
+        f"It is {settings['type']}: it can be called by {_CALLERS[settings['type']]}.",
         yes=options.yes,
     )
     with hub.attempt(f"create the endpoint {namespace}/{name}"):
@@ -110,10 +89,35 @@ def _create(
             namespace=namespace,
             repository=snapshot.repo,
             revision=snapshot.revision,
-            framework="custom",
+            framework="pytorch",
             task="custom",
             **settings,
         )
+
+
+def _page(namespace: str, name: str) -> str:
+    return f"{CONSOLE}/{namespace}/endpoints/{name}"
+
+
+def _set_access(endpoint: InferenceEndpoint, access: str) -> None:
+    """huggingface_hub's update has no argument for it, so the request is our own."""
+    url = f"{constants.INFERENCE_ENDPOINTS_ENDPOINT}/endpoint/{endpoint.namespace}/{endpoint.name}"
+    with hub.attempt(f"make the endpoint {access}"):
+        response = get_session().put(url, json={"type": access}, headers=build_hf_headers())
+        hf_raise_for_status(response)
+    if (now := response.json().get("type")) != access:
+        raise Failure(
+            f"The platform left the endpoint {now}. Change that in its settings, at "
+            f"{_page(endpoint.namespace, endpoint.name)}"
+        )
+
+
+def _describe_changes(changes: dict[str, Any]) -> str:
+    shown = {key: value for key, value in changes.items() if value != []}
+    if "custom_image" in shown:
+        shown["custom_image"] = endpoint_settings.describe_container(changes)
+    # The values of variables may be secret.
+    return ", ".join(key if key == "env" else f"{key} {value}" for key, value in shown.items())
 
 
 def _update(
@@ -122,15 +126,24 @@ def _update(
     title = f"the endpoint {endpoint.namespace}/{endpoint.name}"
     if endpoint.repository.lower() != snapshot.repo.lower():
         raise Failure(f"{endpoint.repository} runs in {title}. Choose another name with --name.")
-    changes = (recommended(folder) if options.reset else {}) | _asked_for(options)
-    if "env" in changes:  # an update replaces the whole table
-        changes["env"] = (endpoint.raw["model"].get("env") or {}) | changes["env"]
+    changes = endpoint_settings.for_update(folder, options, endpoint.raw)
+    _require_start_script(snapshot, changes)
     if endpoint.revision != snapshot.revision or endpoint.status in _FAILED:
         changes["revision"] = snapshot.revision
-    shown = (key if key == "env" else f"{key} {value}" for key, value in changes.items())
-    action = f"updates {title}: {', '.join(shown)}" if changes else f"tries {title}, as it is"
+    if endpoint.type != "private" and not options.access:
+        warn(
+            f"{endpoint.namespace}/{endpoint.name} is {endpoint.type}, so "
+            f"{_CALLERS.get(endpoint.type, 'others')} can call it, and wake it, at your cost. "
+            "To close it, add --access private, or choose Private in its settings, at "
+            f"{_page(endpoint.namespace, endpoint.name)}"
+        )
+    access = options.access if options.access != endpoint.type else None
+    shown = _describe_changes(changes | ({"access": access} if access else {}))
+    action = f"updates {title}: {shown}" if shown else f"tries {title}, as it is"
     asleep = " It is not running, and will be started." * (endpoint.status != "running")
     _confirm(f"This {action}.{asleep}", yes=options.yes)
+    if access:
+        _set_access(endpoint, access)
     with hub.attempt(f"update {title}"):
         if changes:
             api = hub.api()
@@ -200,7 +213,7 @@ def deploy(folder: Folder, options: Options) -> None:
     else:
         endpoint = _create(folder, snapshot, name, namespace, options)
     aftermath = (
-        f"It may still be billed. Its logs are at {CONSOLE}/{namespace}/endpoints/{name}\n"
+        f"It may still be billed. Its logs are at {_page(namespace, name)}\n"
         f"To stop it: hf endpoints pause {name} --namespace {namespace}"
     )
     try:

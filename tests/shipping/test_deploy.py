@@ -43,7 +43,9 @@ def test_it_creates_the_recommended_endpoint_waits_and_sends_the_sample(cli, hub
     }
     assert made["model"]["revision"] == hub.repos[REPO].head.id
     assert made["model"]["image"] == {"huggingface": {}}
-    assert made["type"] == "authenticated"
+    assert made["type"] == "private"
+    assert made["model"]["framework"] == "pytorch"
+    assert not made["model"].keys() & {"command", "env"}
     assert endpoints.samples == [{"inputs": "It works, and it is fast.", "parameters": {}}]
     assert all(words in output for words in ("costs money", "initializing", '"positive"'))
 
@@ -141,3 +143,73 @@ def test_what_is_not_published_or_runs_another_repo_is_refused(cli, hub, endpoin
     cli("publish", "toy", "--repo", "team/toy")
     assert "Choose another name" in cli(*DEPLOY, "--repo", "team/toy", ok=False).output
     assert not endpoints.updates
+
+
+def scaling(endpoints):
+    return endpoints.settings["alice/toy"]["compute"]["scaling"]
+
+
+@pytest.mark.parametrize("access", ["authenticated", "Public"])
+def test_an_open_endpoint_is_warned_of_until_it_is_closed(cli, endpoints, access):
+    assert "anyone" in cli(*DEPLOY, "--access", access).output
+    assert endpoints.settings["alice/toy"]["type"] == access.lower()
+    for options in ([], ["--reset"]):
+        assert "To close it, add --access private" in cli(*DEPLOY, *options).output
+        assert endpoints.settings["alice/toy"]["type"] == access.lower()
+    assert "Warning" not in cli(*DEPLOY, "--access", "private").output
+    assert endpoints.updates[-1] == {"type": "private"}
+    assert "Warning" not in cli(*DEPLOY).output
+
+
+def test_a_platform_that_ignores_a_change_of_access_fails_the_deploy(cli, monkeypatch):
+    cli(*DEPLOY, "--access", "public")
+    monkeypatch.setattr("support.endpoints._merge", lambda settings, changes: None)
+    assert "left the endpoint public" in cli(*DEPLOY, "--access", "private", ok=False).output
+
+
+def test_replicas_are_set_and_an_end_that_is_not_given_stays_in_order(cli, endpoints):
+    assert "billed until you pause it" in cli(*DEPLOY, "--min-replicas", 2).output
+    assert scaling(endpoints) == {"minReplica": 2, "maxReplica": 2, "scaleToZeroTimeout": None}
+    for option, count, expected in [("max", 5, (2, 5)), ("min", 3, (3, 5)), ("max", 1, (1, 1))]:
+        cli(*DEPLOY, f"--{option}-replicas", count)
+        assert (scaling(endpoints)["minReplica"], scaling(endpoints)["maxReplica"]) == expected
+    cli(*DEPLOY, "--min-replicas", 0)
+    assert scaling(endpoints) == {"minReplica": 0, "maxReplica": 1, "scaleToZeroTimeout": 15}
+    assert "is above" in cli(*DEPLOY, "--min-replicas", 3, "--max-replicas", 2, ok=False).output
+
+
+@pytest.mark.parametrize("existing", [False, True])
+def test_the_servers_image_follows_the_hardware(cli, toy, endpoints, existing):
+    append(toy / "endpoint.toml", 'gpu_env = { ENGINE = "vllm" }')
+    if existing:
+        cli(*DEPLOY)
+    cli(*DEPLOY, "--server")
+    model = endpoints.settings["alice/toy"]["model"]
+    image = {"url": "python:3.14-slim", "port": 8000, "healthRoute": "/health"}
+    env = {"MODEL_ID": "/repository", "PORT": "8000"}
+    assert (model["image"], model["env"]) == ({"custom": image}, env)
+    assert model["command"] == ["sh", "/repository/serve.sh"]
+
+    cli(*DEPLOY, "--instance-type", "nvidia-l4")
+    assert model["image"]["custom"]["url"].startswith("vllm/vllm-openai:")
+    assert model["env"] == env | {"ENGINE": "vllm"}
+    cli(*DEPLOY, "--instance-type", "intel-spr")
+    assert (model["image"], model["env"]) == ({"custom": image}, env)
+
+
+def test_reset_restores_hardware_container_and_scaling(cli, endpoints):
+    cli(*DEPLOY, "--name", "fresh")
+    fresh = endpoints.settings["alice/fresh"]
+    options = ("--server", "--instance-type", "nvidia-t4", "--min-replicas", 2, "--max-replicas", 4)
+    cli(*DEPLOY, *options)
+    changed = endpoints.settings["alice/toy"]
+    changed["model"] |= {"args": ["--old"], "env": changed["model"]["env"] | {"MINE": "1"}}
+    cli(*DEPLOY, "--reset")
+    assert changed["compute"] == fresh["compute"]
+    assert changed["model"] == fresh["model"] | {"command": [], "args": [], "env": {"MINE": "1"}}
+
+
+def test_the_server_needs_a_commit_that_has_its_start_script(cli, hub, endpoints):
+    hub.push("alice/old", {"handler.py": "# published before there was a start script"})
+    assert "has no serve.sh" in cli(*DEPLOY, "--repo", "old", "--server", ok=False).output
+    assert not endpoints.settings

@@ -7,11 +7,13 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import constants, snapshot_download
+from packaging.requirements import Requirement
 
-from endpoint_handlers import deploying
+from endpoint_handlers import endpoint_settings, requirement_checks
 from endpoint_handlers import hub as hub_client
 from endpoint_handlers.card import Card
 from endpoint_handlers.folders import find_folder
+from endpoint_handlers.staging import stage_code
 from endpoint_handlers.weights import find_weights
 from shared.entry import matches
 from support import host
@@ -108,7 +110,30 @@ def test_the_same_weights_twice_make_one_commit(folder, smoke_files, cli, no_reh
 
 def test_it_has_default_weights_and_recommended_hardware(folder):
     assert hub_client.is_repo_id(folder.weights("default"))
-    assert deploying.recommended(folder)["accelerator"] in ("cpu", "gpu")
+    settings = endpoint_settings.for_creation(folder, endpoint_settings.Options())
+    assert settings["accelerator"] in ("cpu", "gpu")
+
+
+def test_what_it_adds_to_a_container_stops_below_the_next_major_version(folder, tmp_path):
+    staged = stage_code(folder, tmp_path)
+    assert not requirement_checks.unbounded(staged)
+    # On an image that has nothing, the start script adds every requirement.
+    files = ("requirements.txt", "requirements-server.txt", "shared/serving/constraints.txt")
+    lines = (line for name in files for line in (tmp_path / name).read_text().splitlines())
+    required = [Requirement(text) for line in lines if (text := line.partition("#")[0])]
+    bounded = {one.name for one in required if any(c.operator != ">=" for c in one.specifier)}
+    assert {one.name for one in required} == bounded
+
+
+def test_its_card_has_the_recipe_that_deploy_sends(folder):
+    card = (folder.path / "README.md").read_text()
+    for instance in ("nvidia-l4", "intel-spr"):
+        options = endpoint_settings.Options(server=True, instance_type=instance)
+        settings = endpoint_settings.for_creation(folder, options)
+        image, variables = settings["custom_image"], settings["env"].items()
+        fields = [*image.values(), " ".join(settings["container_command"])]
+        for field in (*fields, *(f"{name}={value}" for name, value in variables)):
+            assert f"`{field}`" in card
 
 
 def test_no_two_folders_share_a_module_name():

@@ -155,3 +155,11 @@ def test_the_command_never_imports_torch_or_shared(tmp_path):
         "print(sorted({'torch', 'shared', 'transformers'} & sys.modules.keys()))"
     )
     assert host.run(sys.executable, "-c", code, cwd=tmp_path).stdout == "[]\n"
+
+
+def test_a_folder_may_bring_its_own_start_script(cli, toy, tmp_path):
+    cli("stage", "toy", "--out", "out")
+    assert "handler.py --serve" in (tmp_path / "out/serve.sh").read_text()
+    write(toy, {"serve.sh": "# mine"})
+    cli("stage", "toy", "--out", "out")
+    assert (tmp_path / "out/serve.sh").read_text() == "# mine"

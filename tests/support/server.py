@@ -16,6 +16,8 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from bench.servers import VLLM_ON_A_CPU
+from endpoint_handlers.folders import Folder, list_files
+from shared.entry import matches
 from support.handlers import ROOT
 
 VLLM_BIN = ROOT / ".venv-vllm" / "bin"
@@ -100,6 +102,22 @@ def serving(folder, weights=None, command=None, **environment):
                 yield server
             finally:
                 _stop(process)
+
+
+@contextlib.contextmanager
+def started_by_its_script(repo, image, **environment):
+    """serve.sh, with the Python of the environment `image`. It may not write into the repo."""
+    environment |= {"PATH": f"{image / 'bin'}:{os.environ['PATH']}", "PYTHONPATH": ""}
+    before = list_files(repo)
+    with serving(None, command=["sh", repo / "serve.sh"], **environment) as server:
+        yield server
+    assert list_files(repo) == before
+
+
+def assert_serves_its_sample(server, repo):
+    folder = Folder.read(repo)
+    reply = server.http.post("/", json=folder.sample_request())
+    assert matches(reply.json(), folder.table("smoke")["expect"]), reply.text
 
 
 def _stop(process):
