@@ -1,12 +1,13 @@
 .DEFAULT_GOAL := help
 .PHONY: help setup smoke serve stage check publish rollback deploy new \
-	test test-host test-vllm test-long lint format bench
+	test test-host test-vllm test-latest test-latest-light test-long lint format bench
 
 PYTHON ?= python3
 BIN := .venv/bin
 CLI := $(BIN)/endpoint-handlers
 READY := .venv/.installed
 TWO_WORKERS := --numprocesses 2 --dist loadfile
+BOUNDS := --constraint shared/serving/constraints.txt
 FOLDERS := $(patsubst %/endpoint.toml,%,$(wildcard */endpoint.toml))
 
 # Each takes a variable's name. The shell expands the value, so spaces and quotes in it are safe.
@@ -20,7 +21,7 @@ WITH_REPO = $(call option,REPO,--repo)
 WITH_GUARDS = $(call flag,DRY_RUN,--dry-run) $(call flag,FORCE,--force)
 
 help: ## List the targets. ARGS= passes more options to any of them
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-10s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-17s %s\n", $$1, $$2 }' Makefile
 	@echo "MODEL is one of: $(FOLDERS)"
 
 setup: $(READY) ## Make .venv. Every other target does so when it has to
@@ -45,8 +46,9 @@ publish: $(READY) ## MODEL= [REPO=] [WEIGHTS=] [BUNDLE=1] [DRY_RUN=1] [FORCE=1] 
 rollback: $(READY) ## MODEL= [REPO=] [TO=] [DRY_RUN=1] [FORCE=1]  Undo a publish
 	@$(CLI) rollback $(THE_MODEL) $(WITH_REPO) $(call option,TO,--to) $(WITH_GUARDS) $(ARGS)
 
-deploy: $(READY) ## MODEL= [REPO=] [YES=1]  Create or update the endpoint. This costs money
-	@$(CLI) deploy $(THE_MODEL) $(WITH_REPO) $(call flag,YES,--yes) $(ARGS)
+deploy: $(READY) ## MODEL= [REPO=] [SERVER=1] [YES=1]  Create or update the endpoint. This costs money
+	@$(CLI) deploy $(THE_MODEL) $(WITH_REPO) $(call flag,SERVER,--server) \
+		$(call flag,YES,--yes) $(ARGS)
 
 new: $(READY) ## MODEL=  Start another model folder
 	@$(CLI) new $(call required,MODEL,my_model)
@@ -59,6 +61,14 @@ test-host: $(READY) .venv-host/.installed ## Run each folder in the default cont
 
 test-vllm: $(READY) .venv-vllm/.installed ## Test against a real vLLM engine
 	$(BIN)/pytest -m vllm $(ARGS)
+
+# Built anew each time, since the point is what pip gives today. Its torch is not pinned.
+test-latest: $(READY) ## Run each folder on the newest Python and libraries. It fetches gigabytes
+	scripts/latest_env.sh .venv-latest $(BOUNDS) --requirement custom_gpt/requirements.txt
+	$(BIN)/pytest -m latest -rP tests/latest/test_every_folder.py $(ARGS)
+
+test-latest-light: $(READY) .venv-latest-light/.installed ## The part of that which needs no torch
+	$(BIN)/pytest -m latest -rP tests/latest/test_without_torch.py $(ARGS)
 
 test-long: $(READY) ## Run the slow tests: long audio, soaks and installs
 	$(BIN)/pytest -m long $(ARGS)
@@ -98,4 +108,9 @@ $(READY): pyproject.toml constraints.txt
 
 .venv-vllm/.installed: scripts/vllm_env.sh whisper_vllm/requirements.txt
 	$< $(@D)
+	@touch $@
+
+.venv-latest-light/.installed: whisper_fr/requirements.txt $(wildcard shared/serving/*.txt)
+	scripts/latest_env.sh $(@D) $(BOUNDS) --constraint $< av loguru numpy safetensors soxr \
+		--requirement shared/serving/requirements.txt
 	@touch $@
