@@ -8,17 +8,19 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 _ROOT = _HERE if os.path.isdir(os.path.join(_HERE, "shared")) else os.path.dirname(_HERE)
 sys.path[:0] = [folder for folder in dict.fromkeys((_HERE, _ROOT)) if folder not in sys.path]
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 from oja_checkpoint import Checkpoint
 from oja_engine import BACKENDS, Engine, Piece
-from oja_plan import plan
+from oja_plan import memory_groups, plan
 from oja_reply import Scores, format_adverts, format_scores
 from oja_request import Limits, Options, read_texts
 from oja_sentences import split_adverts
 from oja_tokens import Text
 
+from shared.lazy import materialize
 from shared.logs import configure_logging
 from shared.runtime.worker import Worker
 from shared.settings import Settings, env_choice, env_flag
@@ -43,6 +45,10 @@ class EndpointHandler:
         return self._worker.alive
 
     def __call__(self, data: dict[str, Any]) -> list[Any]:
+        return materialize(self.lazy_reply(data))
+
+    def lazy_reply(self, data: dict[str, Any]) -> Iterator[Any]:
+        """The reply with iterators for its lists. The model has run when this returns."""
         options = Options.read(
             data,
             self._checkpoint,
@@ -53,17 +59,19 @@ class EndpointHandler:
         if not options.split_sentences:
             return self._score(texts, options)
         adverts = split_adverts([text.first for text in texts], self._limits.sentences)
-        sentences = [Text(sentence.text) for advert in adverts for sentence in advert]
+        sentences = (Text(sentence.text) for advert in adverts for sentence in advert)
         return format_adverts(adverts, self._score(sentences, options))
 
-    def _score(self, texts: list[Text], options: Options) -> list[Scores]:
-        if not texts:
-            return []
+    def _score(self, texts: Iterable[Text], options: Options) -> Iterator[Scores]:
+        logits = [self._logits(group, options) for group in memory_groups(texts)]
+        return (scores for group in logits for scores in format_scores(group, options))
+
+    def _logits(self, texts: list[Text], options: Options) -> np.ndarray:
         tokens = self._checkpoint.tokenizer.encode(texts, options.max_length)
         batches, places = plan(tokens, self._engine.token_budget)
         natural = options.function == self._checkpoint.function
         logits = self._worker.map(Piece(batch, exact=not natural) for batch in batches)
-        return format_scores(np.concatenate(logits)[places], options)
+        return np.concatenate(logits)[places]
 
 
 if __name__ == "__main__":

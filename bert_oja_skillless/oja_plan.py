@@ -1,12 +1,22 @@
 """Decide which texts are computed together."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
-from oja_tokens import Tokens
+from oja_tokens import Text, Tokens, runs_within
 
 # Logits [texts, labels] in float32, for texts in order of length.
 Model = Callable[[Sequence[Tokens]], np.ndarray]
+
+_GROUP_CHARACTERS = 20_000_000
+_TEXT_OVERHEAD = 80  # a text's bookkeeping takes as much memory as this many characters' tokens
+
+
+def memory_groups(texts: Iterable[Text]) -> Iterator[list[Text]]:
+    """A request's texts, in runs whose tokens may all be held at once."""
+    return runs_within(
+        texts, _GROUP_CHARACTERS, lambda text: _TEXT_OVERHEAD + len(text.first) + len(text.second)
+    )
 
 
 def plan(texts: Sequence[Tokens], budget: int) -> tuple[list[list[Tokens]], list[int]]:
@@ -15,14 +25,7 @@ def plan(texts: Sequence[Tokens], budget: int) -> tuple[list[list[Tokens]], list
     A batch holds at most `budget` tokens, unless it is a single text.
     """
     distinct = sorted(dict.fromkeys(texts), key=lambda tokens: tokens.length)
-    batches: list[list[Tokens]] = []
-    room = 0
-    for tokens in distinct:
-        if tokens.length > room:
-            batches.append([])
-            room = budget
-        batches[-1].append(tokens)
-        room -= tokens.length
+    batches = list(runs_within(distinct, budget, lambda tokens: tokens.length))
     places = {tokens: place for place, tokens in enumerate(distinct)}
     return batches, [places[tokens] for tokens in texts]
 

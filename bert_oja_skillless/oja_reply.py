@@ -1,14 +1,16 @@
 """Logits to the reply's labels and scores."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from oja_request import Options
-from oja_sentences import Sentence
+from oja_sentences import Advert
 
 Scores = list[dict[str, Any]]
 
 _DECIMALS = 6
+_SCORES_AT_ONCE = 65_536
 
 
 def _apply(function: str, logits: np.ndarray) -> np.ndarray:
@@ -20,21 +22,20 @@ def _apply(function: str, logits: np.ndarray) -> np.ndarray:
     return logits
 
 
-def format_scores(logits: np.ndarray, options: Options) -> list[Scores]:
-    scores = _apply(options.function, logits.astype(np.float64)).round(_DECIMALS)
-    if options.top_k is None:
-        order = np.broadcast_to(np.arange(logits.shape[1]), logits.shape)
-    else:
-        order = np.argsort(-logits, axis=-1, kind="stable")[:, : options.top_k]
-    return [
-        [{"label": options.labels[number], "score": row[number]} for number in numbers]
-        for row, numbers in zip(scores.tolist(), order.tolist(), strict=True)
-    ]
+def format_scores(all_logits: np.ndarray, options: Options) -> Iterator[Scores]:
+    rows = max(1, _SCORES_AT_ONCE // all_logits.shape[1])
+    for start in range(0, len(all_logits), rows):
+        logits = all_logits[start : start + rows]
+        scores = _apply(options.function, logits.astype(np.float64)).round(_DECIMALS)
+        if options.top_k is None:
+            order = np.broadcast_to(np.arange(logits.shape[1]), logits.shape)
+        else:
+            order = np.argsort(-logits, axis=-1, kind="stable")[:, : options.top_k]
+        for row, numbers in zip(scores.tolist(), order.tolist(), strict=True):
+            yield [{"label": options.labels[number], "score": row[number]} for number in numbers]
 
 
-def format_adverts(adverts: list[list[Sentence]], scores: list[Scores]) -> list[Any]:
-    remaining = iter(scores)
-    return [
-        [{**sentence._asdict(), "scores": next(remaining)} for sentence in advert]
-        for advert in adverts
-    ]
+def format_adverts(adverts: list[Advert], scores: Iterator[Scores]) -> Iterator[Any]:
+    """Read each advert's sentences to their end before the next advert."""
+    for advert in adverts:
+        yield ({**sentence._asdict(), "scores": next(scores)} for sentence in advert)

@@ -5,8 +5,10 @@ Layout (lines, bullets, wrapping) is read here, and sentencex finds the ends wit
 
 import itertools
 import re
+from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import sentencex
@@ -20,10 +22,14 @@ _BULLETS = "•◦‣⁃∙▪▫■□●○◆◇❖►▶▸➢➤➔✓✔�
 _DASHES = "-–—*·+>→"
 _BREAKS = "\n\r\v\f\x85\u2028\u2029"
 
-_LINE = re.compile(f"[^{_BREAKS}{_BULLETS}]+")
+# A match keeps every other thread waiting, so `_skip` goes over a longer run in several.
+_RUN = 65_536
+_LINE = re.compile(f"[^{_BREAKS}{_BULLETS}]{{0,{_RUN}}}")
+_BETWEEN_LINES = re.compile(f"[{_BREAKS}{_BULLETS}]{{0,{_RUN}}}")
+_SPACE = re.compile(rf"\s{{0,{_RUN}}}")
 _ONE_BREAK = re.compile(r"\r\n?|\n")
 # A mark that touches a digit is a sign or a comparison: "-5", "+49", ">3 years".
-_LEAD = re.compile(rf"(?:[\s\ufeff\u200b\ufe0f]|[{re.escape(_DASHES)}](?!\d))*+")
+_LEAD = re.compile(rf"(?:[\s\ufeff\u200b\ufe0f]|[{re.escape(_DASHES)}](?!\d)){{0,{_RUN}}}+")
 _NUMBERING = re.compile(r"\(?(?:\d{1,2}|[a-z]|[ivx]{1,4})[.)]\s")
 _INNER_STOP = re.compile(r"[.!?…؟।]\S{0,3}\s+\S|[。！？]")
 _UNSPACED_STOPS = "。！？」』”）"
@@ -47,6 +53,8 @@ _WRAPPED_WIDTH = 32  # a shorter line ended because its author ended it
 _WINDOW = 4000  # the segmenter is quadratic on some punctuation
 _CONTEXT = 200
 
+Span = tuple[int, int]
+
 
 class Sentence(NamedTuple):
     text: str
@@ -54,25 +62,44 @@ class Sentence(NamedTuple):
     end: int
 
 
-def _continues(line: str, following: str) -> bool:
-    """Whether a line break only wraps a sentence."""
-    line, following = line.rstrip(), following.lstrip()
-    if not line or not following[:1].isalnum() or _NUMBERING.match(following):
+def _skip(run: re.Pattern[str], advert: str, start: int, end: int) -> int:
+    """Where a run of one of the patterns above ends."""
+    while (found := run.match(advert, start, end)) and found.end() - start == _RUN:
+        start = found.end()
+    return found.end() if found else start
+
+
+def _before_spaces(advert: str, start: int, end: int) -> int:
+    """Where a span ends without its last spaces. A long span is not copied."""
+    while end > start and advert[end - 1].isspace():
+        left = max(start, end - _CONTEXT)
+        end = left + len(advert[left:end].rstrip())
+    return end
+
+
+def _continues(advert: str, line: Span, following: Span) -> bool:
+    """Whether what is between two lines is a line break that only wraps a sentence."""
+    if not _ONE_BREAK.fullmatch(advert, line[1], following[0]):
         return False
-    if _OPEN_END.search(line[-8:]):
+    start, end = line[0], _before_spaces(advert, *line)
+    first = _skip(_SPACE, advert, *following)
+    tail, head = advert[max(start, end - 8) : end], advert[first : min(first + 8, following[1])]
+    if not tail or not head[:1].isalnum() or _NUMBERING.match(head):
+        return False
+    if _OPEN_END.search(tail):
         return True
-    return len(line) >= _WRAPPED_WIDTH and line[-1] not in ".!?:;" and following[0].islower()
+    return end - start >= _WRAPPED_WIDTH and tail[-1] not in ".!?:;" and head[0].islower()
 
 
-def _paragraphs(advert: str) -> Iterator[tuple[int, int]]:
-    start = end = 0
-    last = ""
-    for line in _LINE.finditer(advert):
-        if not (_ONE_BREAK.fullmatch(advert, end, line.start()) and _continues(last, line[0])):
-            yield start, end
-            start = line.start()
-        last, end = line[0], line.end()
-    yield start, end
+def _paragraphs(advert: str) -> Iterator[Span]:
+    start, last = 0, (0, 0)
+    while (left := _skip(_BETWEEN_LINES, advert, last[1], len(advert))) < len(advert):
+        line = left, _skip(_LINE, advert, left, len(advert))
+        if not _continues(advert, last, line):
+            yield start, last[1]
+            start = left
+        last = line
+    yield start, last[1]
 
 
 def _language(text: str, otherwise: str) -> str:
@@ -101,33 +128,49 @@ def _sentence_ends(advert: str, start: int, end: int, language: str) -> Iterator
         start = numbering.end()
     for left in range(start, end, _WINDOW):
         origin = max(start, left - _CONTEXT)
-        ends = _inner_ends(advert[origin : min(end, left + _WINDOW + _CONTEXT)], language)
+        window = well_formed(advert[origin : min(end, left + _WINDOW + _CONTEXT)])
+        ends = _inner_ends(window, language)
         yield from (origin + n for n in ends if left <= origin + n < left + _WINDOW)
     yield end
 
 
-def _past_marks(advert: str, start: int, end: int) -> int:
-    marks = _LEAD.match(advert, start, end)
-    return marks.end() if marks else start
-
-
-def split(advert: str) -> Iterator[Sentence]:
-    """Only spaces and bullet marks are left out. Offsets count code points."""
-    advert = well_formed(advert)  # the reply repeats the text, and must be valid UTF-8
+def _spans(advert: str) -> Iterator[Span]:
+    """Only spaces and bullet marks are left out."""
     language = _language(advert[:_WINDOW], "en")
     for left, right in _paragraphs(advert):
-        start = _past_marks(advert, left, right)
+        start = _skip(_LEAD, advert, left, right)
         for end in _sentence_ends(advert, start, right, language):
-            if text := advert[start:end].rstrip():
-                yield Sentence(text, start, start + len(text))
-            start = _past_marks(advert, max(start, end), right)
+            if (last := _before_spaces(advert, start, end)) > start:
+                yield start, last
+            start = _skip(_LEAD, advert, max(start, end), right)
 
 
-def split_adverts(adverts: Sequence[str], limit: int) -> list[list[Sentence]]:
+@dataclass(frozen=True, slots=True)
+class Advert:
+    """Iterate for its sentences. Only their offsets, which count code points, are kept."""
+
+    text: str
+    offsets: "array[int]"  # each sentence's start and end
+
+    def __len__(self) -> int:
+        return len(self.offsets) // 2
+
+    def __iter__(self) -> Iterator[Sentence]:
+        for start, end in zip(self.offsets[::2], self.offsets[1::2], strict=True):
+            # The reply repeats the text, and must be valid UTF-8.
+            yield Sentence(well_formed(self.text[start:end]), start, end)
+
+
+def split(advert: str, most: int | None = None) -> Advert:
+    spans = itertools.islice(_spans(advert), most)
+    return Advert(advert, array("q", (offset for span in spans for offset in span)))
+
+
+def split_adverts(adverts: Sequence[str], limit: int) -> list[Advert]:
     result = []
     room = limit
     for advert in adverts:
-        result.append(list(itertools.islice(split(advert), room + 1)))
+        result.append(split(advert, room + 1))
         room -= len(result[-1])
         if room < 0:
             message = f"A request may hold {limit:,} sentences (MAX_SENTENCES), and this has more"

@@ -2,7 +2,7 @@
 
 import re
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -13,12 +13,33 @@ from shared.errors import StartupError
 from shared.values import well_formed
 
 Part = TypeVar("Part", str, list[int])
+Item = TypeVar("Item")
 
 # Cutting a text changes only its last word, which WordPiece makes at most 100 tokens of.
 _SPARE_TOKENS = 128
 _CHARACTERS_PER_TOKEN = 8
 _LONGEST_TOKEN = 64  # characters
-_TEXTS_PER_CALL = 512  # bounds memory
+_TEXTS_PER_CALL = 512
+# The tokenizer takes up to 500 bytes a character. This is also the most that is read of a text.
+_CHARACTERS_PER_CALL = 262_144
+# A long run of one of these gives too many tokens, or at most one: what is blank, and letters.
+_RUN_KINDS = (r"[\s\x00-\x1f\x7f-\x9f\u200b-\u200f\ufeff]", r"[^\W_]")
+
+
+def runs_within(
+    items: Iterable[Item], budget: int, cost: Callable[[Item], int]
+) -> Iterator[list[Item]]:
+    """Consecutive items that cost at most `budget` together, or a single one that costs more."""
+    run: list[Item] = []
+    spent = 0
+    for item in items:
+        spent += cost(item)
+        if run and spent > budget:
+            yield run
+            run, spent = [], cost(item)
+        run.append(item)
+    if run:
+        yield run
 
 
 class Text(NamedTuple):
@@ -137,28 +158,38 @@ class Tokenizer:
 
         No fixed size will do: any number of spaces or control characters can give no token.
         """
-        enough = max_length + _SPARE_TOKENS
-        size = enough * _CHARACTERS_PER_TOKEN
+        size = (max_length + _SPARE_TOKENS) * _CHARACTERS_PER_TOKEN
         read: dict[str, _Read] = {}
-        unread = {text: text for text in texts}
-        while unread:
-            parts = [self._keep(whole, size) for whole in unread.values()]
-            for (text, whole), ids in zip(unread.items(), self._ids(parts), strict=True):
-                if len(whole) <= size or len(ids) >= enough:
-                    total = len(ids) * max(len(whole), size) // size
-                    read[text] = _Read(self._keep(ids, max_length), total)
-            unread = {
-                text: self._squeeze(whole, enough * _LONGEST_TOKEN)
-                for text, whole in unread.items()
-                if text not in read
-            }
-            size *= 4
+        for some in runs_within(texts, _CHARACTERS_PER_CALL, lambda text: min(len(text), size)):
+            for text, ids in zip(some, self._ids([self._keep(t, size) for t in some]), strict=True):
+                read[text] = self._read_enough(text, ids, size, max_length)
         return read
 
+    def _read_enough(self, text: str, ids: list[int], size: int, max_length: int) -> _Read:
+        """`ids` are the tokens of the `size` characters that were read first."""
+        enough = max_length + _SPARE_TOKENS
+        if len(text) > size and len(ids) < enough:
+            text = self._squeeze(text, enough * _LONGEST_TOKEN)
+            while True:
+                size = min(4 * size, max(size, _CHARACTERS_PER_CALL))
+                (ids,) = self._ids([self._keep(text, size)])
+                if len(ids) >= enough or size >= min(len(text), _CHARACTERS_PER_CALL):
+                    break
+        return _Read(self._keep(ids, max_length), len(ids) * max(len(text), size) // size)
+
     def _squeeze(self, text: str, longest: int) -> str:
-        """Shorten huge runs of spaces or letters. A run gives too many tokens, or at most one."""
-        runs = "|".join(f"(?<!{kind}){kind}{{{longest},}}" for kind in (r"\s", "[0-9A-Za-z]"))
-        return re.sub(runs, lambda run: self._keep(run[0], longest), text)
+        """Shorten huge runs, in as much of the text as can be read."""
+        runs = "|".join(f"(?<!{kind}){kind}{{{longest},}}" for kind in _RUN_KINDS)
+        # A block at a time, since a search keeps every other thread waiting.
+        starts = range(0, len(text), _CHARACTERS_PER_CALL)
+        kept = ""
+        for start in reversed(starts) if self._keeps_end else starts:
+            block = text[start : start + _CHARACTERS_PER_CALL]
+            kept = block + kept if self._keeps_end else kept + block
+            kept = re.sub(runs, lambda run: self._keep(run[0], longest), kept)
+            if len(kept) >= _CHARACTERS_PER_CALL:
+                break
+        return kept
 
     def _keep(self, whole: Part, count: int) -> Part:
         return whole[max(len(whole) - count, 0) :] if self._keeps_end else whole[:count]

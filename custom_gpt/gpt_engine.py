@@ -53,7 +53,8 @@ class Task:
         return len(self.prompt.tokens) + len(row.continuation.tokens)
 
     def history(self, row: Row) -> list[int]:
-        return self.prompt.tokens + row.continuation.tokens
+        """The tokens that count as repeats, in no order."""
+        return self.prompt.distinct_tokens + row.continuation.tokens
 
     def advance(self, scores: Tensor) -> None:
         """Give each live row its next token, from `scores` [live rows, vocabulary]."""

@@ -1,8 +1,12 @@
 """A request's prompts and parameters, checked and frozen."""
 
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+import gpt_windows
 from gpt_tokenizer import Tokenizer
 
 from shared import values
@@ -66,9 +70,16 @@ class Options:
 
 @dataclass(frozen=True)
 class Prompt:
-    tokens: list[int]
+    tokens: Sequence[int]
     shown: str  # what each reply's text starts with
     stopping: Stopping
+
+    @cached_property
+    def distinct_tokens(self) -> list[int]:
+        seen: set[int] = set()
+        for start in range(0, len(self.tokens), gpt_windows.WINDOW):
+            seen.update(self.tokens[start : start + gpt_windows.WINDOW])
+        return list(seen)
 
 
 def parse_options(data: Any, limits: Limits, *, strict: bool) -> Options:
@@ -136,7 +147,7 @@ def _within(what: str, count: int, limit: int, parameter: str) -> None:
         raise TooLargeError(message, parameter=parameter)
 
 
-def _tokens(prompt: str | list[Any], tokenizer: Tokenizer) -> list[int]:
+def _tokens(prompt: str | list[Any], tokenizer: Tokenizer) -> Sequence[int]:
     if isinstance(prompt, str):
         if tokens := tokenizer.encode(values.well_formed(prompt)):
             return tokens
@@ -146,12 +157,13 @@ def _tokens(prompt: str | list[Any], tokenizer: Tokenizer) -> list[int]:
             f"Token ids must be whole numbers between 0 and {tokenizer.size - 1}",
             parameter="inputs",
         )
-    return list(prompt)
+    return array("i", prompt)
 
 
-def _prompt(tokens: list[int], options: Options, tokenizer: Tokenizer) -> Prompt:
+def _prompt(tokens: Sequence[int], options: Options, tokenizer: Tokenizer) -> Prompt:
     end = None if options.ignore_eos else tokenizer.end_of_text
     stopping = Stopping(
         options.new_tokens(len(tokens)), () if end is None else (end,), options.stop
     )
-    return Prompt(tokens, tokenizer.decode(tokens) if options.return_full_text else "", stopping)
+    shown = gpt_windows.decode(tokenizer.decode, tokens) if options.return_full_text else ""
+    return Prompt(tokens, shown, stopping)

@@ -1,6 +1,7 @@
 """Finished sequences as JSON. `details` has Text Generation Inference's shape."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from gpt_engine import Row, Task
@@ -9,16 +10,19 @@ from gpt_tokenizer import Tokenizer
 from shared.runtime.stopping import TextDecoder
 
 
-def format_replies(tasks: Iterable[Task], tokenizer: Tokenizer) -> list[list[dict[str, Any]]]:
-    """For each prompt, one object for each sequence."""
-    replies: dict[int, list[dict[str, Any]]] = {}
+def format_replies(tasks: Iterable[Task], tokenizer: Tokenizer) -> list[Iterator[dict[str, Any]]]:
+    """For each prompt, one object for each sequence, made at its turn: each repeats the prompt."""
+    by_prompt = itertools.groupby(tasks, lambda task: task.index)
+    return [_sequences(list(own), tokenizer) for _, own in by_prompt]
+
+
+def _sequences(tasks: list[Task], tokenizer: Tokenizer) -> Iterator[dict[str, Any]]:
     for task in tasks:
         for row in task.rows:
             reply: dict[str, Any] = {"generated_text": task.prompt.shown + row.continuation.text}
             if task.options.details:
                 reply["details"] = _details(task, row, tokenizer)
-            replies.setdefault(task.index, []).append(reply)
-    return list(replies.values())
+            yield reply
 
 
 def _details(task: Task, row: Row, tokenizer: Tokenizer) -> dict[str, Any]:

@@ -1,9 +1,11 @@
 """The checkpoint's tokenizer: its own files, nanoGPT's characters, or else GPT-2's."""
 
 import json
+from array import array
 from pathlib import Path
 from typing import Any, Protocol
 
+import gpt_windows
 import tokenizers
 from gpt_checkpoint import Checkpoint
 from huggingface_hub import hf_hub_download
@@ -24,7 +26,7 @@ class Tokenizer(Protocol):
     end_of_text: int | None
     special: frozenset[int]
 
-    def encode(self, text: str) -> list[int]: ...
+    def encode(self, text: str) -> "array[int]": ...
 
     def decode(self, tokens: list[int]) -> str:
         """Without special tokens."""
@@ -50,13 +52,13 @@ class Characters:
         self._ids = {character: number for number, character in enumerate(characters)}
         self.size = len(characters)
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str) -> "array[int]":
         if unknown := sorted(set(text) - self._ids.keys()):
             listed = ", ".join(map(repr, unknown[:10]))
             raise RequestError(
                 f"The model does not know these characters: {listed}", parameter="inputs"
             )
-        return [self._ids[character] for character in text]
+        return array("i", (self._ids[character] for character in text))
 
     def decode(self, tokens: list[int]) -> str:
         return "".join(self._characters[token] for token in tokens)
@@ -81,9 +83,8 @@ class Subwords:
         self.special = frozenset(number for number, token in added.items() if token.special)
         self._tokenizer = tokenizer
 
-    def encode(self, text: str) -> list[int]:
-        # Only the batch form lets go of the interpreter, which the model's thread needs.
-        return list(self._tokenizer.encode_batch([text])[0].ids)
+    def encode(self, text: str) -> "array[int]":
+        return gpt_windows.encode(self._tokenizer, text)
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens))

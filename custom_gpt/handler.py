@@ -8,7 +8,7 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 _ROOT = _HERE if os.path.isdir(os.path.join(_HERE, "shared")) else os.path.dirname(_HERE)
 sys.path[:0] = [folder for folder in dict.fromkeys((_HERE, _ROOT)) if folder not in sys.path]
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -19,6 +19,7 @@ from loguru import logger
 
 from shared.completion import Completion
 from shared.errors import RequestError
+from shared.lazy import materialize
 from shared.logs import configure_logging
 from shared.runtime.worker import Worker
 from shared.settings import Settings
@@ -41,19 +42,23 @@ class EndpointHandler:
 
     def __call__(self, data: Any) -> list[Any]:
         try:
-            options = self._options(data)
-            inputs = data.get("inputs")
-            several = isinstance(inputs, list | tuple)
-            prompts = self._prompts(inputs if several else [inputs], options)
-            tasks = self._worker.map(self._engine.tasks(prompts, options))
+            return materialize(self.lazy_reply(data))
         except Exception as error:
             if self._settings.raise_errors:
                 raise
             if not isinstance(error, RequestError):
                 logger.exception("A request failed")
             return [{"error": str(error)}]
+
+    def lazy_reply(self, data: Any) -> Iterator[Any]:
+        """The reply with iterators for its lists. A refusal is raised at once."""
+        options = self._options(data)
+        inputs = data.get("inputs")
+        several = isinstance(inputs, list | tuple)
+        prompts = self._prompts(inputs if several else [inputs], options)
+        tasks = self._worker.map(self._engine.tasks(prompts, options))
         replies = format_replies(tasks, self._engine.tokenizer)
-        return replies if several else replies[0]
+        return iter(replies) if several else replies[0]
 
     def complete(
         self, prompts: Sequence[str | Sequence[int]], parameters: Any = None

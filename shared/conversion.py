@@ -32,7 +32,8 @@ def convert_pickles(folder: Path, names: Sequence[str]) -> None:
     if len(names) == 1:
         _convert(folder / names[0], folder / "model.safetensors")
     elif index.exists():
-        weight_map, total_size = {}, 0
+        weight_map: dict[str, str] = {}
+        total_size = 0
         for number, name in enumerate(sorted(names), 1):
             shard = f"model-{number:05}-of-{len(names):05}.safetensors"
             sizes = _convert(folder / name, folder / shard)

@@ -94,7 +94,7 @@ def _smoke(make_handler: MakeHandler, weights: str, request: dict[str, Any]) -> 
 def _serve(make_handler: MakeHandler, weights: str, name: str, host: str, port: int | None) -> None:
     try:
         from shared.serving.app import serve
-        from shared.serving.gate import ServerSettings
+        from shared.serving.settings import ServerSettings
     except ModuleNotFoundError as error:
         raise StartupError(f"{error}. Run: pip install -r requirements-server.txt") from error
     settings, interface = ServerSettings.from_env(), os.environ.get("INTERFACE") or host

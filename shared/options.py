@@ -1,5 +1,6 @@
 """A request's `parameters`, read one name at a time."""
 
+import heapq
 import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
@@ -66,8 +67,8 @@ class Parameters:
         """Refuse the names that nothing read, or warn of them."""
         if not self._unread:
             return
-        names = sorted(map(str, self._unread))
-        listed = ", ".join(reprlib.repr(name) for name in names[:10])
+        names = heapq.nsmallest(10, map(str, self._unread))
+        listed = ", ".join(reprlib.repr(name) for name in names)
         if strict:
             raise RequestError(f"Unknown parameters: {listed}", parameter=names[0])
         logger.warning("Ignoring unknown parameters: {}", listed)

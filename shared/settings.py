@@ -11,6 +11,7 @@ from shared.errors import RequestError, StartupError
 Value = TypeVar("Value")
 Default = TypeVar("Default")
 
+MEBIBYTE = 1024 * 1024
 DTYPES = ("auto", "float32", "bfloat16", "float16", "int8")
 COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 

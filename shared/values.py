@@ -1,6 +1,7 @@
 """Read typed values that may arrive as strings, from query strings or the environment."""
 
 import math
+import re
 import reprlib
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,13 @@ from shared.errors import RequestError
 
 _FLAGS = {"true": True, "1": True, "yes": True, "on": True}
 _FLAGS |= {"false": False, "0": False, "no": False, "off": False}
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_BLOCK = 1_000_000  # characters
+_LONGEST_WORD = 10_000  # converting a longer string would only copy it, or quote it in an error
+
+
+def _is_overlong(value: Any) -> bool:
+    return isinstance(value, str) and len(value) > _LONGEST_WORD
 
 
 def refusal(name: str, allowed: str, value: Any) -> RequestError:
@@ -19,7 +27,7 @@ def refusal(name: str, allowed: str, value: Any) -> RequestError:
 
 def _as_float(value: Any) -> float:
     """NaN for anything that is not a number, so that every range test fails."""
-    if isinstance(value, bool) or not isinstance(value, int | float | str):
+    if isinstance(value, bool) or not isinstance(value, int | float | str) or _is_overlong(value):
         return math.nan
     try:
         return float(value)
@@ -46,7 +54,7 @@ def to_integer(name: str, value: Any, low: int, high: int) -> int:
 
 
 def to_flag(name: str, value: Any) -> bool:
-    if isinstance(value, str):
+    if isinstance(value, str) and not _is_overlong(value):
         flag = _FLAGS.get(value.strip().lower())
     else:
         flag = bool(value) if isinstance(value, int) and value in (0, 1) else None
@@ -56,7 +64,7 @@ def to_flag(name: str, value: Any) -> bool:
 
 
 def to_choice(name: str, value: Any, choices: Sequence[str]) -> str:
-    if isinstance(value, str | bool):
+    if isinstance(value, str | bool) and not _is_overlong(value):
         for choice in choices:
             if str(value).strip().lower() == choice.lower():
                 return choice
@@ -74,4 +82,12 @@ def to_text(name: str, value: Any, longest: int) -> str:
 
 def well_formed(text: str) -> str:
     """Replace lone surrogates, which JSON allows and tokenizers refuse. The length is kept."""
-    return text if text.isascii() else text.encode("utf-8", "replace").decode()
+    if text.isascii():
+        return text
+    if len(text) <= _BLOCK:
+        return text.encode("utf-8", "replace").decode()
+    # A long text is seldom changed, and then is not copied.
+    starts = range(0, len(text), _BLOCK)
+    if not any(_SURROGATE.search(text, start, start + _BLOCK) for start in starts):
+        return text
+    return "".join(well_formed(text[start : start + _BLOCK]) for start in starts)

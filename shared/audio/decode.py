@@ -27,6 +27,7 @@ _ANY_TAGS: dict[str, Any] = (
     {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
 )
 _OPPOSITE_PHASE = -0.5  # correlation
+_BLOCK_VALUES = 2_000_000  # a second of 64 channels at the highest rate would be 25 times that
 _KEPT_VALUES = 4_000_000  # anything longer is decoded again when its turn comes
 _LARGEST_SAMPLE = 2.0**32
 
@@ -68,10 +69,12 @@ def _frames(content: bytes) -> Iterator[av.AudioFrame]:
 
 def file_blocks(content: bytes) -> Iterator[Block]:
     """About a second at a time. The rate and channels may change midway, as in joined files."""
-    runs = itertools.groupby(_frames(content), lambda f: (f.rate, f.layout.name, f.format.name))
-    for (rate, _, _), frames in runs:
+    runs = itertools.groupby(
+        _frames(content), lambda f: (f.rate, f.layout.nb_channels, f.layout.name, f.format.name)
+    )
+    for (rate, channels, *_), frames in runs:
         _check_rate(rate)
-        converter = av.AudioResampler(format="flt", frame_size=rate)
+        converter = av.AudioResampler(format="flt", frame_size=_block_frames(rate, channels))
         try:
             for frame in itertools.chain(frames, [None]):
                 for second in converter.resample(frame):
@@ -81,8 +84,13 @@ def file_blocks(content: bytes) -> Iterator[Block]:
 
 
 def array_blocks(frames: Samples, rate: int) -> Iterator[Block]:
-    for start in range(0, len(frames), rate):
-        yield frames[start : start + rate], rate
+    size = _block_frames(rate, frames.shape[1])
+    for start in range(0, len(frames), size):
+        yield frames[start : start + size], rate
+
+
+def _block_frames(rate: int, channels: int) -> int:
+    return min(rate, _BLOCK_VALUES // max(channels, 1))
 
 
 def _check_rate(rate: int) -> None:

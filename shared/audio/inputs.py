@@ -2,7 +2,8 @@
 
 import binascii
 import functools
-from collections.abc import Callable, Iterable, Mapping
+import io
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -13,11 +14,12 @@ from shared import values
 from shared.audio import SAMPLE_RATE, decode
 from shared.audio.decode import Block, Recording
 from shared.errors import RequestError, TooLargeError
-from shared.settings import env_integer
+from shared.settings import MEBIBYTE, env_integer
 
-MEBIBYTE = 1024 * 1024
+SAMPLE_KEYS = ("raw", "array")
 
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_BASE64_BLOCK = MEBIBYTE
 _MOST_CHANNELS = 64
 
 
@@ -54,13 +56,24 @@ class AudioLimits:
 
 def decode_base64(text: str) -> bytes:
     """Takes line breaks, the URL-safe alphabet, missing padding and a data: URI."""
-    if text.lstrip()[:5].lower() == "data:":
-        text = text.rpartition(",")[2]
+    is_uri = text[:_BASE64_BLOCK].lstrip()[:5].lower() == "data:"
+    content, letters = io.BytesIO(), b""
     try:
-        letters = text.encode("ascii").translate(_URL_SAFE, delete=b" \t\r\n").rstrip(b"=")
-        return binascii.a2b_base64(letters + b"=" * (-len(letters) % 4), strict_mode=True)
+        # A block at a time, since each step copies what it is given.
+        for start in range(text.rfind(",") + 1 if is_uri else 0, len(text), _BASE64_BLOCK):
+            block = text[start : start + _BASE64_BLOCK].encode("ascii")
+            letters += block.translate(_URL_SAFE, delete=b" \t\r\n")
+            unpadded = letters.rstrip(b"=")
+            if b"=" in unpadded:
+                raise Base64Error
+            whole = len(unpadded) // 4 * 4
+            content.write(binascii.a2b_base64(unpadded[:whole], strict_mode=True))
+            letters = letters[whole : len(unpadded) + 1]  # one "=" is enough to mark the end
+        letters = letters.rstrip(b"=")
+        content.write(binascii.a2b_base64(letters + b"=" * (-len(letters) % 4), strict_mode=True))
     except ValueError:
         raise Base64Error from None
+    return content.getvalue()
 
 
 def _file_content(value: Any, megabytes: int) -> bytes:
@@ -77,8 +90,19 @@ def _file_content(value: Any, megabytes: int) -> bytes:
     return bytes(value)
 
 
+def _refuse_non_numbers(items: Sequence[Any], depth: int = 0) -> None:
+    """Before NumPy sees them: it would make room for the longest string in every place."""
+    kinds = set(map(type, items))
+    nested = kinds & {list, tuple}
+    if kinds & {str, bytes, dict, type(None)} or (nested and depth > 1):
+        raise InputFormatError
+    for row in items if nested else ():
+        _refuse_non_numbers(row if isinstance(row, list | tuple) else [row], depth + 1)
+
+
 def _frames(value: Any) -> decode.Samples:
     """[frames, channels], from one channel or from several laid out either way."""
+    _refuse_non_numbers([value])
     try:
         array = np.asarray(value)
     except (ValueError, TypeError):
@@ -103,7 +127,7 @@ def _frames(value: Any) -> decode.Samples:
 
 def _source(clip: Any, megabytes: int) -> Callable[[], Iterable[Block]]:
     if isinstance(clip, Mapping):
-        samples = clip.get("raw") if clip.get("raw") is not None else clip.get("array")
+        samples = next((clip[key] for key in SAMPLE_KEYS if clip.get(key) is not None), None)
         if samples is None:
             return functools.partial(
                 decode.file_blocks, _file_content(clip.get("bytes"), megabytes)

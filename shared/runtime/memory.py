@@ -4,7 +4,8 @@ import ctypes
 import os
 import platform
 
-_MEBIBYTE = 1024 * 1024
+from shared.settings import MEBIBYTE
+
 # From glibc's malloc.h.
 _TOP_PAD, _MMAP_THRESHOLD = -2, -3
 
@@ -18,8 +19,8 @@ def keep_freed_memory() -> None:
     """Otherwise glibc returns each layer's activations to the kernel, and faults them in again."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
-        libc.mallopt(_TOP_PAD, 64 * _MEBIBYTE)  # a thread's whole heap, so none is unmapped
-        libc.mallopt(_MMAP_THRESHOLD, 32 * _MEBIBYTE)  # the most that it accepts
+        libc.mallopt(_TOP_PAD, 64 * MEBIBYTE)  # a thread's whole heap, so none is unmapped
+        libc.mallopt(_MMAP_THRESHOLD, 32 * MEBIBYTE)  # the most that it accepts
 
 
 def bound_kernel_caches() -> None:

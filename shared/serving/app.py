@@ -1,5 +1,7 @@
 """The server for one handler, with routes for whatever the handler can do."""
 
+import contextlib
+import gc
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -9,17 +11,22 @@ from fastapi import FastAPI, Request, Response
 from loguru import logger
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import RedirectResponse
 
 from shared.errors import EngineStoppedError
 from shared.serving.completions import add_completion_routes
 from shared.serving.failures import Failure
-from shared.serving.gate import Gate, ServerSettings
+from shared.serving.gate import Gate, Queue
 from shared.serving.inference import add_inference_routes
 from shared.serving.metrics import Metrics
 from shared.serving.playground import add_playground
+from shared.serving.settings import ServerSettings
+from shared.serving.slow_clients import WatchfulServer
 from shared.settings import Settings
 
 _KEEP_ALIVE_SECONDS = 75  # longer than a load balancer keeps an idle connection
+_HEAD_BYTES = 256 * 1024  # a request's address and headers
 
 
 async def _refuse(request: Request, error: Any) -> Response:
@@ -28,10 +35,35 @@ async def _refuse(request: Request, error: Any) -> Response:
     return response
 
 
+def _add_model_routes(app: FastAPI, model: str) -> None:
+    created = int(time.time())
+    card = {"id": model, "object": "model", "created": created, "owned_by": "endpoint-handlers"}
+
+    @app.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": [card]}
+
+    @app.get("/v1/models/{id:path}", responses={404: {"description": "No such model"}})
+    async def one_model(id: str) -> dict[str, Any]:
+        if id != model:
+            raise HTTPException(404, f"There is no such model. This server has only {model}")
+        return card
+
+
 def create_app(handler: Any, model: str, settings: ServerSettings) -> FastAPI:
     app = FastAPI(title=model, redoc_url=None, exception_handlers={HTTPException: _refuse})
-    metrics, started = Metrics(), int(time.time())
-    app.add_middleware(Gate, settings=settings, metrics=metrics)
+    metrics = Metrics()
+    app.state.settings, app.state.queue = settings, Queue(settings)
+    app.add_middleware(Gate, queue=app.state.queue, metrics=metrics)
+    if settings.cors_origins:
+        # Outside the gate: a preflight has no key, and a page must be able to read a refusal.
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.cors_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["x-request-id", "x-truncated", "retry-after"],
+        )
     # A thread for each place in the queue, so that all waiting work can reach one batch.
     app.state.threads = ThreadPoolExecutor(settings.queue_requests, "request")
     app.state.strict_parameters = Settings.from_env().strict_parameters
@@ -48,11 +80,7 @@ def create_app(handler: Any, model: str, settings: ServerSettings) -> FastAPI:
     async def scrape() -> Response:
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    @app.get("/v1/models")
-    async def models() -> dict[str, Any]:
-        card = {"id": model, "object": "model", "created": started, "owned_by": "endpoint-handlers"}
-        return {"object": "list", "data": [card]}
-
+    _add_model_routes(app, model)
     transcribes = hasattr(handler, "pipeline")
     add_inference_routes(app, handler, transcribes)
     kind = "classifier" if getattr(handler, "splits_sentences", False) else None
@@ -67,6 +95,11 @@ def create_app(handler: Any, model: str, settings: ServerSettings) -> FastAPI:
         kind = "completion"
     if kind:
         add_playground(app, model, kind, needs_key=bool(settings.api_key))
+
+    @app.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
+    async def home() -> Response:
+        return RedirectResponse("/playground" if kind else "/docs")
+
     return app
 
 
@@ -74,11 +107,18 @@ def serve(handler: Any, model: str, settings: ServerSettings, interface: str, po
     """Until a signal. The requests in flight are then finished first."""
     app = create_app(handler, model, settings)
     logger.info("Serving {} on http://{}:{}", model, interface, port)
-    uvicorn.run(
+    config = uvicorn.Config(
         app,
         host=interface,
         port=port,
         log_level="warning",
         access_log=False,  # it would log query strings, which may hold a prompt
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        http="h11",  # the other parser, httptools, takes headers of any size
+        h11_max_incomplete_event_size=_HEAD_BYTES,
     )
+    # A full collection stops every thread, and torch alone gives it a million objects to visit.
+    gc.collect()
+    gc.freeze()
+    with contextlib.suppress(KeyboardInterrupt):
+        WatchfulServer(config, settings.send_timeout_seconds, app.state.queue.close).run()

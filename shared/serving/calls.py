@@ -3,38 +3,54 @@
 import asyncio
 import contextvars
 import functools
-import json
-from collections.abc import AsyncIterator, Callable, Iterator
+import itertools
+import tempfile
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import IO, Any, BinaryIO, TypeVar, cast
 
+from starlette.datastructures import UploadFile
 from starlette.requests import Request
-from starlette.responses import StreamingResponse
+from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from shared.cancellation import Cancellation
-from shared.errors import RequestError
 from shared.serving.failures import Failure
+from shared.serving.json_reader import JsonReader, read_json_body
+from shared.serving.json_writer import EVENT, chunks, json_pieces
+from shared.settings import MEBIBYTE
 
 Result = TypeVar("Result")
 
+_BODY_IN_MEMORY = 8 * MEBIBYTE  # a larger one waits in a temporary file
+_EVENT_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
 
 class Call:
-    """One request's work, from the moment its body has been read."""
+    """One request's work. The event loop only moves bytes; parsing and encoding run on threads."""
 
     def __init__(self, request: Request) -> None:
         self._request = request
         self._threads: ThreadPoolExecutor = request.app.state.threads
         self._cancellation = Cancellation()
 
-    async def run(self, function: Callable[[], Result]) -> Result:
-        # With the body read, the only message left to receive is that the client has gone.
-        gone = asyncio.ensure_future(self._request.receive())
-        gone.add_done_callback(self._drop_work)
-        try:
-            return await self._on_thread(function)
-        finally:
-            gone.cancel()
+    async def run(self, answer: Callable[[IO[bytes]], Response]) -> Response:
+        """Receive the body, and give it to `answer` as a file."""
+        with tempfile.SpooledTemporaryFile(_BODY_IN_MEMORY) as body:
+            upload = UploadFile(cast(BinaryIO, body))  # it writes to the disk off the event loop
+            async for chunk in self._request.stream():
+                await upload.write(chunk)
+            await upload.seek(0)
+            # With the body read, the only message left to receive is that the client has gone.
+            gone = asyncio.ensure_future(self._request.receive())
+            gone.add_done_callback(self._drop_work)
+            try:
+                return await self._on_thread(functools.partial(answer, body))
+            finally:
+                gone.cancel()
+
+    def read_json(self, body: IO[bytes], reader: type[JsonReader] = JsonReader) -> dict[str, Any]:
+        return read_json_body(body, self._request.app.state.settings.json_limits, reader)
 
     def _drop_work(self, gone: asyncio.Future[Any]) -> None:
         if not gone.cancelled():
@@ -59,38 +75,47 @@ class Call:
             del error  # or it and this frame would hold each other, and the request's body
         return result
 
-    def stream(self, events: Iterator[dict[str, Any]]) -> StreamingResponse:
+    def json_reply(self, reply: Any, headers: Mapping[str, str] | None = None) -> Response:
+        """A short reply goes whole, with its length. A long one is written as it is made."""
+        rest = chunks(json_pieces(reply))
+        first = list(itertools.islice(rest, 2))
+        if len(first) == 1:
+            return Response(first[0], headers=headers, media_type="application/json")
+        return self._streamed(itertools.chain(first, rest), "application/json", headers)
+
+    def stream(self, events: Iterator[dict[str, Any]]) -> Response:
         """Server-sent events, as OpenAI's clients read them."""
+        return self._streamed(_event_chunks(events), "text/event-stream", _EVENT_HEADERS)
 
-        async def lines() -> AsyncIterator[str]:
-            try:
-                while event := await self._on_thread(functools.partial(next, events, None)):
-                    yield f"data: {json.dumps(event)}\n\n"
-            except Exception as error:
-                yield f"data: {json.dumps(Failure.of(error).body(openai=True))}\n\n"
-            yield "data: [DONE]\n\n"
+    def _streamed(
+        self, content: Iterator[bytes], media_type: str, headers: Mapping[str, str] | None
+    ) -> Response:
+        async def from_threads() -> AsyncIterator[bytes]:
+            while chunk := await self._on_thread(functools.partial(next, content, b"")):
+                yield chunk
 
-        return _EventStream(lines(), self._cancellation)
+        response = _CancellingResponse(from_threads(), media_type=media_type, headers=headers)
+        response.cancellation = self._cancellation
+        return response
 
 
-class _EventStream(StreamingResponse):
-    def __init__(self, lines: AsyncIterator[str], cancellation: Cancellation) -> None:
-        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        super().__init__(lines, media_type="text/event-stream", headers=headers)
-        self._cancellation = cancellation
+def _event_chunks(events: Iterator[dict[str, Any]]) -> Iterator[bytes]:
+    def encoded(event: dict[str, Any]) -> Iterator[bytes]:
+        return chunks(["data: "], json_pieces(event, EVENT), ["\n\n"])
+
+    try:
+        for event in events:
+            yield from encoded(event)
+    except Exception as error:
+        yield from encoded(Failure.of(error).body(openai=True))
+    yield b"data: [DONE]\n\n"
+
+
+class _CancellingResponse(StreamingResponse):
+    cancellation: Cancellation
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             await super().__call__(scope, receive, send)
         finally:
-            self._cancellation.cancel()
-
-
-def parse_json(body: bytes) -> dict[str, Any]:
-    try:
-        data = json.loads(body)
-    except (ValueError, RecursionError) as error:
-        raise RequestError(f"The body is not valid JSON: {error}") from None
-    if not isinstance(data, dict):
-        raise RequestError("The body must be a JSON object")
-    return data
+            self.cancellation.cancel()

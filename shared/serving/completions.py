@@ -4,15 +4,14 @@ import secrets
 import time
 import uuid
 from collections.abc import Iterator
-from typing import Any
+from typing import IO, Any
 
 from fastapi import FastAPI, Request, Response
-from starlette.responses import JSONResponse
 
 from shared import values
-from shared.completion import Completer, Completion, Piece
+from shared.completion import Completer, Completion
 from shared.errors import RequestError
-from shared.serving.calls import Call, parse_json
+from shared.serving.calls import Call
 from shared.serving.schemas import completion_schema
 
 _RENAMED = {"max_tokens": "max_new_tokens", "n": "num_return_sequences", "echo": "return_full_text"}
@@ -45,21 +44,28 @@ def _start(handler: Completer, data: dict[str, Any]) -> Completion:
 
 
 class _Choices:
-    """Gathers the pieces of every sequence."""
+    """Numbers the pieces of every sequence as OpenAI does, and counts their tokens."""
 
     def __init__(self, completion: Completion) -> None:
         self._completion = completion
-        count = len(completion.prompt_tokens) * completion.sequences
-        self.all: list[dict[str, Any]] = [{"text": ""} for _ in range(count)]
-        self._tokens = [0] * count
+        self._tokens = [0] * (len(completion.prompt_tokens) * completion.sequences)
 
-    def add(self, piece: Piece) -> dict[str, Any]:
-        index = piece.prompt_index * self._completion.sequences + piece.sequence_index
-        reason = piece.finish_reason and ("length" if piece.finish_reason == "length" else "stop")
-        choice = {"text": piece.text, "index": index, "logprobs": None, "finish_reason": reason}
-        self.all[index] = choice | {"text": self.all[index]["text"] + piece.text}
-        self._tokens[index] = piece.generated_tokens
-        return choice
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for piece in self._completion:
+            index = piece.prompt_index * self._completion.sequences + piece.sequence_index
+            self._tokens[index] = piece.generated_tokens
+            ended = piece.finish_reason
+            reason = ended and ("length" if ended == "length" else "stop")
+            yield {"text": piece.text, "index": index, "logprobs": None, "finish_reason": reason}
+
+    def whole(self) -> Iterator[dict[str, Any]]:
+        """Wait for the end. A text is joined only at its turn, as each may echo a long prompt."""
+        texts: list[list[str]] = [[] for _ in self._tokens]
+        last: list[dict[str, Any]] = [{} for _ in self._tokens]
+        for choice in self:
+            texts[choice["index"]].append(choice["text"])
+            last[choice["index"]] = choice
+        return (one | {"text": "".join(parts)} for one, parts in zip(last, texts, strict=True))
 
     def usage(self) -> dict[str, int]:
         prompt, generated = sum(self._completion.prompt_tokens), sum(self._tokens)
@@ -67,10 +73,9 @@ class _Choices:
         return {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": total}
 
 
-def _events(completion: Completion, head: dict[str, Any], usage: bool) -> Iterator[dict[str, Any]]:
-    choices = _Choices(completion)
-    for piece in completion:
-        yield head | {"choices": [choices.add(piece)]}
+def _events(choices: _Choices, head: dict[str, Any], usage: bool) -> Iterator[dict[str, Any]]:
+    for choice in choices:
+        yield head | {"choices": [choice]}
     if usage:
         yield head | {"choices": [], "usage": choices.usage()}
 
@@ -79,22 +84,18 @@ def add_completion_routes(app: FastAPI, handler: Completer, model: str) -> None:
     @app.post("/v1/completions", openapi_extra=completion_schema())
     async def complete(request: Request) -> Response:
         """Continue one prompt or several. The handler's own parameters are taken too."""
-        body = await request.body()
         call = Call(request)
 
-        def answer() -> Response:
-            data = parse_json(body)
+        def answer(body: IO[bytes]) -> Response:
+            data = call.read_json(body)
             stream = values.to_flag("stream", data.get("stream") or False)
-            completion = _start(handler, data)
+            choices = _Choices(_start(handler, data))
             head: dict[str, Any] = {"id": f"cmpl-{uuid.uuid4().hex}", "object": "text_completion"}
             head |= {"created": int(time.time()), "model": model}
             if stream:
                 options = data.get("stream_options")
                 usage = isinstance(options, dict) and bool(options.get("include_usage"))
-                return call.stream(_events(completion, head, usage))
-            choices = _Choices(completion)
-            for piece in completion:
-                choices.add(piece)
-            return JSONResponse(head | {"choices": choices.all, "usage": choices.usage()})
+                return call.stream(_events(choices, head, usage))
+            return call.json_reply(head | {"choices": choices.whole(), "usage": choices.usage()})
 
         return await call.run(answer)

@@ -14,6 +14,7 @@ from shared.values import well_formed
 
 _CLIENT_LEFT = 499  # nginx's code. Nobody receives it, but the logs and metrics show it
 _RETRY_SECONDS = "1"
+_LONGEST_MESSAGE = 2000  # it may quote the request
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
@@ -48,11 +49,11 @@ class Failure:
         return cls(500, f"The request failed with {type(error).__name__}. See the server's log")
 
     def body(self, *, openai: bool) -> dict[str, Any]:
-        message = well_formed(self.message)
+        message = well_formed(self.message[:_LONGEST_MESSAGE])
         if not openai:
             return {"error": message}
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        parameter = self.parameter and well_formed(self.parameter)
+        parameter = self.parameter and well_formed(self.parameter[:_LONGEST_MESSAGE])
         details = {"type": _TYPES.get(self.status, kind), "param": parameter, "code": None}
         return {"error": {"message": message, **details}}
 

@@ -2,11 +2,10 @@
 
 import asyncio
 import hmac
-import os
+import math
 import re
 import time
 import uuid
-from dataclasses import dataclass, field
 
 from loguru import logger
 from starlette.datastructures import Headers, MutableHeaders
@@ -15,31 +14,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from shared.serving.failures import Failure
 from shared.serving.metrics import Metrics
-from shared.settings import env_integer
+from shared.serving.settings import ServerSettings
+from shared.settings import MEBIBYTE
 
-_MEBIBYTE = 1024 * 1024
 _REQUEST_ID = re.compile(r"[!-~]{1,200}")
-_OPEN_ROUTES = ("/health", "/docs", "/openapi.json", "/playground")
-
-
-@dataclass(frozen=True)
-class ServerSettings:
-    body_megabytes: int = 200
-    queue_requests: int = 256
-    queue_megabytes: int = 2048
-    upload_timeout_seconds: int = 30
-    api_key: str = field(default="", repr=False)
-
-    @classmethod
-    def from_env(cls) -> "ServerSettings":
-        body = env_integer("MAX_BODY_MB", cls.body_megabytes)
-        return cls(
-            body,
-            env_integer("MAX_QUEUE_REQUESTS", cls.queue_requests),
-            env_integer("MAX_QUEUE_MB", max(cls.queue_megabytes, body), low=body),
-            env_integer("UPLOAD_TIMEOUT_SECONDS", cls.upload_timeout_seconds),
-            os.environ.get("API_KEY", "").strip(),
-        )
+_OPEN_PAGES = ("/", "/health", "/docs", "/openapi.json", "/playground")
 
 
 class Queue:
@@ -49,6 +28,11 @@ class Queue:
         self.settings = settings
         self.requests = 0
         self.bytes = 0
+        self.uploads_end = math.inf
+
+    def close(self) -> None:
+        """At a shutdown. Otherwise an upload that trickles in could hold it for ever."""
+        self.uploads_end = time.monotonic() + self.settings.upload_timeout_seconds
 
 
 class _Place:
@@ -62,10 +46,10 @@ class _Place:
 
     def reserve(self, size: int) -> None:
         queue, settings = self._queue, self._queue.settings
-        if size > settings.body_megabytes * _MEBIBYTE:
+        if size > settings.body_megabytes * MEBIBYTE:
             raise HTTPException(413, f"The body is over the limit of {settings.body_megabytes} MiB")
         more = max(0, size - self._reserved)
-        too_big = queue.bytes + more > settings.queue_megabytes * _MEBIBYTE
+        too_big = queue.bytes + more > settings.queue_megabytes * MEBIBYTE
         if too_big or (not self._received and queue.requests > settings.queue_requests):
             raise HTTPException(429, "The queue is full. Try again shortly")
         queue.bytes += more
@@ -75,10 +59,13 @@ class _Place:
         if not self._uploading:
             return await self._receive()
         seconds = self._queue.settings.upload_timeout_seconds
+        left = self._queue.uploads_end - time.monotonic()
         try:
-            async with asyncio.timeout(seconds):
+            async with asyncio.timeout(min(seconds, left)):
                 message = await self._receive()
         except TimeoutError:
+            if left < seconds:
+                raise HTTPException(408, "The server is stopping. Send the request again") from None
             raise HTTPException(408, f"The upload stalled for {seconds} seconds") from None
         self._uploading = message.get("more_body", False)
         self._received += len(message.get("body", b""))
@@ -92,10 +79,9 @@ class _Place:
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, settings: ServerSettings, metrics: Metrics) -> None:
-        self._app, self._metrics = app, metrics
-        self._key = settings.api_key.encode()
-        queue = self._queue = Queue(settings)
+    def __init__(self, app: ASGIApp, queue: Queue, metrics: Metrics) -> None:
+        self._app, self._queue, self._metrics = app, queue, metrics
+        self._key = queue.settings.api_key.encode()
         metrics.open_requests.set_function(lambda: queue.requests)
         metrics.open_bytes.set_function(lambda: queue.bytes)
 
@@ -125,7 +111,8 @@ class Gate:
                 self._record(scope, status, time.perf_counter() - started)
 
     async def _admit(self, scope: Scope, headers: Headers, receive: Receive, send: Send) -> None:
-        if self._key and scope["path"] not in _OPEN_ROUTES:
+        is_open = scope["method"] in ("GET", "HEAD") and scope["path"] in _OPEN_PAGES
+        if self._key and not is_open:
             scheme, _, key = headers.get("authorization", "").partition(" ")
             matches = hmac.compare_digest(key.strip().encode("latin-1"), self._key)
             if scheme.lower() != "bearer" or not matches:

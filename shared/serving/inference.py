@@ -1,39 +1,47 @@
 """POST /, as the default container takes it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import IO, Any
 
 from fastapi import FastAPI, Request, Response
-from starlette.responses import JSONResponse, PlainTextResponse
+from starlette.responses import PlainTextResponse
 
 from shared.errors import RequestError
-from shared.serving.calls import Call, parse_json
+from shared.lazy import laziest_call
+from shared.serving.calls import Call
 from shared.serving.schemas import inference_schema
 
 
-def _read(body: bytes, content_type: str, takes_audio: bool) -> dict[str, Any]:
+def _read(call: Call, body: IO[bytes], content_type: str, takes_audio: bool) -> dict[str, Any]:
     if content_type.startswith("multipart/"):
         hint = ", or use /v1/audio/transcriptions" if takes_audio else ""
         raise RequestError(f"This route takes no form. Send the input as the body{hint}")
+    if not takes_audio:
+        return call.read_json(body)
     # curl sends JSON as a form unless told otherwise, and no audio format opens with a brace.
-    if not takes_audio or "json" in content_type or body[:64].lstrip().startswith(b"{"):
-        return parse_json(body)
-    return {"inputs": body}
+    if "json" in content_type or body.read(64).lstrip().startswith(b"{"):
+        from shared.serving.sample_arrays import SampleReader  # only speech repos can import it
+
+        return call.read_json(body, SampleReader)
+    body.seek(0)
+    return {"inputs": body.read()}
 
 
 def add_inference_routes(app: FastAPI, handler: Callable[[Any], Any], takes_audio: bool) -> None:
+    handle = laziest_call(handler)
+
     async def predict(request: Request) -> Response:
         """The handler's own request and reply. The query string may carry parameters."""
-        body = await request.body()
+        call, content_type = Call(request), request.headers.get("content-type", "").lower()
 
-        def answer() -> Response:
-            data = _read(body, request.headers.get("content-type", "").lower(), takes_audio)
+        def answer(body: IO[bytes]) -> Response:
+            data = _read(call, body, content_type, takes_audio)
             if not data.get("parameters"):
                 data["parameters"] = dict(request.query_params)
-            reply = handler(data)
-            return PlainTextResponse(reply) if isinstance(reply, str) else JSONResponse(reply)
+            reply = handle(data)
+            return PlainTextResponse(reply) if isinstance(reply, str) else call.json_reply(reply)
 
-        return await Call(request).run(answer)
+        return await call.run(answer)
 
     app.post("/", openapi_extra=inference_schema(takes_audio))(predict)
     app.post("/predict", include_in_schema=False)(predict)

@@ -1,12 +1,13 @@
 """OpenAI's transcription and translation routes."""
 
+import asyncio
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import IO, Any, Protocol
 
 from fastapi import FastAPI, Request, Response
 from starlette.datastructures import UploadFile
-from starlette.responses import JSONResponse
+from starlette.types import Message, Scope
 
 from shared.errors import RequestError
 from shared.options import Parameters
@@ -18,7 +19,9 @@ from shared.speech.pipeline import SpeechPipeline, Transcription
 
 _MEDIA_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
 _GRANULARITIES = "timestamp_granularities"
+_NO_FILE = "Send the audio as the multipart field 'file'"
 _MOST_FIELDS = 100
+_READ_BYTES = 256 * 1024
 
 
 class Transcriber(Protocol):
@@ -27,11 +30,20 @@ class Transcriber(Protocol):
     def read_options(self, parameters: Parameters) -> SpeechOptions: ...
 
 
-async def _read_form(request: Request) -> tuple[bytes, dict[str, Any]]:
+async def _read_form(scope: Scope, body: IO[bytes]) -> tuple[bytes, dict[str, Any]]:
+    """Run this on an event loop of its own: some bodies are parsed a byte at a time."""
+
+    async def receive() -> Message:
+        chunk = body.read(_READ_BYTES)
+        return {"type": "http.request", "body": chunk, "more_body": bool(chunk)}
+
+    request = Request(scope, receive)
+    if not request.headers.get("content-type", "").lower().startswith("multipart/"):
+        raise RequestError(_NO_FILE, parameter="file")
     async with request.form(max_files=1, max_fields=_MOST_FIELDS) as form:
         file = form.get("file")
         if not isinstance(file, UploadFile):
-            raise RequestError("Send the audio as the multipart field 'file'", parameter="file")
+            raise RequestError(_NO_FILE, parameter="file")
         fields: dict[str, Any] = {}
         for name, value in form.multi_items():
             if name.removesuffix("[]") == _GRANULARITIES:
@@ -53,10 +65,10 @@ def _events(transcription: Transcription) -> Iterator[dict[str, Any]]:
 
 
 async def _respond(request: Request, handler: Transcriber, translate: bool) -> Response:
-    audio, fields = await _read_form(request)
     call = Call(request)
 
-    def answer() -> Response:
+    def answer(body: IO[bytes]) -> Response:
+        audio, fields = asyncio.run(_read_form(request.scope, body))
         parameters = Parameters({"parameters": fields})
         stream = parameters.flag("stream", False)
         kind, word_times = read_format(parameters)
@@ -83,7 +95,7 @@ async def _respond(request: Request, handler: Transcriber, translate: bool) -> R
         headers = {"x-truncated": "true"} if transcript.truncated else {}
         if isinstance(reply, str):
             return Response(reply, headers=headers, media_type=_MEDIA_TYPES[kind])
-        return JSONResponse(reply, headers=headers)
+        return call.json_reply(reply, headers)
 
     return await call.run(answer)
 

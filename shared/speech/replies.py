@@ -12,7 +12,7 @@ Timestamps = Literal["segment", "word"] | None
 
 def read_timestamps(parameters: Parameters) -> Timestamps:
     value = parameters.raw("return_timestamps")
-    if isinstance(value, str) and value.strip().lower() == "word":
+    if isinstance(value, str) and value[:100].strip().lower() == "word":
         return "word"
     try:
         return "segment" if value is not None and values.to_flag("", value) else None

@@ -2,6 +2,7 @@ import base64
 import io
 import socket
 import tracemalloc
+from unittest import mock
 
 import librosa
 import numpy as np
@@ -64,7 +65,11 @@ def test_base64_round_trips_however_it_is_written(content, url_safe, padded, wid
     text = (base64.urlsafe_b64encode if url_safe else base64.b64encode)(content).decode()
     text = text if padded else text.rstrip("=")
     lines = [text[start : start + width] for start in range(0, len(text), width)]
-    assert decode_base64("\n".join(lines)) == content
+    with mock.patch("shared.audio.inputs._BASE64_BLOCK", 7):
+        assert decode_base64("\n".join(lines)) == content
+        if content:
+            with pytest.raises(RequestError):
+                decode_base64(f"{text}{'=' * width}{text}")
 
 
 @pytest.mark.parametrize(
@@ -74,6 +79,7 @@ def test_base64_round_trips_however_it_is_written(content, url_safe, padded, wid
         (7, "Invalid input format"),
         ({"url": "x"}, "Invalid input format"),
         ([0.1, "x"], "Invalid input format"),
+        ([0] * 200_000 + ["x" * 200_000], "Invalid input format"),  # 160 GB as an array
         (str(SAMPLE), "Invalid base64"),
         ("http://127.0.0.1/a.wav", "Invalid base64"),
         (b"", "Invalid or empty"),

@@ -1,51 +1,32 @@
 """Limits, keys and shutdown, around a handler whose speed the test controls."""
 
 import json
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx2 as httpx
 import openai
 import pytest
 
-from support.handlers import ROOT
-from support.server import serving, wait_until
+from shared.errors import StartupError
+from shared.lazy import laziest_call
+from shared.serving.settings import ServerSettings
+from support.server import echo_server, wait_until
 
 MEBIBYTE = 1024 * 1024
-PROGRAM = """
-import os, time
-from shared.logs import configure_logging
-from shared.serving.app import serve
-from shared.serving.gate import ServerSettings
-
-class Handler:
-    alive = True
-
-    def __call__(self, data):
-        self.alive = data["inputs"] != "die"
-        time.sleep(data.get("seconds", 0))
-        return {"inputs": data["inputs"], **data["parameters"]} if data["inputs"] else 1 / 0
-
-configure_logging()
-serve(Handler(), "echo", ServerSettings.from_env(), "127.0.0.1", int(os.environ["PORT"]))
-"""
 LIMITS = {
     "MAX_BODY_MB": "2",
     "MAX_QUEUE_MB": "3",
     "MAX_QUEUE_REQUESTS": "2",
     "UPLOAD_TIMEOUT_SECONDS": "2",
     "API_KEY": "open-sesame",
+    "CORS_ORIGINS": "https://App.example.org/, http://localhost:3000",
 }
 KEY = "Authorization: Bearer open-sesame\r\n"
 
 
-def echo_server():
-    return serving(None, command=[sys.executable, "-c", PROGRAM], PYTHONPATH=str(ROOT), **LIMITS)
-
-
 @pytest.fixture(scope="module")
 def running():
-    with echo_server() as server:
+    with echo_server(**LIMITS) as server:
         yield server
 
 
@@ -87,6 +68,49 @@ def test_the_key_guards_all_but_health_and_docs(server):
     assert "sesame" not in server.log
 
 
+def test_the_root_leads_to_the_playground_with_no_key(server):
+    reply = httpx.get(server.url, follow_redirects=True)
+    assert (reply.status_code, reply.url.path) == (200, "/playground")
+
+
+def test_one_model_can_be_looked_up(server):
+    models = server.openai("open-sesame").models
+    assert [models.retrieve("echo")] == list(models.list())
+    with pytest.raises(openai.NotFoundError, match="has only echo"):
+        models.retrieve("lab/other")
+
+
+def test_only_the_listed_origins_may_call_and_they_can_read_a_refusal(server):
+    asks = {
+        "Access-Control-Request-Method": "POST",
+        "Access-Control-Request-Headers": "authorization",
+    }
+    for origin, allowed in {"https://app.example.org": True, "https://example.org": False}.items():
+        preflight = httpx.options(server.url, headers={"Origin": origin, **asks})
+        refusal = httpx.post(server.url, headers={"Origin": origin})
+        assert (preflight.is_success, refusal.status_code) == (allowed, 401)
+        assert (refusal.headers.get("access-control-allow-origin") == origin) == allowed
+
+
+def test_no_origin_is_allowed_by_default_and_a_mistyped_one_stops_start_up(monkeypatch):
+    assert not ServerSettings.from_env().cors_origins
+    monkeypatch.setenv("CORS_ORIGINS", "example.org")
+    with pytest.raises(StartupError, match="CORS_ORIGINS must list origins"):
+        ServerSettings.from_env()
+
+
+def test_a_subclass_that_changes_the_call_is_not_bypassed():
+    class Ours:
+        def lazy_reply(self, data):
+            return "lazy"
+
+    class Theirs(Ours):
+        def __call__(self, data):
+            return "changed"
+
+    assert (laziest_call(Ours())({}), laziest_call(Theirs())({})) == ("lazy", "changed")
+
+
 def test_an_unknown_route_has_its_familys_error_shape(server):
     assert server.http.post("/v1/nothing").json()["error"]["type"] == "invalid_request_error"
     assert server.http.post("/nothing").json() == {"error": "Not Found"}
@@ -120,7 +144,7 @@ def test_a_full_queue_says_when_to_retry(server, sizes):
 
 
 def test_a_dead_model_fails_health_and_a_shutdown_finishes_work_in_flight():
-    with echo_server() as server, ThreadPoolExecutor(1) as pool:
+    with echo_server(**LIMITS) as server, ThreadPoolExecutor(1) as pool:
         assert server.http.head("/health").status_code == 200
         server.http.post("/", json={"inputs": "die"})
         assert server.http.get("/health").status_code == 503

@@ -104,6 +104,11 @@ def serving(folder, weights=None, command=None, **environment):
                 _stop(process)
 
 
+def echo_server(**environment):
+    command = [sys.executable, "-P", ROOT / "tests/support/echo.py"]
+    return serving(None, command=command, PYTHONPATH=str(ROOT), **environment)
+
+
 @contextlib.contextmanager
 def started_by_its_script(repo, image, **environment):
     """serve.sh, with the Python of the environment `image`. It may not write into the repo."""

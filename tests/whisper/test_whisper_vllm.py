@@ -9,6 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from endpoint_handlers.endpoint_settings import SERVER_IMAGES
 from shared.errors import RequestError, StartupError
 from shared.whisper.rules import TokenRules, apply_rules, history_tensor
 from support.audio import ENGLISH, samples
@@ -46,7 +47,8 @@ def test_engine_vllm_never_falls_back(monkeypatch):
 def test_every_recipe_has_the_pinned_version():
     here = ROOT / "whisper_vllm"
     (pinned,) = re.findall(r"^vllm==(.+)", (here / "requirements-vllm.txt").read_text(), re.M)
-    for name in ("README.md", "Dockerfile", "endpoint.toml"):
+    assert SERVER_IMAGES["gpu"] == f"vllm/vllm-openai:v{pinned}"
+    for name in ("README.md", "Dockerfile"):
         assert re.findall(r"vllm-openai:v([\d.]+)", (here / name).read_text()) == [pinned]
     assert f'vllm = ["vllm=={pinned}"]' in (ROOT / "pyproject.toml").read_text()
 

@@ -1,0 +1,74 @@
+"""Drop a client that has stopped reading, so that it holds neither memory nor a shutdown."""
+
+import asyncio
+import contextlib
+import fcntl
+import socket
+import sys
+import termios
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import uvicorn
+from loguru import logger
+
+_LOOK_SECONDS = 0.25
+
+
+@dataclass
+class _Backlog:
+    unsent: int = 0  # bytes
+    waited: float = 0.0  # seconds
+
+
+def _unsent(transport: asyncio.WriteTransport) -> int:
+    """The bytes that wait for the client, or 0 if the kernel has taken them all off our hands."""
+    waiting = transport.get_write_buffer_size()
+    if waiting:
+        # The kernel holds megabytes, and takes no more until a third have gone. Without its
+        # count, a client that reads slowly would look like one that reads nothing.
+        with contextlib.suppress(OSError):
+            descriptor = transport.get_extra_info("socket").fileno()
+            queued = fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4))
+            waiting += int.from_bytes(queued, sys.byteorder)
+    return waiting
+
+
+class WatchfulServer(uvicorn.Server):
+    """It watches connections, not requests: a reply's last bytes outlive their request."""
+
+    def __init__(
+        self, config: uvicorn.Config, send_timeout: float, on_shutdown: Callable[[], None]
+    ) -> None:
+        super().__init__(config)
+        self._send_timeout, self._on_shutdown = send_timeout, on_shutdown
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._watcher = asyncio.create_task(self._watch())
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._on_shutdown()
+        await super().shutdown(sockets)
+
+    async def _watch(self) -> None:
+        backlogs: dict[Any, _Backlog] = {}
+        while True:
+            await asyncio.sleep(_LOOK_SECONDS)
+            connections = self.server_state.connections
+            backlogs = {each: backlogs.get(each) or _Backlog() for each in connections}
+            for connection, backlog in backlogs.items():
+                self._look_at(connection.transport, backlog)
+
+    def _look_at(self, transport: asyncio.WriteTransport, backlog: _Backlog) -> None:
+        unsent = _unsent(transport)
+        # In a shutdown, progress no longer restarts the clock, or a trickle could last for ever.
+        if unsent != backlog.unsent and not self.should_exit:
+            backlog.waited = 0.0
+        elif unsent:
+            backlog.waited += _LOOK_SECONDS
+        backlog.unsent = unsent
+        if backlog.waited >= self._send_timeout:
+            logger.warning("Dropping a client that kept its reply waiting {} s", self._send_timeout)
+            transport.abort()

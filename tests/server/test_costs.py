@@ -1,0 +1,192 @@
+"""No body makes the server take much memory, or keeps it from answering /health."""
+
+import functools
+import json
+import random
+import shutil
+import sys
+from contextlib import ExitStack
+
+import pytest
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+
+from support import classifier, costly, gpt
+from support.audio import SAMPLE_TEXT, samples
+from support.costly import HOLE, MEGABYTE, filled, list_of, measure, string_of
+from support.server import serving
+
+SHORT = {"max_new_tokens": 1}
+SPLIT = {"split_sentences": True}
+CLIP = [0.0] * 100
+# For each route, the places in a request where something large can go.
+PLACES = {
+    ("custom_gpt", "/"): [
+        {"inputs": HOLE, "parameters": SHORT | {"repetition_penalty": 2}},
+        {"inputs": [HOLE], "parameters": SHORT | {"num_return_sequences": 64}},
+        {"inputs": "a", "parameters": HOLE},
+        {"inputs": "a", "parameters": {"stop": HOLE}},
+    ],
+    ("custom_gpt", "/v1/completions"): [
+        {"prompt": HOLE, "max_tokens": 1, "n": 8, "echo": True, "stream": True},
+        {"prompt": "a", "temperature": HOLE},
+        {"prompt": "a", "stream": HOLE},
+    ],
+    (classifier.FOLDER, "/"): [
+        {"inputs": HOLE},
+        {"inputs": HOLE, "parameters": SPLIT},
+        {"inputs": {"text": "a", "text_pair": HOLE}},
+        {"inputs": "a", "parameters": {"function_to_apply": HOLE}},
+    ],
+    ("whisper_vllm", "/"): [
+        {"inputs": HOLE},
+        {"inputs": {"raw": HOLE, "sampling_rate": 768_000}},
+        {"inputs": CLIP, "parameters": {"timestamp_granularities": HOLE}},
+        {"inputs": CLIP, "unknown": HOLE},
+    ],
+}
+FORM_ROUTES = ("/v1/audio/transcriptions", "/v1/audio/translations")
+
+
+@pytest.fixture(scope="module")
+def gpt2_tokenizer():
+    return hf_hub_download("openai-community/gpt2", "tokenizer.json")
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory, gpt2_tokenizer):
+    """Each folder's server, on a model so small that what is measured is the request."""
+
+    def weights(folder):
+        if folder != "custom_gpt":
+            return classifier.tiny() if folder == classifier.FOLDER else None
+        path = tmp_path_factory.mktemp("gpt")
+        gpt.save_bare(path, gpt.nano_state(gpt.reference(vocab_size=50257)), n_head=4)
+        shutil.copy(gpt2_tokenizer, path)
+        return path
+
+    with ExitStack() as stack:
+        yield functools.cache(lambda name: stack.enter_context(serving(name, weights(name))))
+
+
+def bounded(server, path, body, content_type="application/json", text_bytes=0):
+    """The request itself has a budget: its body in MAX_QUEUE_MB, or its text in MAX_JSON_MB."""
+    cost = measure(server, path, body, content_type)
+    print(f"{len(body) / MEGABYTE:.1f} MB to {path}: {cost}"[-1400:])
+    assert cost.status in (200, 400, 413), server.log[-3000:]
+    assert cost.megabytes < 300 + max(len(body), text_bytes) / MEGABYTE
+    assert cost.health_seconds < 1
+    return cost
+
+
+def generated(count, largest, marks=()):
+    """Seeded cases for each route. Sizes are spread evenly on a log scale."""
+    for (folder, path), templates in PLACES.items():
+        draw = random.Random(f"{folder} {path} {largest}")
+        for shape in draw.choices(sorted(costly.SHAPES), k=count):
+            place, size = draw.randrange(len(templates)), int(largest / 60 ** draw.random())
+            case = (folder, path, templates[place], shape, size)
+            yield pytest.param(*case, id=f"{folder}{path}-{place}-{shape}-{size}", marks=marks)
+
+
+@pytest.mark.parametrize(
+    ("folder", "path", "template", "shape", "size"),
+    [*generated(8, 20 * MEGABYTE), *generated(25, 205 * MEGABYTE, pytest.mark.long)],
+)
+def test_a_generated_body(small, folder, path, template, shape, size):
+    bounded(small(folder), path, filled(template, costly.SHAPES[shape](size)))
+
+
+@pytest.mark.parametrize("name", costly.FORMS)
+@pytest.mark.parametrize("size", [5, pytest.param(205, marks=pytest.mark.long)])
+def test_a_generated_form(small, name, size):
+    path = random.Random(f"{name} {size}").choice(FORM_ROUTES)
+    cost = bounded(small("whisper_vllm"), path, *costly.form_body(name, size * MEGABYTE))
+    assert cost.status == 400
+
+
+@pytest.mark.parametrize("folder", ["custom_gpt", classifier.FOLDER, "whisper_vllm"])
+def test_millions_of_empty_lists_are_refused(small, folder):
+    cost = bounded(small(folder), "/", filled({"inputs": HOLE}, list_of("[]")(30 * MEGABYTE)))
+    assert cost.status == 413
+    assert b"250,000 lists and objects" in cost.ending
+
+
+@pytest.mark.parametrize("letters", [300_000, pytest.param(4_000_000, marks=pytest.mark.long)])
+def test_a_prompt_with_no_word_break_is_counted_exactly(small, gpt2_tokenizer, letters):
+    prompt = "".join(random.Random(0).choices("абвгдежзиклмнопрстуя", k=letters))
+    body = json.dumps({"prompt": prompt, "max_tokens": 1}, ensure_ascii=False).encode()
+    count = len(Tokenizer.from_file(gpt2_tokenizer).encode(prompt))
+    cost = bounded(small("custom_gpt"), "/v1/completions", body)
+    assert json.loads(cost.ending)["usage"]["prompt_tokens"] == count
+
+
+def test_the_longest_list_of_token_ids_is_answered(small):
+    body = json.dumps({"prompt": [50_000] * 4_000_000, "max_tokens": 1}).encode()
+    cost = bounded(small("custom_gpt"), "/v1/completions", body)
+    assert json.loads(cost.ending)["usage"]["prompt_tokens"] == 4_000_000
+
+
+def test_a_long_prompt_is_echoed_for_every_sequence(small):
+    server, prompt = small("custom_gpt"), "Été 😀 one two. " * 66_000
+    request = {"prompt": prompt, "n": 64, "max_tokens": 2, "seed": 1}
+    cost = bounded(server, "/v1/completions", json.dumps(request | {"echo": True}).encode())
+    assert cost.reply_bytes > 64 * len(prompt)
+    request |= {"n": 2, "prompt": prompt[:600_000]}
+    plain, echoed = (
+        server.http.post("/v1/completions", json=request | {"echo": echo}).json()
+        for echo in (False, True)
+    )
+    assert echoed["usage"] == plain["usage"]
+    expected = [one | {"text": request["prompt"] + one["text"]} for one in plain["choices"]]
+    assert echoed["choices"] == expected
+
+
+def test_the_most_pairs_are_answered(small):
+    body = json.dumps({"inputs": [{"text": "[a]", "text_pair": "{b}"}] * 100_000}).encode()
+    assert bounded(small(classifier.FOLDER), "/", body).status == 200
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        lambda: "\n".join(f"Line {number} 😀" for number in range(1_000_000)),
+        lambda: [f"{number} {'a.' * 240}😀" for number in range(100_000)],
+        lambda: "😀" + "a " * 24_999_999,
+        lambda: "\ud800" + "\u0301" * 30_000_000,
+    ],
+    ids=["sentences", "texts", "one sentence", "no tokens"],
+)
+def test_adverts_at_the_limits_are_answered(small, inputs):
+    text = json.dumps({"inputs": inputs(), "parameters": SPLIT}, ensure_ascii=False)
+    body = text.encode(errors="backslashreplace")
+    cost = bounded(small(classifier.FOLDER), "/", body, text_bytes=sys.getsizeof(text))
+    assert cost.status == 200
+
+
+def test_speech_as_a_quarter_of_a_million_frames_is_transcribed(small):
+    frames = [[sample, sample] for sample in samples().round(4).tolist()] + [[0, 0]] * 250_000
+    request = {"inputs": {"raw": frames, "sampling_rate": 16_000}, "parameters": {"language": "fr"}}
+    cost = bounded(small("whisper_vllm"), "/", json.dumps(request).encode())
+    assert SAMPLE_TEXT.split()[-1] in json.loads(cost.ending)["text"]
+
+
+@pytest.mark.long
+def test_the_largest_array_of_samples_is_answered(small):
+    body = filled({"inputs": HOLE}, list_of("0")(205 * MEGABYTE))
+    assert json.loads(bounded(small("whisper_vllm"), "/", body).ending) == {"text": ""}
+
+
+def test_endless_headers_are_refused(small):
+    header = f"X-Long: {string_of('a')(MEGABYTE).decode()}\r\n"
+    with ExitStack() as stack:
+        try:
+            connection = stack.enter_context(
+                small("custom_gpt").send_raw("/", b"{}", headers=header)
+            )
+            answer = connection.recv(12)
+        except ConnectionError:  # it closed while we were still sending
+            answer = b""
+    assert answer in (b"HTTP/1.1 400", b"")
+    assert "Invalid HTTP request" in small("custom_gpt").log
