@@ -20,6 +20,7 @@ class Request:
     query: dict
     token: str | None
     body: bytes
+    content_type: str | None
 
     @cached_property
     def json(self):
@@ -55,7 +56,8 @@ class _Connection(BaseHTTPRequestHandler):
         token = self.headers.get("Authorization", "").removeprefix("Bearer ") or None
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         query = dict(parse_qsl(address.query))
-        reply = self.server.answer(Request(self.command, unquote(address.path), query, token, body))
+        path, content_type = unquote(address.path), self.headers.get("Content-Type")
+        reply = self.server.answer(Request(self.command, path, query, token, body, content_type))
         if reply is None:
             self.close_connection = True
         else:
