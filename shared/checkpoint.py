@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import LocalEntryNotFoundError
 from huggingface_hub.utils import HFValidationError, validate_repo_id
 from safetensors import safe_open
 
@@ -29,15 +30,24 @@ def locate(source: str | os.PathLike[str], revision: str | None = None) -> Path:
         validate_repo_id(name)
     except HFValidationError:
         raise StartupError(f"{name} is neither a folder nor a Hub repo id") from None
-    download = functools.partial(snapshot_download, name, revision=revision, ignore_patterns="*/*")
     try:
-        folder = Path(download(allow_patterns=_SMALL_FILES + _SAFETENSORS))
-        if not any(folder.glob("model*.safetensors")):
-            download(allow_patterns=_PICKLES)
+        try:
+            return _download(name, revision)
+        except LocalEntryNotFoundError:
+            # A mirror can name a newer commit than it holds. Take the one whose files it serves.
+            config = hf_hub_download(name, "config.json", revision=revision)
+            return _download(name, Path(config).parent.name)
     except Exception as error:
         raise StartupError(
             f"{name} is not a folder, and the Hub did not give it: {error}"
         ) from error
+
+
+def _download(repo: str, revision: str | None) -> Path:
+    download = functools.partial(snapshot_download, repo, revision=revision, ignore_patterns="*/*")
+    folder = Path(download(allow_patterns=_SMALL_FILES + _SAFETENSORS))
+    if not any(folder.glob("model*.safetensors")):
+        download(allow_patterns=_PICKLES)
     return folder
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from huggingface_hub import try_to_load_from_cache
+from huggingface_hub import hf_hub_download
 
 from endpoint_handlers import card, hub
 from endpoint_handlers.card import Card, Credit
@@ -109,15 +109,23 @@ def _local_files(folder: Path) -> dict[str, File]:
     return {file.name: file for file in folder.iterdir() if file.is_file()}
 
 
+def _cached_snapshot(repo: str) -> Path | None:
+    try:
+        return Path(hf_hub_download(repo, "config.json")).parent
+    except Exception:
+        return None
+
+
 def _from_hub(repo: str, cache_ok: bool) -> Weights:
     try:
         snapshot = hub.Snapshot.read(repo)
     except Failure:
-        config = try_to_load_from_cache(repo, "config.json") if cache_ok else None
-        if not isinstance(config, str):
+        if not cache_ok or (cached := _cached_snapshot(repo)) is None:
             raise
-        cached = Path(config).parent
-        return Weights.among(repo, _local_files(cached), repo, cached.name)
+        try:  # a mirror can name a newer commit than it holds, and still serve this one
+            snapshot = hub.Snapshot.read(repo, cached.name)
+        except Failure:
+            return Weights.among(repo, _local_files(cached), repo, cached.name)
     return Weights.among(repo, dict(snapshot.files), repo, snapshot.revision)
 
 
