@@ -113,7 +113,9 @@ def test_completion_behind_a_key(visit, tmp_path, monkeypatch):
     monkeypatch.setenv("API_KEY", "open-sesame")
     with serving("custom_gpt") as server:
         page = visit(server)
-        page.fill("#prompt", f"{MARKUP} 1, 2, 3, 4,")
+        # Counted far enough that the next number wins clearly at any precision.
+        prompt = MARKUP + "".join(f" {number}," for number in range(13))
+        page.fill("#prompt", prompt)
         for name, value in {"temperature": "0", "max_tokens": "4", "n": "2"}.items():
             page.fill(f"[name={name}]", value)
         page.click("#go")
@@ -121,9 +123,9 @@ def test_completion_behind_a_key(visit, tmp_path, monkeypatch):
         page.fill("#key", "open-sesame")
         page.click("#go")
         expect(page.locator("#status")).to_contain_text("Done")
-        assert page.locator(".sequence").all_text_contents() == [f"{MARKUP} 1, 2, 3, 4, 5, 6,"] * 2
+        assert page.locator(".sequence").all_text_contents() == [f"{prompt} 13, 14,"] * 2
         curl, python = shown_calls(page, tmp_path)
-        assert curl["choices"][0]["text"] == python.rstrip() == " 5, 6,"
+        assert curl["choices"][0]["text"] == python.rstrip() == " 13, 14,"
         assert "sesame" not in page.inner_text("main")
     page.click("#go")
     expect(page.locator("#error")).to_have_text("The server cannot be reached.")

@@ -203,7 +203,7 @@ def test_defaults_never_go_into_a_repo_with_weights_of_any_kind(cli, hub, name):
 
 def test_new_weights_are_refused_where_the_owners_would_still_be_loaded(cli, hub, tmp_path):
     hub.push(REPO, toy_weights())
-    write(tmp_path / "new", {"pytorch_model.bin": "new", "config.json": "{}"})
+    write(tmp_path / "new", {"model-1-of-1.safetensors": "new", "config.json": "{}"})
     output = cli("publish", "toy", "--weights", "new", "--force", ok=False).output
     assert "holds model.safetensors, tokenizer.json, which would be loaded" in output
 
