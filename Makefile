@@ -78,7 +78,7 @@ lint: $(READY) ## Check style and types
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	MYPYPATH=scripts $(BIN)/mypy shared scripts --exclude /template/
-	for folder in $(FOLDERS) scripts/endpoint_handlers/template; do \
+	for folder in $(FOLDERS) scripts/endpoint_handlers/project/template; do \
 		$(BIN)/mypy $$folder/*.py || exit 1; done
 
 format: $(READY) ## Fix style

@@ -16,7 +16,7 @@ class FoldersAsData(BuildHookInterface):
             return
         root = Path(self.root)
         sys.path.insert(0, str(root / "scripts"))
-        from endpoint_handlers.folders import MANIFEST, list_files, source_commit
+        from endpoint_handlers.project.folders import MANIFEST, list_files, source_commit
 
         self._scratch = tempfile.TemporaryDirectory()
         commit = Path(self._scratch.name, "SOURCE_COMMIT")

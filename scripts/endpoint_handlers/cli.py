@@ -9,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 from endpoint_handlers.console import Failure, complain, say
-from endpoint_handlers.folders import Folder, find_folder, find_folders
+from endpoint_handlers.project.folders import Folder, find_folder, find_folders
 
 app = typer.Typer(
     help="Try, check, publish and deploy handlers for Hugging Face Inference Endpoints.",
@@ -55,7 +55,7 @@ def _for_each(model: str, work: Callable[[Folder], None], **single: str | None) 
 @app.command()
 def smoke(model: Models = "all", weights: Weights = None) -> None:
     """Answer a real sample with small weights, and check the reply."""
-    from endpoint_handlers import processes
+    from endpoint_handlers.project import processes
 
     _for_each(model, lambda folder: processes.smoke(folder, weights), weights=weights)
 
@@ -67,7 +67,7 @@ def serve(
     port: Annotated[int, Option(min=1, max=65535, help="The port on loopback.")] = 8000,
 ) -> None:
     """Run the endpoint on this machine."""
-    from endpoint_handlers import processes
+    from endpoint_handlers.project import processes
 
     processes.serve(find_folder(model), weights, port)
 
@@ -126,7 +126,7 @@ def stage(
     bundle: Bundle = False,
 ) -> None:
     """Write the self-contained repo into a folder."""
-    from endpoint_handlers import staging
+    from endpoint_handlers.project import staging
 
     staging.stage(find_folder(model), out, weights, bundle=bundle)
 
@@ -134,7 +134,7 @@ def stage(
 @app.command()
 def check(model: Models = "all", weights: Weights = None, bundle: Bundle = False) -> None:
     """Check the staged repo, and run it as each container would."""
-    from endpoint_handlers.preflight import check_folder
+    from endpoint_handlers.check.preflight import check_folder
 
     _for_each(model, lambda folder: check_folder(folder, weights, bundle=bundle), weights=weights)
 
@@ -154,7 +154,7 @@ def publish(
 
     Without --weights, a repo keeps the weights it has, and one with none gets the defaults.
     """
-    from endpoint_handlers import publishing
+    from endpoint_handlers.hub import publishing
 
     options = publishing.Options(repo, weights, bundle, dry_run, force, public, create_pr)
     _for_each(model, lambda folder: publishing.publish(folder, options), repo=repo, weights=weights)
@@ -172,7 +172,7 @@ def rollback(
     force: Force = False,
 ) -> None:
     """Undo the last publish, or go back to an earlier one, in a new commit."""
-    from endpoint_handlers.rollback import roll_back
+    from endpoint_handlers.hub.rollback import roll_back
 
     roll_back(find_folder(model), repo, to, dry_run=dry_run, force=force)
 
@@ -203,8 +203,8 @@ def deploy(
     yes: Annotated[bool, Option("--yes", help="Accept the cost without being asked.")] = False,
 ) -> None:
     """Create the endpoint, or move it to the published commit. This costs money."""
-    from endpoint_handlers import deploying
-    from endpoint_handlers.endpoint_settings import Options
+    from endpoint_handlers.hub import deploying
+    from endpoint_handlers.hub.endpoint_settings import Options
 
     options = Options(
         repo=repo,
@@ -228,7 +228,7 @@ def deploy(
 @app.command()
 def new(name: Annotated[str, Argument(metavar="NAME", help="Such as my_model.")]) -> None:
     """Start another model folder, in the current one."""
-    from endpoint_handlers.scaffold import scaffold
+    from endpoint_handlers.project.scaffold import scaffold
 
     scaffold(name, Path.cwd())
 

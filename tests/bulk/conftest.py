@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from endpoint_handlers import cli
-from endpoint_handlers.scaffold import scaffold
+from endpoint_handlers.project.scaffold import scaffold
 from support.bulk import ears_folder, lists_folder, rows_of
 
 

@@ -5,7 +5,7 @@ import shutil
 import pysubs2
 import pytest
 
-from endpoint_handlers.folders import all_folders
+from endpoint_handlers.project.folders import all_folders
 from support import classifier, gpt
 from support.audio import clip_file
 from support.bulk import Container, rows_of

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from endpoint_handlers import containers
-from endpoint_handlers.folders import Folder
-from endpoint_handlers.rehearsal import SCRIPT
+from endpoint_handlers.check import containers
+from endpoint_handlers.check.rehearsal import SCRIPT
+from endpoint_handlers.project.folders import Folder
 from support import host
 
 pytestmark = pytest.mark.host

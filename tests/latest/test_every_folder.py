@@ -5,7 +5,7 @@ import shutil
 import pytest
 import soundfile
 
-from endpoint_handlers.folders import Folder
+from endpoint_handlers.project.folders import Folder
 from shared.entry import matches
 from support import host
 from support.audio import EVERYDAY_FORMATS, FORMATS, words

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from packaging.requirements import Requirement
 
-from endpoint_handlers.scaffold import scaffold
+from endpoint_handlers.project.scaffold import scaffold
 from shared.audio.inputs import AudioLimits, read_audio
 from support import host
 from support.audio import FORMATS, samples

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from endpoint_handlers.record import Record
+from endpoint_handlers.project.record import Record
 from support import asr, bulk, classifier, gpt, host
 from support.handlers import make_handler
 

@@ -6,9 +6,9 @@ from huggingface_hub import constants
 from huggingface_hub.utils import _http
 
 from endpoint_handlers import cli as command_line
-from endpoint_handlers import hub as hub_client
-from endpoint_handlers import preflight
-from endpoint_handlers.scaffold import scaffold
+from endpoint_handlers.check import preflight
+from endpoint_handlers.project import hub_client
+from endpoint_handlers.project.scaffold import scaffold
 from support.hub import READ_TOKEN, WRITE_TOKEN, Hub
 
 

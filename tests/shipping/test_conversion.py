@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from endpoint_handlers.folders import find_folder
-from endpoint_handlers.weights import matching
+from endpoint_handlers.project.folders import find_folder
+from endpoint_handlers.project.weights import matching
 from shared.checkpoint import Tensors
 from support import asr, classifier, gpt, host, whisper
 from support.handlers import ROOT

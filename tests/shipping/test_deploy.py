@@ -3,7 +3,7 @@ import io
 import pytest
 from huggingface_hub import constants
 
-from endpoint_handlers import deploying
+from endpoint_handlers.hub import deploying
 from support.endpoints import Endpoints
 from support.loopback import DROP, Reply
 from support.toy import REPO, append

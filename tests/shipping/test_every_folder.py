@@ -9,12 +9,13 @@ import pytest
 from huggingface_hub import constants, snapshot_download
 from packaging.requirements import Requirement
 
-from endpoint_handlers import endpoint_settings, requirement_checks
-from endpoint_handlers import hub as hub_client
-from endpoint_handlers.card import Card
-from endpoint_handlers.folders import find_folder
-from endpoint_handlers.staging import stage_code
-from endpoint_handlers.weights import find_weights
+from endpoint_handlers.check import requirement_checks
+from endpoint_handlers.hub import endpoint_settings
+from endpoint_handlers.project import hub_client
+from endpoint_handlers.project.card import Card
+from endpoint_handlers.project.folders import find_folder
+from endpoint_handlers.project.staging import stage_code
+from endpoint_handlers.project.weights import find_weights
 from shared.entry import matches
 from support import host
 from support.handlers import ROOT

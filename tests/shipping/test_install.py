@@ -11,7 +11,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from endpoint_handlers.folders import find_folder
+from endpoint_handlers.project.folders import find_folder
 from support import host
 from support.handlers import ROOT
 from support.toy import read

@@ -1,10 +1,10 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from endpoint_handlers import plans
-from endpoint_handlers.card import Card, Credit, compose
-from endpoint_handlers.files import Digest
-from endpoint_handlers.plans import Commit
+from endpoint_handlers.hub import plans
+from endpoint_handlers.hub.plans import Commit
+from endpoint_handlers.project.card import Card, Credit, compose
+from endpoint_handlers.project.files import Digest
 
 listings = st.dictionaries(st.sampled_from("abcdef"), st.sampled_from("123").map(Digest))
 

@@ -5,7 +5,7 @@ import shutil
 import pytest
 from huggingface_hub import snapshot_download
 
-from endpoint_handlers.card import Card
+from endpoint_handlers.project.card import Card
 from support import host
 from support.handlers import ROOT
 from support.toy import (

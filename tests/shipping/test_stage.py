@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from endpoint_handlers.weights import select
+from endpoint_handlers.project.weights import select
 from support import host
 from support.server import serving
 from support.toy import add_hook, read, swap, toy_weights, write
@@ -150,8 +150,8 @@ def test_a_broken_manifest_is_named(cli, toy, old, new, message):
 def test_the_command_never_imports_torch_or_shared(tmp_path):
     code = (
         "import pkgutil, sys, endpoint_handlers as package\n"
-        "for module in pkgutil.iter_modules(package.__path__):\n"
-        "    __import__(f'endpoint_handlers.{module.name}')\n"
+        "for module in pkgutil.walk_packages(package.__path__, 'endpoint_handlers.'):\n"
+        "    __import__(module.name)\n"
         "print(sorted({'torch', 'shared', 'transformers'} & sys.modules.keys()))"
     )
     assert host.run(sys.executable, "-c", code, cwd=tmp_path).stdout == "[]\n"

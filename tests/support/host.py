@@ -13,8 +13,8 @@ from importlib.metadata import distributions
 from filelock import FileLock
 from packaging.utils import canonicalize_name
 
-from endpoint_handlers.folders import Folder, find_folder
-from endpoint_handlers.staging import stage
+from endpoint_handlers.project.folders import Folder, find_folder
+from endpoint_handlers.project.staging import stage
 from support.handlers import ROOT
 
 HOST = ROOT / ".venv-host"

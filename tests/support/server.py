@@ -16,7 +16,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from bench.servers import VLLM_ON_A_CPU
-from endpoint_handlers.folders import Folder, list_files
+from endpoint_handlers.project.folders import Folder, list_files
 from shared.entry import matches
 from support.handlers import ROOT
 

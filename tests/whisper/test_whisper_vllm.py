@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from endpoint_handlers.endpoint_settings import SERVER_IMAGES
+from endpoint_handlers.hub.endpoint_settings import SERVER_IMAGES
 from shared.errors import RequestError, StartupError
 from shared.whisper.rules import TokenRules, apply_rules, history_tensor
 from support.audio import ENGLISH, samples

@@ -9,7 +9,7 @@ from endpoint_handlers.bulk.models import LocalModel, Model
 from endpoint_handlers.bulk.notes import note
 from endpoint_handlers.bulk.options import Options
 from endpoint_handlers.console import Failure, complain
-from endpoint_handlers.folders import MANIFEST, Folder
+from endpoint_handlers.project.folders import MANIFEST, Folder
 
 SOME_FAILED = 3
 _PIPE_CLOSED = 141  # as a shell reports SIGPIPE

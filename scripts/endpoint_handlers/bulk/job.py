@@ -14,7 +14,7 @@ from endpoint_handlers.bulk.notes import note
 from endpoint_handlers.bulk.options import Destination
 from endpoint_handlers.bulk.places import stdout_kept_clean
 from endpoint_handlers.console import complain
-from endpoint_handlers.folders import Folder
+from endpoint_handlers.project.folders import Folder
 
 _SECONDS_BETWEEN_LOGGED_BARS = 10
 

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 
 from endpoint_handlers.bulk.notes import note
 from endpoint_handlers.console import Failure, warn
-from endpoint_handlers.files import digests
-from endpoint_handlers.folders import Folder
+from endpoint_handlers.project.files import digests
+from endpoint_handlers.project.folders import Folder
 
 _SETTINGS = ("DEVICE", "DTYPE")  # and those of a folder's [run] table: they change results
 
@@ -58,7 +58,7 @@ class LocalModel:
         self._folder, self._weights = folder, _choose_weights(folder, weights)
 
     def describe(self, earlier: dict[str, Any] | None) -> dict[str, Any]:
-        from endpoint_handlers.weights import find_weights
+        from endpoint_handlers.project.weights import find_weights
 
         found = find_weights(self._weights, cache_ok=True)
         hashes = {name: digest.sha256 for name, digest in digests(found.files).items()}

@@ -12,7 +12,7 @@ from endpoint_handlers.bulk.models import Refused, checked
 from endpoint_handlers.bulk.notes import note
 from endpoint_handlers.bulk.options import Options
 from endpoint_handlers.console import Failure, redacted, warn
-from endpoint_handlers.folders import Folder
+from endpoint_handlers.project.folders import Folder
 
 _BUSY = (429, 502, 503)
 _TIMED_OUT = (408, 504)

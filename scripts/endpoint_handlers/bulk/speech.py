@@ -15,7 +15,7 @@ from endpoint_handlers.bulk.places import output_names, protect, short_names
 from endpoint_handlers.bulk.references import References
 from endpoint_handlers.bulk.writers import TABLE_FORMATS, to_json, write_table, write_text
 from endpoint_handlers.console import Failure, warn
-from endpoint_handlers.folders import Folder, list_files
+from endpoint_handlers.project.folders import Folder, list_files
 
 _SUBTITLES = ("srt", "vtt")
 _FORMATS = ("txt", "json", *_SUBTITLES, *TABLE_FORMATS)

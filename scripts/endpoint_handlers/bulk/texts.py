@@ -16,7 +16,7 @@ from endpoint_handlers.bulk.places import output_names, protect, short_names
 from endpoint_handlers.bulk.reading import read_table
 from endpoint_handlers.bulk.table import Table
 from endpoint_handlers.bulk.writers import TABLE_FORMATS, check_room, write_table
-from endpoint_handlers.folders import Folder
+from endpoint_handlers.project.folders import Folder
 
 
 def clean(text: str) -> str:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from endpoint_handlers.console import Failure
-from endpoint_handlers.folders import MANIFEST, Folder
-from endpoint_handlers.staging import START_SCRIPT
+from endpoint_handlers.project.folders import MANIFEST, Folder
+from endpoint_handlers.project.staging import START_SCRIPT
 
 IDLE_MINUTES = 15
 

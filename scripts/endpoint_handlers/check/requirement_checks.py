@@ -8,10 +8,10 @@ from importlib.metadata import packages_distributions
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from endpoint_handlers import containers
-from endpoint_handlers.folders import MANIFEST
-from endpoint_handlers.imports import Modules
-from endpoint_handlers.staging import SERVER, Staged
+from endpoint_handlers.check import containers
+from endpoint_handlers.project.folders import MANIFEST
+from endpoint_handlers.project.imports import Modules
+from endpoint_handlers.project.staging import SERVER, Staged
 
 NAME = "requirements.txt"
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from endpoint_handlers.console import Failure
-from endpoint_handlers.folders import Folder
+from endpoint_handlers.project.folders import Folder
 
 # Either one makes a handler.py that was written for a custom container start its server.
 _SERVER_SWITCHES = ("MODEL_ID", "PORT")

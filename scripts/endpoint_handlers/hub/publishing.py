@@ -7,16 +7,18 @@ from pathlib import Path
 
 from huggingface_hub import get_token
 
-from endpoint_handlers import card, commits, hub, preflight, record
-from endpoint_handlers.card import Card, Credit
+from endpoint_handlers.check import preflight
 from endpoint_handlers.console import Failure, say, warn
-from endpoint_handlers.files import Digest, File, digests
-from endpoint_handlers.folders import Folder
-from endpoint_handlers.hub import Snapshot
-from endpoint_handlers.plans import PUBLISH_TITLE, Plan, plan_publish, still_ours
-from endpoint_handlers.record import Record
-from endpoint_handlers.staging import Staged, add_weights, stage_code, write_card
-from endpoint_handlers.weights import (
+from endpoint_handlers.hub import commits
+from endpoint_handlers.hub.plans import PUBLISH_TITLE, Plan, plan_publish, still_ours
+from endpoint_handlers.project import card, hub_client, record
+from endpoint_handlers.project.card import Card, Credit
+from endpoint_handlers.project.files import Digest, File, digests
+from endpoint_handlers.project.folders import Folder
+from endpoint_handlers.project.hub_client import Snapshot
+from endpoint_handlers.project.record import Record
+from endpoint_handlers.project.staging import Staged, add_weights, stage_code, write_card
+from endpoint_handlers.project.weights import (
     LICENCES,
     Weights,
     find_weights,
@@ -82,11 +84,11 @@ class Target:
 def _find_target(folder: Folder, options: Options) -> Target:
     repo = options.repo or folder.name
     if not options.dry_run:
-        hub.require_token()
+        hub_client.require_token()
     elif "/" not in repo and not get_token():
         warn("You are not logged in, so this dry run assumes a new repo.")
         return Target.read(Snapshot(f"<you>/{repo}"))
-    return Target.read(Snapshot.read(hub.full_name(repo), missing_ok=True))
+    return Target.read(Snapshot.read(hub_client.full_name(repo), missing_ok=True))
 
 
 def _is_model_code(name: str) -> bool:
@@ -167,8 +169,8 @@ def _with_record(plan: Plan, head: Snapshot) -> Plan:
 
 
 def _create(repo: str, *, public: bool) -> Snapshot:
-    with hub.attempt(f"create {repo}"):
-        hub.api().create_repo(repo, private=not public, exist_ok=True)
+    with hub_client.attempt(f"create {repo}"):
+        hub_client.api().create_repo(repo, private=not public, exist_ok=True)
     head = Snapshot.read(repo)
     if head.files.keys() - {".gitattributes"}:
         raise Failure(f"Someone else has just committed to {repo}. Look at it, and run again.")

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from huggingface_hub import hf_hub_download
 
-from endpoint_handlers import card, hub
-from endpoint_handlers.card import Card, Credit
 from endpoint_handlers.console import Failure
-from endpoint_handlers.files import File
+from endpoint_handlers.project import card, hub_client
+from endpoint_handlers.project.card import Card, Credit
+from endpoint_handlers.project.files import File
 
 # In the order that handlers prefer them. A format is there if its first pattern matches.
 _FORMATS = (
@@ -100,7 +100,7 @@ def _licence(source: str, files: dict[str, File]) -> dict[str, str]:
     if card.NAME not in files:
         return {}
     try:
-        return Card.parse(hub.read(files[card.NAME])).licence
+        return Card.parse(hub_client.read(files[card.NAME])).licence
     except ValueError as error:
         raise Failure(f"The licence in {source}'s {card.NAME} cannot be read: {error}") from error
 
@@ -118,7 +118,7 @@ def _cached_snapshot(repo: str) -> Path | None:
 
 def _from_hub(repo: str, cache_ok: bool) -> Weights:
     try:
-        snapshot = hub.Snapshot.read(repo)
+        snapshot = hub_client.Snapshot.read(repo)
     except Failure:
         if not cache_ok or (cached := _cached_snapshot(repo)) is None:
             raise
@@ -136,7 +136,7 @@ def find_weights(source: str, *, cache_ok: bool = False) -> Weights:
         return Weights(str(path), {path.name: path}, Credit())
     if path.is_dir():
         weights = Weights.among(str(path), _local_files(path), None, None)
-    elif hub.is_repo_id(source):
+    elif hub_client.is_repo_id(source):
         try:
             weights = _from_hub(source, cache_ok)
         except Failure as failure:

@@ -12,7 +12,7 @@ from endpoint_handlers.console import Failure
 
 MANIFEST = "endpoint.toml"
 
-_PACKAGE = Path(__file__).resolve().parent
+_PACKAGE = Path(__file__).resolve().parents[1]
 _REQUIRED = (("weights", "smoke"), ("smoke", "expect"))
 
 

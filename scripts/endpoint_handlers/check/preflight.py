@@ -4,15 +4,15 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-from endpoint_handlers import checks, requirement_checks
-from endpoint_handlers.card import Card
+from endpoint_handlers.check import checks, requirement_checks
+from endpoint_handlers.check.rehearsal import CONTAINERS, rehearsal
 from endpoint_handlers.console import Failure, indented, say, warn
-from endpoint_handlers.folders import Folder
-from endpoint_handlers.imports import Modules
-from endpoint_handlers.record import Record
-from endpoint_handlers.rehearsal import CONTAINERS, rehearsal
-from endpoint_handlers.staging import Staged, add_weights, stage_code, write_card
-from endpoint_handlers.weights import Weights, find_weights
+from endpoint_handlers.project.card import Card
+from endpoint_handlers.project.folders import Folder
+from endpoint_handlers.project.imports import Modules
+from endpoint_handlers.project.record import Record
+from endpoint_handlers.project.staging import Staged, add_weights, stage_code, write_card
+from endpoint_handlers.project.weights import Weights, find_weights
 
 
 def _require(folder: Folder, results: dict[str, Iterable[str]]) -> None:

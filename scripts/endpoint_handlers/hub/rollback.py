@@ -2,20 +2,21 @@
 
 from collections.abc import Sequence
 
-from endpoint_handlers import commits, hub, plans, record
 from endpoint_handlers.console import Failure, indented, say
-from endpoint_handlers.files import digests
-from endpoint_handlers.folders import Folder
-from endpoint_handlers.hub import Snapshot
-from endpoint_handlers.plans import Commit, Listing
-from endpoint_handlers.record import Record
+from endpoint_handlers.hub import commits, plans
+from endpoint_handlers.hub.plans import Commit, Listing
+from endpoint_handlers.project import hub_client, record
+from endpoint_handlers.project.files import digests
+from endpoint_handlers.project.folders import Folder
+from endpoint_handlers.project.hub_client import Snapshot
+from endpoint_handlers.project.record import Record
 
 ORIGINAL = "original"
 
 
 def _history(head: Snapshot) -> list[Commit]:
-    with hub.attempt(f"read the history of {head.repo}"):
-        listed = hub.api().list_repo_commits(head.repo, revision=head.revision)
+    with hub_client.attempt(f"read the history of {head.repo}"):
+        listed = hub_client.api().list_repo_commits(head.repo, revision=head.revision)
     return [Commit(commit.commit_id, commit.title) for commit in listed]
 
 
@@ -43,8 +44,8 @@ def roll_back(
     folder: Folder, repo: str | None, to: str | None, *, dry_run: bool, force: bool
 ) -> None:
     if not dry_run:
-        hub.require_token()
-    head = Snapshot.read(hub.full_name(repo or folder.name))
+        hub_client.require_token()
+    head = Snapshot.read(hub_client.full_name(repo or folder.name))
     history = _history(head)
     commit = _choose(history, to, head.repo)
     target = Snapshot.read(head.repo, commit)

@@ -9,13 +9,14 @@ from typing import Any
 
 from huggingface_hub import get_token
 
-from endpoint_handlers import card, containers, hub, requirement_checks
-from endpoint_handlers.card import Card
-from endpoint_handlers.files import LARGE, size_of
-from endpoint_handlers.folders import MANIFEST, Folder
-from endpoint_handlers.imports import Modules
-from endpoint_handlers.staging import SERVER, START_SCRIPT, Staged
-from endpoint_handlers.weights import Weights, matching, tensor_files, weight_like
+from endpoint_handlers.check import containers, requirement_checks
+from endpoint_handlers.project import card, hub_client
+from endpoint_handlers.project.card import Card
+from endpoint_handlers.project.files import LARGE, size_of
+from endpoint_handlers.project.folders import MANIFEST, Folder
+from endpoint_handlers.project.imports import Modules
+from endpoint_handlers.project.staging import SERVER, START_SCRIPT, Staged
+from endpoint_handlers.project.weights import Weights, matching, tensor_files, weight_like
 
 _ESSENTIAL = ("handler.py", requirement_checks.NAME, card.NAME)
 _EXPECTED = (
@@ -145,7 +146,7 @@ def _weight_findings(folder: Folder, weights: Weights) -> Iterator[str]:
             yield f"{' or '.join(choices)} is missing."
     for name in matching(weights.files, ["config.json", "*.index.json"]):
         try:
-            content = dict(json.loads(hub.read(weights.files[name])))
+            content = dict(json.loads(hub_client.read(weights.files[name])))
         except (ValueError, TypeError) as error:
             yield f"{name} is not a JSON object ({error})."
             continue

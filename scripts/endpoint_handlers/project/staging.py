@@ -8,14 +8,14 @@ import tempfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from endpoint_handlers import card, hub, record
-from endpoint_handlers.card import Card, Credit
 from endpoint_handlers.console import Failure, indented, say, warn
-from endpoint_handlers.files import File, HubFile, digests, place
-from endpoint_handlers.folders import MANIFEST, Folder, list_files, source_commit
-from endpoint_handlers.processes import handler_environment
-from endpoint_handlers.record import Record
-from endpoint_handlers.weights import LICENCES, Weights, find_weights, pickled_tensors
+from endpoint_handlers.project import card, hub_client, record
+from endpoint_handlers.project.card import Card, Credit
+from endpoint_handlers.project.files import File, HubFile, digests, place
+from endpoint_handlers.project.folders import MANIFEST, Folder, list_files, source_commit
+from endpoint_handlers.project.processes import handler_environment
+from endpoint_handlers.project.record import Record
+from endpoint_handlers.project.weights import LICENCES, Weights, find_weights, pickled_tensors
 
 SERVER = "shared/serving/"
 START_SCRIPT = "serve.sh"
@@ -153,7 +153,9 @@ def add_weights(
     remote = large if stay else {}
     with tempfile.TemporaryDirectory() as passing:
         cache = Path(passing) if stay else None
-        local = {n: hub.download(file, cache) for n, file in taken.items() if n not in remote}
+        local = {
+            n: hub_client.download(file, cache) for n, file in taken.items() if n not in remote
+        }
         # A hook may rewrite a file, so it never gets a link to the user's own.
         place(local, staged.path, link_large=scratch and not (hook or stay))
     if pickles:

@@ -4,9 +4,9 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from endpoint_handlers.card import Credit
 from endpoint_handlers.console import Failure
-from endpoint_handlers.files import Digest
+from endpoint_handlers.project.card import Credit
+from endpoint_handlers.project.files import Digest
 
 NAME = "endpoint-handlers.json"
 VERSION = 1

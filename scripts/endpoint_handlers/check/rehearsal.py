@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from endpoint_handlers import hub
 from endpoint_handlers.console import indented
-from endpoint_handlers.files import File, place
-from endpoint_handlers.processes import handler_environment
+from endpoint_handlers.project import hub_client
+from endpoint_handlers.project.files import File, place
+from endpoint_handlers.project.processes import handler_environment
 
 SCRIPT = Path(__file__).with_name("container_run.py")
 CONTAINERS = {"default container": "default", "hf-serve": "hf-serve"}
@@ -84,7 +84,7 @@ def rehearsal(
 ) -> Iterator[Rehearsal]:
     with tempfile.TemporaryDirectory() as scratch:
         setting = Rehearsal(Path(scratch), shape_only, downloads)
-        local = {name: hub.download(file) for name, file in files.items()}
+        local = {name: hub_client.download(file) for name, file in files.items()}
         place(local, setting.repo, link_large=True)
         for path in (setting.repo, *setting.repo.rglob("*")):
             if not path.is_symlink():

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from endpoint_handlers.files import Digest
+from endpoint_handlers.project.files import Digest
 
 Listing = Mapping[str, Digest]
 

@@ -8,11 +8,11 @@ from huggingface_hub import CommitOperationAdd, CommitOperationCopy, CommitOpera
 from huggingface_hub.errors import FileDuplicationError, HfHubHTTPError
 from rich.filesize import decimal
 
-from endpoint_handlers import hub
 from endpoint_handlers.console import Failure, indented, say, warn
-from endpoint_handlers.files import Digest, File, HubFile, digests, size_of
-from endpoint_handlers.hub import Snapshot
-from endpoint_handlers.plans import Plan
+from endpoint_handlers.hub.plans import Plan
+from endpoint_handlers.project import hub_client
+from endpoint_handlers.project.files import Digest, File, HubFile, digests, size_of
+from endpoint_handlers.project.hub_client import Snapshot
 
 CONSOLE = "https://endpoints.huggingface.co"
 
@@ -61,13 +61,13 @@ def _operation(name: str, file: File, repo: str) -> CommitOperationAdd | CommitO
         return CommitOperationCopy(file.path, name, file.revision, file.repo, "model")
     if isinstance(file, HubFile):
         warn(f"The Hub cannot copy {name}, so it passes through this machine.")
-    return CommitOperationAdd(name, hub.download(file))
+    return CommitOperationAdd(name, hub_client.download(file))
 
 
 def _send(
     head: Snapshot, files: Mapping[str, File], removed: list[str], title: str, create_pr: bool
 ) -> tuple[str, str]:
-    api = hub.api()
+    api = hub_client.api()
     writes = [_operation(name, file, head.repo) for name, file in files.items()]
     api.preupload_lfs_files(
         head.repo,
@@ -88,7 +88,7 @@ def _send(
         if not _copy_was_refused(error):
             raise
         warn("The Hub cannot copy the weights, so they pass through this machine.")
-        local: dict[str, Path] = {name: hub.download(file) for name, file in files.items()}
+        local: dict[str, Path] = {name: hub_client.download(file) for name, file in files.items()}
         return _send(head, local, removed, title, create_pr)
     return made.oid, made.pr_url or made.commit_url
 
@@ -113,7 +113,7 @@ def commit(
     """The new commit's id, and its address. After a failure, says where the repo stands."""
     written = {name: files[name] for name in plan.written}
     try:
-        with hub.attempt(f"commit to {head.repo}"):
+        with hub_client.attempt(f"commit to {head.repo}"):
             return _send(head, written, plan.removed, title, create_pr)
     except Failure as failure:
         try:
@@ -124,5 +124,7 @@ def commit(
                 "`--dry-run` shows which."
             ) from failure
         if _has_landed(now, digests(written), plan.removed):  # only the reply was lost
-            return str(now.revision), f"{hub.api().endpoint}/{head.repo}/commit/{now.revision}"
+            return str(
+                now.revision
+            ), f"{hub_client.api().endpoint}/{head.repo}/commit/{now.revision}"
         raise Failure(f"{failure}\n{head.repo} has none of the changes.") from failure

@@ -12,14 +12,15 @@ from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 from rich.console import Console
 
-from endpoint_handlers import endpoint_settings, hub, record
-from endpoint_handlers.commits import CONSOLE
 from endpoint_handlers.console import Failure, say, warn
-from endpoint_handlers.endpoint_settings import Options
-from endpoint_handlers.folders import Folder
-from endpoint_handlers.hub import Snapshot
-from endpoint_handlers.record import Record
-from endpoint_handlers.staging import START_SCRIPT
+from endpoint_handlers.hub import endpoint_settings
+from endpoint_handlers.hub.commits import CONSOLE
+from endpoint_handlers.hub.endpoint_settings import Options
+from endpoint_handlers.project import hub_client, record
+from endpoint_handlers.project.folders import Folder
+from endpoint_handlers.project.hub_client import Snapshot
+from endpoint_handlers.project.record import Record
+from endpoint_handlers.project.staging import START_SCRIPT
 
 POLL_SECONDS = 5.0
 
@@ -34,7 +35,7 @@ _CALLERS = {
 
 
 def _published(folder: Folder, options: Options) -> Snapshot:
-    snapshot = Snapshot.read(hub.full_name(options.repo or folder.name), options.revision)
+    snapshot = Snapshot.read(hub_client.full_name(options.repo or folder.name), options.revision)
     model = Record.parse(snapshot.content(record.NAME), snapshot.repo).model
     if "handler.py" not in snapshot.files or model not in (None, folder.name):
         raise Failure(f"{snapshot.repo} does not hold {folder.name}'s handler. Publish it first.")
@@ -42,9 +43,9 @@ def _published(folder: Folder, options: Options) -> Snapshot:
 
 
 def _find(name: str, namespace: str) -> InferenceEndpoint | None:
-    with hub.attempt(f"look for the endpoint {namespace}/{name}"):
+    with hub_client.attempt(f"look for the endpoint {namespace}/{name}"):
         try:
-            return hub.api().get_inference_endpoint(name, namespace=namespace)
+            return hub_client.api().get_inference_endpoint(name, namespace=namespace)
         except HfHubHTTPError as error:
             if error.response.status_code == 404:
                 return None
@@ -83,8 +84,8 @@ def _create(
         f"It is {settings['type']}: it can be called by {_CALLERS[settings['type']]}.",
         yes=options.yes,
     )
-    with hub.attempt(f"create the endpoint {namespace}/{name}"):
-        return hub.api().create_inference_endpoint(
+    with hub_client.attempt(f"create the endpoint {namespace}/{name}"):
+        return hub_client.api().create_inference_endpoint(
             name,
             namespace=namespace,
             repository=snapshot.repo,
@@ -102,7 +103,7 @@ def _page(namespace: str, name: str) -> str:
 def _set_access(endpoint: InferenceEndpoint, access: str) -> None:
     """huggingface_hub's update has no argument for it, so the request is our own."""
     url = f"{constants.INFERENCE_ENDPOINTS_ENDPOINT}/endpoint/{endpoint.namespace}/{endpoint.name}"
-    with hub.attempt(f"make the endpoint {access}"):
+    with hub_client.attempt(f"make the endpoint {access}"):
         response = get_session().put(url, json={"type": access}, headers=build_hf_headers())
         hf_raise_for_status(response)
     if (now := response.json().get("type")) != access:
@@ -144,9 +145,9 @@ def _update(
     _confirm(f"This {action}.{asleep}", yes=options.yes)
     if access:
         _set_access(endpoint, access)
-    with hub.attempt(f"update {title}"):
+    with hub_client.attempt(f"update {title}"):
         if changes:
-            api = hub.api()
+            api = hub_client.api()
             endpoint = api.update_inference_endpoint(
                 endpoint.name, namespace=endpoint.namespace, **changes
             )
@@ -155,7 +156,7 @@ def _update(
 
 def _is_ready(endpoint: InferenceEndpoint) -> bool:
     """Any request wakes an endpoint that has scaled to zero."""
-    with hub.attempt("follow the endpoint"):
+    with hub_client.attempt("follow the endpoint"):
         if endpoint.fetch().status not in ("running", "scaledToZero") or not endpoint.url:
             return False
         health = f"{endpoint.url.rstrip('/')}/{endpoint.health_route.lstrip('/')}"
@@ -189,7 +190,7 @@ def _wait(endpoint: InferenceEndpoint, timeout: int) -> None:
 
 
 def _try(folder: Folder, endpoint: InferenceEndpoint) -> None:
-    with hub.attempt("send the sample request"):
+    with hub_client.attempt("send the sample request"):
         request, headers = folder.sample_request(), build_hf_headers()
         response = get_session().post(str(endpoint.url), json=request, headers=headers)
         reply = response.json() if response.status_code == 200 else None
@@ -203,11 +204,11 @@ def _try(folder: Folder, endpoint: InferenceEndpoint) -> None:
 
 
 def deploy(folder: Folder, options: Options) -> None:
-    hub.require_token()
+    hub_client.require_token()
     snapshot = _published(folder, options)
     plain = re.sub("[^a-z0-9]+", "-", snapshot.repo.partition("/")[2].lower())
     name = options.name or plain[:_LONGEST_NAME].strip("-")
-    namespace = options.namespace or hub.user_name()
+    namespace = options.namespace or hub_client.user_name()
     if existing := _find(name, namespace):
         endpoint = _update(folder, snapshot, existing, options)
     else:

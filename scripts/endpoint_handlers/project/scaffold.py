@@ -8,8 +8,8 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from endpoint_handlers.console import Failure, say
-from endpoint_handlers.files import place
-from endpoint_handlers.folders import list_files
+from endpoint_handlers.project.files import place
+from endpoint_handlers.project.folders import list_files
 
 _TEMPLATE = Path(__file__).with_name("template")
 _WORD_SCORES = {"bad": -2.0, "broken": -2.0, "slow": -1.0, "fast": 1.0, "good": 2.0, "works": 2.0}

@@ -20,7 +20,7 @@ from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import disable_progress_bars, validate_repo_id
 
 from endpoint_handlers.console import Failure
-from endpoint_handlers.files import Digest, File, HubFile
+from endpoint_handlers.project.files import Digest, File, HubFile
 
 LOG_IN = "Run `hf auth login`, or set HF_TOKEN to a token that can write."
 

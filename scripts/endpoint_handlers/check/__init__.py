@@ -1,0 +1,1 @@
+"""`check`: what must hold of a staged repo before it is uploaded."""

@@ -1,0 +1,1 @@
+"""The commands that change something on the Hub: publish, rollback and deploy."""
