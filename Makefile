@@ -79,7 +79,8 @@ lint: $(READY) ## Check style and types
 	$(BIN)/ruff format --check .
 	MYPYPATH=scripts $(BIN)/mypy shared scripts --exclude /template/
 	for folder in $(FOLDERS) scripts/endpoint_handlers/project/template; do \
-		$(BIN)/mypy $$folder/*.py || exit 1; done
+		MYPYPATH=$$folder $(BIN)/mypy $$folder/*.py $$(dirname $$folder/*/__init__.py | grep -v "[*]") \
+		|| exit 1; done
 
 format: $(READY) ## Fix style
 	$(BIN)/ruff format .

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from asr_checkpoint import Checkpoint
-from asr_config import ConfigFile
-from asr_encoders import load_encoder
-from asr_language import LanguageModel, Llama
-from asr_llama_weights import LlamaWeights, is_plain_llama
-from asr_options import ASROptions
-from asr_projector import Projector
-from asr_search import Search, run_searches
-from asr_stock_language import StockLanguageModel
-from asr_tokens import Prompt, Vocabulary
-from asr_tuning import tuned_tensors
+from speech_llm.checkpoint import Checkpoint
+from speech_llm.config import ConfigFile
+from speech_llm.encoders import load_encoder
+from speech_llm.language import LanguageModel, Llama
+from speech_llm.llama_weights import LlamaWeights, is_plain_llama
+from speech_llm.options import ASROptions
+from speech_llm.projector import Projector
+from speech_llm.search import Search, run_searches
+from speech_llm.tokens import Prompt, Vocabulary
+from speech_llm.transformers_language import StockLanguageModel
+from speech_llm.tuning import tuned_tensors
 from torch import Tensor
 
 from shared.audio.decode import Samples

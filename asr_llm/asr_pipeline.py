@@ -3,8 +3,8 @@
 import os
 from typing import Any
 
-from asr_engine import ASREngine
 from asr_modeling import ASRModel
+from speech_llm.engine import ASREngine
 
 from shared.audio.inputs import AudioLimits, is_clip_list
 from shared.options import Parameters

@@ -12,13 +12,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-from oja_checkpoint import Checkpoint
-from oja_engine import BACKENDS, Engine, Piece
-from oja_plan import memory_groups, plan
-from oja_reply import Scores, format_adverts, format_scores
-from oja_request import Limits, Options, read_texts
-from oja_sentences import split_adverts
-from oja_tokens import Text
+from advert_classifier.checkpoint import Checkpoint
+from advert_classifier.engine import BACKENDS, Engine, Piece
+from advert_classifier.plan import memory_groups, plan
+from advert_classifier.reply import Scores, format_adverts, format_scores
+from advert_classifier.request import Limits, Options, read_texts
+from advert_classifier.sentences import split_adverts
+from advert_classifier.tokens import Text
 
 from shared.lazy import materialize
 from shared.logs import configure_logging

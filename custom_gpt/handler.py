@@ -12,9 +12,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
-from gpt_engine import Engine, Task, start_engine
-from gpt_options import Limits, Options, Prompt, parse_options, parse_prompts
-from gpt_replies import format_replies
+from gpt_serving.engine import Engine, Task, start_engine
+from gpt_serving.options import Limits, Options, Prompt, parse_options, parse_prompts
+from gpt_serving.replies import format_replies
 from loguru import logger
 
 from shared.completion import Completion

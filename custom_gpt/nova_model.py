@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from gpt_checkpoint import Checkpoint
-from gpt_config import MODEL_TYPE, SPELLINGS, GPTConfig
+from gpt_serving.checkpoint import Checkpoint
+from gpt_serving.config import MODEL_TYPE, SPELLINGS, GPTConfig
 from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutput

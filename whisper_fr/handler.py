@@ -10,7 +10,7 @@ sys.path[:0] = [folder for folder in dict.fromkeys((_HERE, _ROOT)) if folder not
 
 from typing import Any
 
-from french_options import FILE_MEGABYTES, FrenchSettings, error_reply, french_options
+from french_whisper.options import FILE_MEGABYTES, FrenchSettings, error_reply, french_options
 from loguru import logger
 
 from shared.audio.inputs import AudioLimits, is_clip_list

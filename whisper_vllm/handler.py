@@ -41,7 +41,7 @@ def _start_engine(path: str, settings: Settings, usual: SpeechOptions) -> Speech
         return WhisperEngine(locate(path), settings, usual)
     if not installed:
         raise StartupError("ENGINE=vllm, but vLLM is not installed: see requirements-vllm.txt")
-    from whisper_async_engine import VllmEngine
+    from vllm_whisper.engine import VllmEngine
 
     return VllmEngine(locate(path), settings, usual)
 

@@ -15,7 +15,7 @@ PROMPT_TOKENS, STEPS = 96, 64
 @torch.inference_mode()
 def served_logits(model: Any, rows: Sequence[Sequence[int]], prompt_tokens: int) -> Tensor:
     """[rows, positions, vocabulary] from the prompt's last token on, through the cached steps."""
-    from asr_tokens import Prompt
+    from speech_llm.tokens import Prompt
 
     no_frames = torch.zeros(0, model.language_model.width, device=model.runtime.device)
     last = prompt_tokens - 1

@@ -47,7 +47,7 @@ def smollm2():
 
 
 def assert_as_recorded(model, file):
-    from asr_options import ASROptions
+    from speech_llm.options import ASROptions
 
     for expected in json.loads(file.read_bytes()):
         prompt = model.prompt(model.encode([asr.clip(expected["clip"])])[0])
@@ -101,8 +101,8 @@ def test_the_llama_family_matches_on_every_cpu_path(name, tmp_path, encoder):
 
 
 def test_a_wide_models_graph_matches_after_a_long_prompt(tmp_path, encoder, monkeypatch):
-    monkeypatch.setattr("asr_llama_graph._SPREAD_WIDTH", asr.WIDTH)
-    monkeypatch.setattr("asr_llama_torch._QUERY_BLOCK", 8)
+    monkeypatch.setattr("speech_llm.llama_graph._SPREAD_WIDTH", asr.WIDTH)
+    monkeypatch.setattr("speech_llm.llama_torch._QUERY_BLOCK", 8)
     folder, expected = family_member("qwen3", tmp_path, encoder)
     assert divergence(served_logits(asr.load(folder, "auto"), ROWS.tolist(), 30), expected) < 0.01
 
@@ -110,7 +110,7 @@ def test_a_wide_models_graph_matches_after_a_long_prompt(tmp_path, encoder, monk
 def test_the_step_that_a_gpu_captures_matches_on_a_cpu(tmp_path, encoder, monkeypatch):
     from shared.runtime.stepping import CapturedSteps
 
-    monkeypatch.setattr("asr_language.torch_steps", CapturedSteps)
+    monkeypatch.setattr("speech_llm.language.torch_steps", CapturedSteps)
     folder, expected = family_member("qwen3", tmp_path, encoder)
     found = served_logits(asr.load(folder), ROWS.tolist(), 30)
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)

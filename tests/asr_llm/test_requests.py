@@ -74,7 +74,7 @@ def test_a_reached_token_limit_is_reported(smoke):
 
 
 def test_normalize_acts_on_each_segment_with_no_network(smoke, monkeypatch):
-    from asr_text import normalizer
+    from speech_llm.text import normalizer
 
     monkeypatch.setattr(socket.socket, "connect", None)
     options = smoke.read_options(Parameters({"parameters": {"normalize": True}}))
@@ -109,14 +109,14 @@ def test_a_failed_request_leaves_the_next_unaffected(small, monkeypatch):
 
     expected = small({"inputs": FILES[:2]})
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr("asr_language._LlamaRows.step", fail)
+        patch.setattr("speech_llm.language._LlamaRows.step", fail)
         small({"inputs": FILES[:2]})
     assert small.alive and small({"inputs": FILES[:2]}) == expected
 
 
 def test_finished_and_cancelled_rows_leave_the_batch(small, monkeypatch):
-    from asr_language import _LlamaRows
-    from asr_options import ASROptions
+    from speech_llm.language import _LlamaRows
+    from speech_llm.options import ASROptions
 
     step, rows, futures = _LlamaRows.step, [], []
 

@@ -158,7 +158,7 @@ def chanting(small, monkeypatch):
             said.append(tokens[len(said) % len(tokens)])
             return torch.eye(asr.AUDIO_ID)[said[-1:]] * 20
 
-        monkeypatch.setattr("asr_language._LlamaRows.step", step)
+        monkeypatch.setattr("speech_llm.language._LlamaRows.step", step)
         return said
 
     return start

@@ -90,8 +90,8 @@ def test_a_broken_base_model_stops_start_up(write, tmp_path, language_model):
 
 
 def test_each_layout_has_its_own_defaults(write):
-    from asr_checkpoint import Checkpoint
-    from asr_options import OptionReader
+    from speech_llm.checkpoint import Checkpoint
+    from speech_llm.options import OptionReader
 
     def defaults(layout):
         saved = {"max_new_tokens": 256, "repetition_penalty": 1.05, "top_k": None}
@@ -186,7 +186,7 @@ def test_a_broken_adapter_stops_start_up(write, language_model):
 
 
 def stage(source, out, bundle=False):
-    import asr_stage
+    from speech_llm import stage as asr_stage
 
     shutil.copytree(source, out, ignore=shutil.ignore_patterns("*.py", "encoder", "language_model"))
     asr_stage.stage(str(source), out, bundle=bundle)
@@ -209,12 +209,12 @@ def test_staging_keeps_the_instruction_and_base_models_that_are_only_local(
 
 
 def test_staging_pins_the_revisions_that_start_up_then_asks_for(tmp_path, monkeypatch):
-    from asr_checkpoint import Checkpoint
+    from speech_llm.checkpoint import Checkpoint
 
     revisions = stage(asr.SMOKE, tmp_path / "out")["revisions"]
     assert [len(revision) for revision in revisions.values()] == [40, 40]
     checkpoint = Checkpoint(str(tmp_path / "out"))
-    monkeypatch.setattr("asr_checkpoint.locate", lambda *asked: asked)
+    monkeypatch.setattr("speech_llm.checkpoint.locate", lambda *asked: asked)
     assert dict(map(checkpoint.base_model, checkpoint.base_ids)) == revisions
     monkeypatch.undo()
     asr.edit_json(tmp_path / "out" / "endpoint_config.json", format=2)

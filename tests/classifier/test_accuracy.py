@@ -3,9 +3,9 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import oja_packed
 import pytest
 import torch
+from advert_classifier import packed as oja_packed
 from numpy.testing import assert_allclose
 
 from support.classifier import (

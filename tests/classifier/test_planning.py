@@ -5,11 +5,11 @@ from string import ascii_letters
 
 import numpy as np
 import pytest
+from advert_classifier.engine import uncertain
+from advert_classifier.plan import padding_groups, plan
+from advert_classifier.tokens import Text, Tokenizer, Tokens, joined
 from hypothesis import example, given
 from hypothesis import strategies as st
-from oja_engine import uncertain
-from oja_plan import padding_groups, plan
-from oja_tokens import Text, Tokenizer, Tokens, joined
 
 from support.classifier import tiny
 

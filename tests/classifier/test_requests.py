@@ -6,10 +6,10 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
-import oja_packed
-import oja_tokens
 import pytest
 import torch
+from advert_classifier import packed as oja_packed
+from advert_classifier import tokens as oja_tokens
 from huggingface_hub import InferenceClient
 from numpy.testing import assert_allclose
 

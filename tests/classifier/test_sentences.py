@@ -1,9 +1,9 @@
 """Splitting adverts."""
 
 import pytest
+from advert_classifier.sentences import split
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from oja_sentences import split
 
 MARKS = "•●▪✓\uf0b7-–*·+>\ufeff\ufe0f\u200b"
 FRAGMENTS = [

@@ -4,12 +4,12 @@ import shutil
 import sys
 import time
 
-import oja_packed
-import oja_session
 import pytest
 import torch
+from advert_classifier import packed as oja_packed
+from advert_classifier import session as oja_session
+from advert_classifier.stage import add_graph
 from numpy.testing import assert_allclose
-from oja_stage import add_graph
 from safetensors.torch import load_file, save_file
 
 from shared.errors import StartupError

@@ -32,7 +32,7 @@ def torchscript(file):
 
 
 def stock_language_model(folder):
-    import asr_stock
+    from speech_llm import transformers_models as asr_stock
     from transformers import AutoModelForCausalLM
 
     asr_stock.load_stock(AutoModelForCausalLM, folder, choose_runtime(Settings("cpu", "float32")))

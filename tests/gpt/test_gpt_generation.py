@@ -51,7 +51,7 @@ def test_a_gpu_follows_the_rule_too(tiny_folder):
 def test_the_step_that_a_gpu_captures_gives_the_same_text(tiny, tiny_folder):
     from shared.runtime.stepping import CapturedSteps
 
-    with mock.patch("gpt_network.torch_steps", CapturedSteps):
+    with mock.patch("gpt_serving.network.torch_steps", CapturedSteps):
         handler = make_handler("custom_gpt", tiny_folder, DEVICE="cpu", DTYPE="float32")
     request = {"max_new_tokens": 30, "stop": list("aeiou"), "num_return_sequences": 3}
     assert ask(handler, PROMPTS, **request) == ask(tiny, PROMPTS, **request)
@@ -148,7 +148,7 @@ def test_top_k_and_top_p_set_how_many_tokens_can_come(tiny):
 
 @given(st.sets(st.integers(0, 20)))
 def test_packing_moves_only_the_rows_that_lie_beyond_the_live_count(live):
-    from gpt_planning import pack_rows
+    from gpt_serving.planning import pack_rows
 
     order = pack_rows(live)
     assert sorted(order) == sorted(live)
@@ -157,7 +157,7 @@ def test_packing_moves_only_the_rows_that_lie_beyond_the_live_count(live):
 
 @given(st.lists(st.tuples(st.integers(1, 64), st.integers(1, 300))), st.integers(1, 5000))
 def test_every_sequence_runs_once_within_the_budget(prompts, positions):
-    from gpt_planning import Budget
+    from gpt_serving.planning import Budget
 
     budget, sizes = Budget(positions), []
     for sequences, room in prompts:

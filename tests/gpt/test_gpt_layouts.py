@@ -95,7 +95,7 @@ def transformers_with_every_option(folder):
     ],
 )
 def test_logits_match_transformers(save, tmp_path_factory):
-    from gpt_stage import convert
+    from gpt_serving.stage import convert
     from nova_model import HuggingFaceGPT
 
     folder, staged = tmp_path_factory.mktemp("saved"), tmp_path_factory.mktemp("staged")
@@ -116,7 +116,7 @@ def test_the_tolerance_tells_the_two_gelus_apart():
 
 
 def test_staging_writes_only_what_serving_needs_and_the_same_bytes_twice(tmp_path_factory):
-    from gpt_stage import convert
+    from gpt_serving.stage import convert
 
     source, first, second = (tmp_path_factory.mktemp("stage") for _ in range(3))
     nanogpt(source)

@@ -3,8 +3,8 @@
 import functools
 from unittest import mock
 
-import gpt_windows
 import pytest
+from gpt_serving import windows
 from huggingface_hub import hf_hub_download
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -62,22 +62,22 @@ def tokenizer(kind):
 def test_windows_change_no_token_and_no_character(kind, runs):
     text, ours = "".join(unit * count for unit, count in runs), tokenizer(kind)
     expected = ours.encode(text).ids
-    with mock.patch.object(gpt_windows, "WINDOW", WINDOW):
-        assert gpt_windows.encode(ours, text).tolist() == expected
-        assert gpt_windows.decode(ours.decode, expected) == ours.decode(expected)
+    with mock.patch.object(windows, "WINDOW", WINDOW):
+        assert windows.encode(ours, text).tolist() == expected
+        assert windows.decode(ours.decode, expected) == ours.decode(expected)
 
 
 @given(st.lists(st.sampled_from([64, 140, 235, 8582, 246, 222, 220, 50256]), max_size=200))
 def test_ids_that_are_not_valid_text_decode_as_in_one_call(tokens):
-    with mock.patch.object(gpt_windows, "WINDOW", 32):
+    with mock.patch.object(windows, "WINDOW", 32):
         decode = tokenizer("gpt2").decode
-        assert gpt_windows.decode(decode, tokens) == decode(tokens)
+        assert windows.decode(decode, tokens) == decode(tokens)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "gpt2 with a leading space", "llama"])
 @pytest.mark.parametrize("unit", ["a", "я", " ", "="])
 def test_a_text_with_no_word_break_is_never_read_whole(kind, unit):
     watched = mock.Mock(wraps=tokenizer(kind))
-    with mock.patch.object(gpt_windows, "WINDOW", WINDOW):
-        gpt_windows.encode(watched, unit * 30_000)
+    with mock.patch.object(windows, "WINDOW", WINDOW):
+        windows.encode(watched, unit * 30_000)
     assert max(len(call.args[0][0]) for call in watched.encode_batch.call_args_list) < 2 * WINDOW

@@ -138,5 +138,10 @@ def test_its_card_has_the_recipe_that_deploy_sends(folder):
 
 
 def test_no_two_folders_share_a_module_name():
-    names = Counter(file.name for name in host.FOLDERS for file in (ROOT / name).glob("*.py"))
+    names = Counter(
+        file.relative_to(ROOT / name).parts[0]
+        for name in host.FOLDERS
+        for pattern in ("*.py", "*/__init__.py")
+        for file in (ROOT / name).glob(pattern)
+    )
     assert [name for name, count in names.items() if count > 1] == ["handler.py"]

@@ -153,7 +153,7 @@ def stock_tokens(reference, prompt, **generation):
 
 def both_searches(model, reference, name, **generation):
     """Our tokens for a sample clip, and transformers'."""
-    from asr_options import OptionReader
+    from speech_llm.options import OptionReader
 
     from shared.options import Parameters
 

@@ -21,7 +21,7 @@ GROUP_SEARCHES = [
 
 
 def main(scratch):
-    from asr_text import normalizer
+    from speech_llm.text import normalizer
 
     encoder, report = asr.write_whisper(scratch / "encoder"), {"version": transformers.__version__}
     for kind, searches in (("llama", GROUP_SEARCHES), ("qwen2", [{}, GROUP_SEARCHES[0]])):

@@ -97,8 +97,8 @@ def save_tokenizer(folder):
 
 
 def network(path, vocabulary, dtype="float32", device="cpu"):
-    from gpt_checkpoint import Checkpoint
-    from gpt_network import Network
+    from gpt_serving.checkpoint import Checkpoint
+    from gpt_serving.network import Network
 
     from shared.runtime.device import choose_runtime
     from shared.settings import Settings

@@ -17,7 +17,7 @@ from support.handlers import ROOT, handler_module, make_handler
 from support.whisper import TINY, folder
 
 handler_module("whisper_vllm")  # puts its modules on the path
-from whisper_steering import Steering, steer  # noqa: E402
+from vllm_whisper.steering import Steering, steer  # noqa: E402
 
 CLIP, TEXT = samples("en-conf-onlyperson"), ENGLISH["en-conf-onlyperson"]
 STEERING = Steering(((11, 12, 13), (14,)), TokenRules(10, 16, (3,), (1, 10), timestamps=True))
@@ -76,7 +76,7 @@ def test_the_gpu_processor_reads_the_runners_buffers(monkeypatch):
     interface = ModuleType("vllm.v1.worker.gpu.sample.logits_processor")
     interface.LogitsProcessor = object
     monkeypatch.setitem(sys.modules, interface.__name__, interface)
-    from whisper_gpu_processor import WhisperProcessor
+    from vllm_whisper.gpu_processor import WhisperProcessor
 
     tokens = torch.tensor([[9, 11, 14, 16, 5, 0], [9, 9, 9, 12, 0, 0], [0] * 6], dtype=torch.int32)
     states = SimpleNamespace(

@@ -98,7 +98,7 @@ def _run_staged(staged: Staged, arguments: list[str], failure: str) -> None:
 
 
 def _run_hook(staged: Staged, source: str, bundle: bool) -> None:
-    hook = f"{staged.folder.table('stage')['hook']}.py"
+    hook = staged.folder.table("stage")["hook"].replace(".", "/") + ".py"
     say(f"Preparing the weights with {hook}")
     arguments = [str(staged.path / hook), source, str(staged.path), *["--bundle"] * bundle]
     _run_staged(staged, arguments, f"{hook} could not prepare {source}")

@@ -1,0 +1,1 @@
+"""The parts of a tiny-audio model: encoder, projector and language model."""

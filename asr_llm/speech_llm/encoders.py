@@ -1,0 +1,112 @@
+"""The frozen audio encoders: Whisper on the tuned engine, and the others through transformers."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor
+
+from shared.audio.decode import Samples
+from shared.checkpoint import Tensors, read_json
+from shared.errors import StartupError
+from shared.runtime.device import Runtime
+from shared.runtime.gpu import compiled
+from shared.whisper.config import WhisperConfig, open_tensors
+from shared.whisper.encoder import Encoder
+from shared.whisper.features import LogMel
+from shared.whisper.weights import WeightReader
+from speech_llm.config import ConfigFile
+from speech_llm.transformers_models import load_stock, stock_config
+
+WINDOW_FRAMES = 1500  # of 30 s
+
+_EXTRACTOR_FILE = "preprocessor_config.json"
+_RECEPTIVE_SAMPLES = 400  # a waveform model fails on fewer
+
+
+class AudioEncoder(Protocol):
+    width: int
+    padded: bool  # gives a whole window's frames, however short the clip
+
+    def __call__(self, clips: Sequence[Samples], /) -> Sequence[Tensor]:
+        """[frames, width] for each clip."""
+
+
+class WhisperEncoder:
+    padded = True
+
+    def __init__(self, folder: Path, runtime: Runtime) -> None:
+        config = WhisperConfig.read(folder)
+        tensors = open_tensors(folder).renamed(lambda n: n if n.startswith("encoder.") else None)
+        self.width, self._positions = config.width, config.audio_positions
+        self._encoder = Encoder(WeightReader(tensors, config), runtime)
+        tensors.refuse_leftovers()
+
+    def __call__(self, clips: Sequence[Samples]) -> Sequence[Tensor]:
+        return self._encoder(clips, self._positions).unbind()
+
+
+class GlmEncoder:
+    """GLM-ASR's audio tower. The language model beside it in the checkpoint is never read."""
+
+    padded = True
+
+    def __init__(self, folder: Path, runtime: Runtime) -> None:
+        config = stock_config(folder).audio_config
+        tensors = Tensors.open(folder).renamed(lambda n: n.partition("audio_tower.")[2] or None)
+        state = {name: tensors.take(name).to(runtime.dtype) for name in tensors.names}
+        tower = load_stock(
+            transformers.GlmAsrEncoder, folder, runtime, config=config, state_dict=state
+        )
+        self.width: int = config.hidden_size
+        self._dtype = runtime.dtype
+        self._log_mel = LogMel(config.num_mel_bins, runtime.device)
+        self._forward = lambda features: tower(features).last_hidden_state
+        self._compiled = compiled(self._forward, runtime)
+
+    def __call__(self, clips: Sequence[Samples]) -> Sequence[Tensor]:
+        mels = [self._log_mel(torch.from_numpy(clip), 2 * WINDOW_FRAMES).T for clip in clips]
+        # Only the shape that start-up warms is compiled, so that no request waits for a compiler.
+        forward = self._compiled if len(clips) == 1 else self._forward
+        return list(forward(torch.stack(mels).to(self._dtype)))
+
+
+class WaveformEncoder:
+    """The wav2vec2 family. Clips go one at a time, since padding would change their frames."""
+
+    padded = False
+
+    def __init__(self, folder: Path, extractor: Path, runtime: Runtime) -> None:
+        self.width: int = stock_config(folder).hidden_size
+        self._runtime = runtime
+        self._normalizes = read_json(extractor).get("do_normalize", True)
+        self._model = load_stock(transformers.AutoModel, folder, runtime)
+
+    def __call__(self, clips: Sequence[Samples]) -> Sequence[Tensor]:
+        return [self._encode(torch.from_numpy(clip)) for clip in clips]
+
+    def _encode(self, wave: Tensor) -> Tensor:
+        if self._normalizes:
+            wave = F.layer_norm(wave, wave.shape, eps=1e-7)
+        wave = F.pad(wave, (0, max(0, _RECEPTIVE_SAMPLES - len(wave))))
+        frames: Tensor = self._model(self._runtime.place(wave)[None]).last_hidden_state[0]
+        return frames
+
+
+def load_encoder(folder: Path, checkpoint: Path, runtime: Runtime) -> AudioEncoder:
+    config = ConfigFile(folder)
+    kind = config.text("model_type")
+    if kind == "whisper":
+        return WhisperEncoder(folder, runtime)
+    if kind == "glmasr":
+        return GlmEncoder(folder, runtime)
+    if "conv_kernel" in config.values:
+        holder = checkpoint if (checkpoint / _EXTRACTOR_FILE).exists() else folder
+        return WaveformEncoder(folder, holder / _EXTRACTOR_FILE, runtime)
+    raise StartupError(
+        f"{config.path} describes a {kind} model. "
+        "The encoder must be Whisper, GLM-ASR or of the wav2vec2 family"
+    )

@@ -1,0 +1,145 @@
+"""A Llama-family checkpoint, read without transformers and fused as both back ends want it."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shared.checkpoint import Tensors
+from shared.errors import StartupError
+from shared.runtime.stepping import CacheLayout
+from speech_llm.config import ConfigFile
+
+_DEFAULT_THETA = {"llama": 1e4, "qwen3": 1e4, "smollm3": 2e6}
+_MOST_POSITIONS = 8192  # more than the limits on a request allow
+_EMBEDDINGS, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+@dataclass(frozen=True)
+class LayerWeights:
+    """Within each query and key head, the two values that rotate together lie side by side."""
+
+    attention_gain: Tensor
+    qkv: Tensor
+    head_gains: Tensor | None  # [heads + key heads, head width], where each head is normed
+    rotary: bool
+    mix: Tensor
+    feed_gain: Tensor
+    expand: Tensor  # the gate, then the value
+    contract: Tensor
+
+
+def _rope(config: ConfigFile) -> dict[str, Any]:
+    """transformers 5 nests what 4 kept in rope_theta and rope_scaling."""
+    values = config.values
+    rope = {"rope_theta": values.get("rope_theta", _DEFAULT_THETA[values["model_type"]])}
+    rope |= values.get("rope_scaling", {}) | values.get("rope_parameters", {})
+    return {"rope_type": rope.get("type", "default")} | rope
+
+
+def is_plain_llama(config: ConfigFile) -> bool:
+    """Whether this module computes all that the config asks for."""
+    values = config.values
+    extras = ("attention_bias", "mlp_bias", "use_sliding_window", "quantization_config")
+    return (
+        values.get("model_type") in _DEFAULT_THETA
+        and values.get("hidden_act", "silu") == "silu"
+        and not any(values.get(name) for name in extras)
+        and _rope(config)["rope_type"] in ("default", "llama3")
+    )
+
+
+class LlamaWeights:
+    """Only the first `vocabulary` ids are embedded and scored."""
+
+    def __init__(self, config: ConfigFile, tensors: Tensors, vocabulary: int) -> None:
+        self._config, self._vocabulary = config, vocabulary
+        self._kind = config.text("model_type")
+        self._tied = config.values.get("tie_word_embeddings", self._kind == "smollm3")
+        self.tensors = tensors.renamed(
+            lambda name: (
+                None if name.endswith("inv_freq") or (self._tied and name == _HEAD) else name
+            )
+        )
+        self.width = config.size("hidden_size")
+        self.heads = config.size("num_attention_heads")
+        self.layout = CacheLayout(
+            config.size("num_hidden_layers"),
+            config.size("num_key_value_heads", self.heads),
+            config.size("head_dim", 128 if self._kind == "qwen3" else self.width // self.heads),
+        )
+        self.epsilon: float = config.values.get("rms_norm_eps", 1e-6)
+        self.positions = min(config.size("max_position_embeddings", 2048), _MOST_POSITIONS)
+
+    def angles(self) -> Tensor:
+        """[positions, head width / 2]."""
+        rope, width = _rope(self._config), self.layout.head_width
+        speeds = 1 / rope["rope_theta"] ** (torch.arange(0, width, 2) / width)
+        if rope["rope_type"] == "llama3":
+            turns = rope["original_max_position_embeddings"] * speeds / math.tau
+            low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+            speeds = torch.lerp(
+                speeds / rope["factor"], speeds, ((turns - low) / (high - low)).clamp(0, 1)
+            )
+        return torch.arange(self.positions)[:, None] * speeds
+
+    def embeddings(self) -> Tensor:
+        return self._table(_EMBEDDINGS)
+
+    def head(self) -> tuple[Tensor, Tensor]:
+        """The last norm's gain, and the output matrix."""
+        gain = self.tensors.take("model.norm.weight", self.width)
+        return gain, self._table(_EMBEDDINGS if self._tied else _HEAD)
+
+    def _table(self, name: str) -> Tensor:
+        table = self.tensors.take(name)
+        if table.shape[1:] != (self.width,) or len(table) < self._vocabulary:
+            raise StartupError(
+                f"{self.tensors.origin}: the tensor {name} has shape {list(table.shape)}, "
+                f"but the tokenizer and config need {[self._vocabulary, self.width]}"
+            )
+        return table[: self._vocabulary]
+
+    def layers(self) -> Iterator[LayerWeights]:
+        return map(self._layer, range(self.layout.layers))
+
+    def _is_rotary(self, number: int) -> bool:
+        if self._kind != "smollm3":
+            return True
+        if flags := self._config.values.get("no_rope_layers"):
+            return bool(flags[number])  # despite the name, 1 means that the layer rotates
+        return bool((number + 1) % self._config.size("no_rope_layer_interval", 4))
+
+    def _layer(self, number: int) -> LayerWeights:
+        def take(name: str, *shape: int) -> Tensor:
+            return self.tensors.take(f"model.layers.{number}.{name}.weight", *shape)
+
+        def paired(rows: Tensor) -> Tensor:
+            return rows.unflatten(0, (-1, 2, head // 2)).transpose(1, 2).flatten(0, 2)
+
+        width, head, inner = (
+            self.width,
+            self.layout.head_width,
+            self._config.size("intermediate_size"),
+        )
+        counts = {"q": self.heads, "k": self.layout.key_heads}
+        qk = [
+            paired(take(f"self_attn.{n}_proj", count * head, width)) for n, count in counts.items()
+        ]
+        head_gains = None
+        if self._kind == "qwen3":
+            gains = {n: paired(take(f"self_attn.{n}_norm", head)) for n in counts}
+            head_gains = torch.cat([gains[n].expand(count, -1) for n, count in counts.items()])
+        return LayerWeights(
+            take("input_layernorm", width),
+            torch.cat([*qk, take("self_attn.v_proj", counts["k"] * head, width)]),
+            head_gains,
+            self._is_rotary(number),
+            take("self_attn.o_proj", width, self.heads * head),
+            take("post_attention_layernorm", width),
+            torch.cat([take(f"mlp.{name}_proj", inner, width) for name in ("gate", "up")]),
+            take("mlp.down_proj", width, inner),
+        )

@@ -1,0 +1,72 @@
+"""The staging step: pin the base models' revisions, and with --bundle copy the models in."""
+
+import argparse
+import os
+import shutil
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download
+
+from shared.checkpoint import weight_files
+from shared.conversion import convert_pickles
+from shared.errors import StartupError
+from speech_llm.checkpoint import Checkpoint
+
+_COMPANIONS = (
+    *("config.json", "preprocessor_config.json", "tokenizer.json", "tokenizer_config.json"),
+    *("chat_template.jinja", "*.index.json", "LICENSE*", "NOTICE*"),
+)
+
+
+def _current_revision(name: str) -> str:
+    try:
+        return Path(hf_hub_download(name, "config.json")).parent.name
+    except Exception as error:
+        raise StartupError(f"The base model {name} cannot be found: {error}") from error
+
+
+def _copy_model(source: Path, out: Path) -> None:
+    out.mkdir(exist_ok=True)
+    companions = [file for pattern in _COMPANIONS for file in source.glob(pattern)]
+    tensors = weight_files(source)
+    for file in (*tensors, *companions):
+        shutil.copyfile(file, out / file.name)
+    if pickled := [file.name for file in tensors if file.suffix != ".safetensors"]:
+        convert_pickles(out, pickled)
+
+
+def stage(source: str, out: Path, *, bundle: bool) -> None:
+    """Weights that were staged before keep their pins."""
+    checkpoint = Checkpoint(source, out)
+    pinned, names = checkpoint.record.revisions, checkpoint.base_ids
+    earlier = {role for role in names if Path(source, role, "config.json").exists()}
+    revisions = {
+        name: pinned.get(name) or _current_revision(name)
+        for role, name in names.items()
+        if name in pinned or not (os.path.exists(name) or role in earlier)
+    }
+    checkpoint.record = replace(checkpoint.record, revisions=revisions)
+    checkpoint.record.write(out)
+    for role, name in names.items():
+        # An endpoint could not fetch a base model that is only a local folder.
+        if bundle or name not in revisions:
+            base = Path(source, role) if role in earlier else checkpoint.base_model(role)
+            _copy_model(base, out / role)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("source", help="the weights' folder or Hub id")
+    parser.add_argument("out", type=Path, help="the staged repo, which already has the weights")
+    parser.add_argument("--bundle", action="store_true")
+    arguments = parser.parse_args()
+    try:
+        stage(arguments.source, arguments.out, bundle=arguments.bundle)
+    except (OSError, StartupError) as error:
+        sys.exit(" ".join(str(error).split()))
+
+
+if __name__ == "__main__":
+    main()

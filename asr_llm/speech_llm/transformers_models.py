@@ -1,0 +1,55 @@
+"""Load a base model through transformers: strictly, and with no code from its repo."""
+
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+import transformers
+from loguru import logger
+
+from shared.checkpoint import guard_pickles
+from shared.errors import StartupError
+from shared.runtime.device import Runtime
+from speech_llm.config import ConfigFile
+
+_TRAINING_ONLY = "masked_spec_embed"
+
+
+def stock_config(folder: Path) -> Any:
+    kind = ConfigFile(folder).text("model_type")
+    if kind not in transformers.CONFIG_MAPPING:
+        raise StartupError(
+            f"{folder} is a {kind} model, which transformers {transformers.__version__} does not "
+            "have. It needs a container with a newer transformers"
+        )
+    return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def load_stock(kind: Any, folder: Path, runtime: Runtime, **source: Any) -> Any:
+    """`source` is a `config` and a `state_dict`, to load in place of the folder's files."""
+
+    def load(**attention: str) -> Any:
+        return kind.from_pretrained(
+            None if source else folder,
+            torch_dtype=runtime.dtype,  # the spelling that transformers 4 and 5 both take
+            trust_remote_code=False,
+            output_loading_info=True,
+            **source,
+            **attention,
+        )
+
+    if not source:
+        guard_pickles(folder)
+    loaded = None
+    if runtime.on_gpu and runtime.dtype.itemsize == 2 and importlib.util.find_spec("flash_attn"):
+        try:
+            loaded = load(attn_implementation="flash_attention_2")
+        except Exception as error:
+            logger.warning("Running without flash attention, which failed: {}", error)
+    try:
+        model, report = loaded or load()
+    except (OSError, RuntimeError, ValueError) as error:
+        raise StartupError(f"{folder} cannot be loaded: {error}") from error
+    if missing := sorted(name for name in report["missing_keys"] if _TRAINING_ONLY not in name):
+        raise StartupError(f"{folder} lacks the tensor {missing[0]}")
+    return model.to(runtime.device).eval().requires_grad_(False)

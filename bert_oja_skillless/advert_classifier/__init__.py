@@ -1,0 +1,1 @@
+"""Sentence splitting, tokenizing, and the classifier's back ends."""

@@ -1,0 +1,119 @@
+"""What a checkpoint's config and tokenizer say, whichever back end runs it."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from loguru import logger
+from transformers import AutoConfig
+
+from advert_classifier.tokens import Text, Tokenizer, Tokens
+from shared.checkpoint import locate, read_json
+from shared.errors import StartupError
+
+FUNCTIONS = ("softmax", "sigmoid", "none")
+# Where Optimum puts its graphs, the most exact first.
+FOREIGN_GRAPHS = tuple(
+    f"{folder}model{variant}.onnx"
+    for variant in ("", "_optimized", "_quantized")
+    for folder in ("", "onnx/")
+)
+GRAPH_FOLDER = "graph"  # the container's downloader skips any path with "onnx" in it
+
+_USUAL_LONGEST = 512
+_PROBES = (
+    Text("Apply now"),
+    Text("We offer a great salary, and a friendly team."),
+    Text("You must know Python and SQL, and have 3 years of experience."),
+    Text("Sehr gute Kenntnisse in der Buchhaltung; une expérience en vente est un atout."),
+    Text("Night shifts are hard, dull and poorly paid."),
+    Text("Which skills are needed?", "Welding, and reading technical drawings."),
+    Text("The engineer plans, builds and tests the systems that our customers rely on. " * 4),
+)
+
+
+def _holds_weights(folder: Path) -> bool:
+    return any(folder.glob("model*.safetensors*")) or any(folder.glob("pytorch_model*.bin*"))
+
+
+def _download_graphs(repo: str, revision: str) -> None:
+    patterns = [f"{GRAPH_FOLDER}/*", "model.onnx*", "onnx/model.onnx*"]
+    try:
+        snapshot_download(repo, revision=revision, allow_patterns=patterns)
+    except Exception as error:
+        logger.warning("The Hub gave no graph for {}: {}", repo, error)
+
+
+def _read_config(folder: Path) -> Any:
+    read_json(folder / "config.json")  # for its plainer messages
+    try:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:
+        raise StartupError(f"{folder / 'config.json'} cannot be used: {error}") from error
+
+
+def _default_function(config: Any) -> str:
+    if config.problem_type == "regression":
+        return "none"
+    independent = config.problem_type == "multi_label_classification" or config.num_labels == 1
+    return "sigmoid" if independent else "softmax"
+
+
+def _longest(config: Any, tokenizer: Tokenizer) -> int:
+    positions = getattr(config, "max_position_embeddings", 0)
+    if "roberta" in config.model_type or config.model_type in ("camembert", "mpnet"):
+        positions -= config.pad_token_id + 1
+    return int(
+        min(tokenizer.stock.model_max_length, positions if positions > 0 else _USUAL_LONGEST)
+    )
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    config: Any
+    tokenizer: Tokenizer
+    labels: tuple[str, ...]
+    function: str  # that turns logits into scores, unless a request names another
+    longest: int  # tokens in a text
+
+    @classmethod
+    def open(cls, source: str, *, with_graph: bool = False) -> "Checkpoint":
+        folder = locate(source)
+        if not os.path.exists(source or ".") and (with_graph or not _holds_weights(folder)):
+            _download_graphs(source, revision=folder.name)
+        config = _read_config(folder)
+        tokenizer = Tokenizer(folder, getattr(config, "vocab_size", None))
+        labels = tuple(str(name) for _, name in sorted(config.id2label.items()))
+        function, longest = _default_function(config), _longest(config, tokenizer)
+        return cls(folder, config, tokenizer, labels, function, longest)
+
+    @property
+    def foreign_graphs(self) -> list[Path]:
+        return [self.folder / name for name in FOREIGN_GRAPHS if (self.folder / name).exists()]
+
+    @property
+    def is_graph_only(self) -> bool:
+        """Optimum's exports come without the weights."""
+        return bool(self.foreign_graphs) and not _holds_weights(self.folder)
+
+    @property
+    def pad_id(self) -> int:
+        return self.tokenizer.stock.pad_token_id or 0
+
+    def padding_allowed(self, on_gpu: bool) -> int:
+        """The padding tokens that cost as much as one more call, if the model ignores padding."""
+        stock = self.tokenizer.stock
+        harmless = (
+            stock.padding_side == "right"
+            and "attention_mask" in stock.model_input_names
+            and getattr(self.config, "pad_token_id", None) == self.pad_id
+        )
+        return (4096 if on_gpu else 48) if harmless else 0
+
+    def probes(self) -> list[Tokens]:
+        """A batch for warming up, and for comparing one back end with another."""
+        tokens = self.tokenizer.encode(_PROBES, min(self.longest, 128))
+        return sorted(tokens, key=lambda text: text.length)

@@ -1,0 +1,103 @@
+"""Read a request's texts and options, and refuse what is wrong before any work is done."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from advert_classifier.checkpoint import FUNCTIONS, Checkpoint
+from advert_classifier.tokens import Text
+from shared.errors import RequestError, TooLargeError
+from shared.options import Parameters
+from shared.settings import env_integer
+from shared.values import refusal
+
+_MAX_LENGTH = 128
+
+
+@dataclass(frozen=True)
+class Limits:
+    texts: int = 100_000
+    characters: int = 50_000_000
+    sentences: int = 1_000_000  # after splitting
+
+    @classmethod
+    def from_env(cls) -> "Limits":
+        return cls(
+            texts=env_integer("MAX_TEXTS", cls.texts),
+            characters=env_integer("MAX_CHARACTERS", cls.characters),
+            sentences=env_integer("MAX_SENTENCES", cls.sentences),
+        )
+
+
+@dataclass(frozen=True)
+class Options:
+    labels: tuple[str, ...]
+    function: str
+    top_k: int | None
+    max_length: int
+    split_sentences: bool
+
+    @classmethod
+    def read(
+        cls, data: Any, checkpoint: Checkpoint, *, label_names: bool, strict: bool
+    ) -> "Options":
+        given = Parameters(data)
+        labels = checkpoint.labels
+        if not given.flag("label_names", label_names):
+            labels = tuple(f"LABEL_{number}" for number in range(len(labels)))
+        function = given.choice("function_to_apply", "default", ("default", *FUNCTIONS))
+        shortest, longest = checkpoint.tokenizer.shortest, checkpoint.longest
+        options = cls(
+            labels=labels,
+            function=checkpoint.function if function == "default" else function,
+            top_k=given.integer("top_k", None, 1, 1_000_000),
+            max_length=given.integer("max_length", min(_MAX_LENGTH, longest), shortest, longest),
+            split_sentences=given.flag("split_sentences", False),
+        )
+        given.finish(strict=strict)
+        return options
+
+
+def _read_text(item: Any, name: str, pairs: bool) -> Text:
+    if isinstance(item, str):
+        return Text(item)
+    if not isinstance(item, Mapping):
+        raise _wrong_type(name, 'a string or {"text", "text_pair"}', item)
+    if item.keys() - {"text", "text_pair"}:
+        raise refusal(name, 'an object with only "text" and "text_pair"', list(item))
+    first, second = item.get("text"), item.get("text_pair")
+    if not isinstance(first, str):
+        raise _wrong_type(f"{name}.text", "a string", first)
+    if not isinstance(second, str | None):
+        raise _wrong_type(f"{name}.text_pair", "a string", second)
+    if second and not pairs:
+        raise RequestError(f"{name} is a pair, which split_sentences cannot take", parameter=name)
+    return Text(first, second or "")
+
+
+def _wrong_type(name: str, allowed: str, value: Any) -> RequestError:
+    # Only the type is named: containers log refusals, and the value may hold users' text.
+    kind = "null" if value is None else type(value).__name__
+    return RequestError(f"{name} must be {allowed}, got {kind}", parameter=name)
+
+
+def read_texts(data: Mapping[str, Any], limits: Limits, *, pairs: bool) -> list[Text]:
+    inputs = data.get("inputs")
+    if inputs is None:
+        inputs = data.get("input")
+    if inputs is None:
+        raise RequestError("Missing 'inputs': send a text or a list of texts", parameter="inputs")
+    if isinstance(inputs, list | tuple):
+        _check_limit(len(inputs), limits.texts, "texts (MAX_TEXTS)")
+        texts = [_read_text(item, f"inputs[{index}]", pairs) for index, item in enumerate(inputs)]
+    else:
+        texts = [_read_text(inputs, "inputs", pairs)]
+    characters = sum(len(first) + len(second) for first, second in texts)
+    _check_limit(characters, limits.characters, "characters (MAX_CHARACTERS)")
+    return texts
+
+
+def _check_limit(count: int, limit: int, unit: str) -> None:
+    if count > limit:
+        message = f"A request may hold {limit:,} {unit}, and this one has {count:,}"
+        raise TooLargeError(message, parameter="inputs")

@@ -1,0 +1,30 @@
+"""The staging hook: add a graph of the staged weights, and check it."""
+
+import sys
+from pathlib import Path
+
+from advert_classifier.checkpoint import GRAPH_FOLDER, Checkpoint
+from advert_classifier.export import GRAPH_FILE, export, fingerprint
+from advert_classifier.session import GraphModel, check_graph, probe_logits
+from advert_classifier.weights import is_known
+from shared.errors import StartupError
+from shared.runtime.device import choose_runtime
+from shared.settings import Settings
+
+
+def add_graph(out: Path) -> None:
+    checkpoint = Checkpoint.open(str(out))
+    if checkpoint.is_graph_only or not is_known(checkpoint.config):
+        return
+    runtime = choose_runtime(Settings(device="cpu", dtype="float32"))
+    expected = probe_logits(checkpoint, runtime)
+    export(checkpoint, out / GRAPH_FOLDER, fingerprint(checkpoint))
+    model = GraphModel(out / GRAPH_FOLDER / GRAPH_FILE, checkpoint, runtime)
+    check_graph(model, checkpoint, expected)
+
+
+if __name__ == "__main__":
+    try:
+        add_graph(Path(sys.argv[2]))
+    except (OSError, StartupError, ValueError) as error:
+        sys.exit(f"The graph cannot be exported: {' '.join(str(error).split())}")

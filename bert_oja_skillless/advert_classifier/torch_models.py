@@ -1,0 +1,65 @@
+"""Load a checkpoint on torch: packed where we know the architecture, and stock otherwise."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from advert_classifier.checkpoint import Checkpoint
+from advert_classifier.packed import PackedModel
+from advert_classifier.plan import Model, padding_groups
+from advert_classifier.tokens import Tokens, padded
+from advert_classifier.weights import Weights, is_known
+from shared.checkpoint import guard_pickles, weight_files
+from shared.errors import StartupError
+from shared.runtime.device import Runtime
+
+
+class StockModel:
+    """Any sequence classifier that transformers has."""
+
+    def __init__(self, checkpoint: Checkpoint, runtime: Runtime) -> None:
+        from transformers import AutoModelForSequenceClassification  # slow, and seldom needed
+
+        file = weight_files(checkpoint.folder)[0]
+        guard_pickles(checkpoint.folder)
+        try:
+            model, report = AutoModelForSequenceClassification.from_pretrained(
+                checkpoint.folder,
+                torch_dtype=runtime.dtype,
+                trust_remote_code=False,
+                output_loading_info=True,
+            )
+        except Exception as error:
+            raise StartupError(f"{file} cannot be loaded as a classifier: {error}") from error
+        if report["missing_keys"]:
+            raise StartupError(f"{file} lacks the tensor {min(report['missing_keys'])}")
+        if getattr(model.config, "pad_token_id", None) is None:
+            model.config.pad_token_id = -1  # decoders refuse batches without one
+        self._model = model.to(runtime.device).eval()
+        self._device = runtime.device
+        self._pad_id = checkpoint.pad_id
+        self._padding = checkpoint.padding_allowed(runtime.on_gpu)
+        self._input_names = checkpoint.tokenizer.stock.model_input_names
+
+    def __call__(self, batch: Sequence[Tokens]) -> np.ndarray:
+        return np.concatenate([self._run(group) for group in padding_groups(batch, self._padding)])
+
+    def _run(self, group: Sequence[Tokens]) -> np.ndarray:
+        inputs = {
+            name: torch.from_numpy(values).to(self._device)
+            for name, values in padded(group, self._pad_id).items()
+            if name in self._input_names
+        }
+        return self._model(**inputs).logits.float().cpu().numpy()
+
+
+def in_float32(runtime: Runtime) -> Runtime:
+    return replace(runtime, dtype=torch.float32, int8=False)
+
+
+def load_torch(checkpoint: Checkpoint, runtime: Runtime) -> Model:
+    if is_known(checkpoint.config):
+        return PackedModel(Weights(checkpoint), runtime)
+    return StockModel(checkpoint, runtime)

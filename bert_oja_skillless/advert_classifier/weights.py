@@ -1,0 +1,132 @@
+"""The tensors of BERT, DistilBERT, RoBERTa and XLM-RoBERTa classifiers, in one common form."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from advert_classifier.checkpoint import Checkpoint
+from shared.checkpoint import Tensors
+from shared.errors import StartupError
+
+
+class Affine(NamedTuple):
+    """A linear layer or a LayerNorm."""
+
+    weight: Tensor
+    bias: Tensor
+
+    @classmethod
+    def stacked(cls, layers: Sequence["Affine"]) -> "Affine":
+        """One linear layer that gives the outputs of them all."""
+        return cls(*(torch.cat(tensors) for tensors in zip(*layers, strict=True)))
+
+
+class Layer(NamedTuple):
+    qkv: Affine
+    attention_out: Affine
+    attention_norm: Affine
+    up: Affine
+    down: Affine
+    norm: Affine
+
+
+@dataclass(frozen=True)
+class _Names:
+    base: str
+    layers: str
+    parts: tuple[str, ...]  # query, key, value, then the rest of Layer's fields
+    head: tuple[str, str]
+
+
+_BERT_PARTS = (
+    *(f"attention.self.{part}" for part in ("query", "key", "value")),
+    *("attention.output.dense", "attention.output.LayerNorm"),
+    *("intermediate.dense", "output.dense", "output.LayerNorm"),
+)
+_DISTILBERT_PARTS = (
+    *(f"attention.{part}_lin" for part in ("q", "k", "v", "out")),
+    *("sa_layer_norm", "ffn.lin1", "ffn.lin2", "output_layer_norm"),
+)
+_ROBERTA = _Names(
+    "roberta", "encoder.layer", _BERT_PARTS, ("classifier.dense", "classifier.out_proj")
+)
+_NAMES = {
+    "bert": _Names("bert", "encoder.layer", _BERT_PARTS, ("bert.pooler.dense", "classifier")),
+    "distilbert": _Names(
+        "distilbert", "transformer.layer", _DISTILBERT_PARTS, ("pre_classifier", "classifier")
+    ),
+    "roberta": _ROBERTA,
+    "xlm-roberta": _ROBERTA,
+}
+# Buffers, and what pre-training leaves behind.
+_UNUSED = re.compile(r"(cls\.|lm_head\.|vocab_|roberta\.pooler\.).*|.*\.(position|token_type)_ids")
+
+
+def is_known(config: Any) -> bool:
+    """Whether the config describes the maths that our own back ends implement."""
+    activation = "activation" if config.model_type == "distilbert" else "hidden_act"
+    return (
+        config.model_type in _NAMES
+        and getattr(config, activation) == "gelu"
+        and getattr(config, "position_embedding_type", "absolute") == "absolute"
+        and not getattr(config, "is_decoder", False)
+    )
+
+
+def _current_name(name: str) -> str | None:
+    if _UNUSED.fullmatch(name):
+        return None
+    return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
+
+
+class Weights:
+    """Float32 tensors. Layers are read one at a time, so that only their converted form stays."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        config = checkpoint.config
+        self._names = names = _NAMES[config.model_type]
+        self._tensors = Tensors.open(checkpoint.folder).renamed(_current_name)
+        distilled = config.model_type == "distilbert"
+        self.width: int = config.hidden_size
+        self.heads: int = config.num_attention_heads
+        if self.width % self.heads:
+            raise StartupError(f"config.json's {self.heads} heads do not divide its width")
+        self.depth: int = config.num_hidden_layers
+        self.epsilon: float = 1e-12 if distilled else config.layer_norm_eps
+        self.head_activation = "relu" if distilled else "tanh"
+        # RoBERTa numbers the tokens that are not padding, from just after the padding's id.
+        self.position_pad: int | None = config.pad_token_id if names is _ROBERTA else None
+        self._inner: int = config.hidden_dim if distilled else config.intermediate_size
+
+        self.classifier = self._affine(names.head[1], config.num_labels, self.width)
+        self.pooler = self._affine(names.head[0], self.width, self.width)
+        self.words = self._table("word", config.vocab_size)
+        self.positions = self._table("position", config.max_position_embeddings)
+        self.types = None if distilled else self._table("token_type", config.type_vocab_size)
+        if self.types is not None and len(self.types) == 1:
+            self.positions, self.types = self.positions + self.types, None
+        self.embedding_norm = self._affine(f"{names.base}.embeddings.LayerNorm", self.width)
+
+    def _table(self, kind: str, rows: int) -> Tensor:
+        name = f"{self._names.base}.embeddings.{kind}_embeddings.weight"
+        return self._tensors.take(name, rows, self.width)
+
+    def _affine(self, name: str, *shape: int) -> Affine:
+        take = self._tensors.take
+        return Affine(take(f"{name}.weight", *shape), take(f"{name}.bias", shape[0]))
+
+    def layers(self) -> Iterator[Layer]:
+        width, inner = self.width, self._inner
+        shapes = [*[(width, width)] * 4, (width,), (inner, width), (width, inner), (width,)]
+        for number in range(self.depth):
+            prefix = f"{self._names.base}.{self._names.layers}.{number}"
+            parts = [
+                self._affine(f"{prefix}.{part}", *shape)
+                for part, shape in zip(self._names.parts, shapes, strict=True)
+            ]
+            yield Layer(Affine.stacked(parts[:3]), *parts[3:])
+        self._tensors.refuse_leftovers()

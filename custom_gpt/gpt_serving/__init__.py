@@ -1,0 +1,1 @@
+"""Reading a trainer's checkpoint, and serving it on the generation engine."""

@@ -1,0 +1,168 @@
+"""A request's prompts and parameters, checked and frozen."""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from gpt_serving import windows
+from gpt_serving.tokenizer import Tokenizer
+from shared import values
+from shared.errors import RequestError, TooLargeError
+from shared.options import Parameters
+from shared.runtime.sampling import LARGEST_SEED, Sampling
+from shared.runtime.stopping import Stopping
+from shared.settings import env_integer
+
+_DEFAULT_LENGTH = 32
+_MOST_STOPS = 32
+_LONGEST_STOP = 256
+_HUGE = 2**31
+
+
+@dataclass(frozen=True)
+class Limits:
+    sequences: int = 64  # a prompt
+    new_tokens: int = 8192  # a sequence
+    prompts: int = 1024
+    prompt_characters: int = 4_000_000  # a request
+    total_tokens: int = 1_000_000  # new ones, a request
+
+    @classmethod
+    def from_env(cls) -> "Limits":
+        return cls(
+            env_integer("MAX_SEQUENCES", cls.sequences),
+            env_integer("MAX_NEW_TOKENS", cls.new_tokens),
+            env_integer("MAX_PROMPTS", cls.prompts),
+            env_integer("MAX_PROMPT_CHARACTERS", cls.prompt_characters),
+            env_integer("MAX_TOTAL_TOKENS", cls.total_tokens),
+        )
+
+
+@dataclass(frozen=True)
+class Options:
+    sampling: Sampling
+    sequences: int
+    max_length: int | None
+    max_new_tokens: int | None
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    stop: tuple[str, ...]
+    ignore_eos: bool
+    return_full_text: bool
+    details: bool
+
+    def new_tokens(self, prompt_length: int) -> int:
+        if self.max_new_tokens is not None:
+            return self.max_new_tokens
+        room = (self.max_length or _DEFAULT_LENGTH) - prompt_length
+        if room <= 0 and self.max_length:
+            raise RequestError(
+                f"max_length is {self.max_length}, which leaves no room after a prompt of "
+                f"{prompt_length} tokens. Raise it, or send max_new_tokens",
+                parameter="max_length",
+            )
+        return room if room > 0 else _DEFAULT_LENGTH
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: Sequence[int]
+    shown: str  # what each reply's text starts with
+    stopping: Stopping
+
+    @cached_property
+    def distinct_tokens(self) -> list[int]:
+        seen: set[int] = set()
+        for start in range(0, len(self.tokens), windows.WINDOW):
+            seen.update(self.tokens[start : start + windows.WINDOW])
+        return list(seen)
+
+
+def parse_options(data: Any, limits: Limits, *, strict: bool) -> Options:
+    given = Parameters(data)
+    temperature = given.number("temperature", 1.0, 0, 100)
+    options = Options(
+        Sampling(
+            temperature if given.flag("do_sample", True) else 0.0,
+            given.integer("top_k", 50, 0, _HUGE),
+            given.number("top_p", 1.0, 0, 1),
+            given.integer("seed", 42, -(2**63), LARGEST_SEED) % (LARGEST_SEED + 1),
+        ),
+        sequences=given.integer(
+            "num_return_sequences", min(4, limits.sequences), 1, limits.sequences
+        ),
+        max_length=given.integer("max_length", None, 1, _HUGE),
+        max_new_tokens=given.integer("max_new_tokens", None, 1, limits.new_tokens),
+        repetition_penalty=given.number("repetition_penalty", 1.0, 0.01, 100),
+        presence_penalty=given.number("presence_penalty", 0.0, -2, 2),
+        frequency_penalty=given.number("frequency_penalty", 0.0, -2, 2),
+        stop=_stop_strings(given.raw("stop")),
+        ignore_eos=given.flag("ignore_eos", False),
+        return_full_text=given.flag("return_full_text", True),
+        details=given.flag("details", False),
+    )
+    given.finish(strict=strict)
+    return options
+
+
+def _stop_strings(value: Any) -> tuple[str, ...]:
+    if value is None:
+        return ()
+    strings = value if isinstance(value, list | tuple) else [value]
+    if len(strings) > _MOST_STOPS:
+        raise values.refusal("stop", f"a string, or a list of at most {_MOST_STOPS}", value)
+    return tuple(filter(None, (values.to_text("stop", one, _LONGEST_STOP) for one in strings)))
+
+
+def parse_prompts(
+    inputs: Any, options: Options, tokenizer: Tokenizer, limits: Limits
+) -> list[Prompt]:
+    """`inputs` is a list, of texts or of lists of token ids."""
+    if not isinstance(inputs, list | tuple) or not all(
+        isinstance(one, str | list | tuple | None) for one in inputs
+    ):
+        raise values.refusal(
+            "inputs", "a string, or a list of strings or of token id lists", inputs
+        )
+    if not inputs or not all(inputs):
+        where = f" at index {list(map(bool, inputs)).index(False)}" if len(inputs) > 1 else ""
+        raise RequestError(f"Input prompt is missing{where}", parameter="inputs")
+    _within("prompts", len(inputs), limits.prompts, "inputs")
+    _within("characters of prompt", sum(map(len, inputs)), limits.prompt_characters, "inputs")
+    prompts = [_prompt(_tokens(one, tokenizer), options, tokenizer) for one in inputs]
+    lengths = [prompt.stopping.max_new_tokens for prompt in prompts]
+    name = "max_length" if options.max_new_tokens is None else "max_new_tokens"
+    _within("new tokens in a sequence", max(lengths), limits.new_tokens, name)
+    _within("new tokens in all", sum(lengths) * options.sequences, limits.total_tokens, name)
+    return prompts
+
+
+def _within(what: str, count: int, limit: int, parameter: str) -> None:
+    if count > limit:
+        message = f"{parameter} gives {count:,} {what}, and the limit is {limit:,}"
+        raise TooLargeError(message, parameter=parameter)
+
+
+def _tokens(prompt: str | list[Any], tokenizer: Tokenizer) -> Sequence[int]:
+    if isinstance(prompt, str):
+        if tokens := tokenizer.encode(values.well_formed(prompt)):
+            return tokens
+        raise RequestError("The tokenizer leaves nothing of the prompt", parameter="inputs")
+    if not all(type(token) is int and 0 <= token < tokenizer.size for token in prompt):
+        raise RequestError(
+            f"Token ids must be whole numbers between 0 and {tokenizer.size - 1}",
+            parameter="inputs",
+        )
+    return array("i", prompt)
+
+
+def _prompt(tokens: Sequence[int], options: Options, tokenizer: Tokenizer) -> Prompt:
+    end = None if options.ignore_eos else tokenizer.end_of_text
+    stopping = Stopping(
+        options.new_tokens(len(tokens)), () if end is None else (end,), options.stop
+    )
+    shown = windows.decode(tokenizer.decode, tokens) if options.return_full_text else ""
+    return Prompt(tokens, shown, stopping)

@@ -1,0 +1,166 @@
+"""The checkpoint's tokenizer: its own files, nanoGPT's characters, or else GPT-2's."""
+
+import json
+from array import array
+from pathlib import Path
+from typing import Any, Protocol
+
+import tokenizers
+from huggingface_hub import hf_hub_download
+
+from gpt_serving import windows
+from gpt_serving.checkpoint import Checkpoint
+from shared.checkpoint import read_json
+from shared.errors import RequestError, StartupError
+from shared.pickles import read_plain_pickle
+
+_FALLBACK = "openai-community/gpt2"
+_FALLBACK_SIZE = 50257
+_END_OF_TEXT = "<|endoftext|>"
+_CHARACTERS_FILE = "characters.json"
+_CHARACTERS_VERSION = 1
+
+
+class Tokenizer(Protocol):
+    size: int  # ids from here on pad the vocabulary, and have no text
+    end_of_text: int | None
+    special: frozenset[int]
+
+    def encode(self, text: str) -> "array[int]": ...
+
+    def decode(self, tokens: list[int]) -> str:
+        """Without special tokens."""
+
+    def fits(self, vocab_size: int) -> bool:
+        """Whether a vocabulary of this size could be this one, padded."""
+
+    def save(self, folder: Path) -> None: ...
+
+
+class Characters:
+    end_of_text: int | None = None
+    special: frozenset[int] = frozenset()
+
+    def __init__(self, origin: Path, characters: Any) -> None:
+        if not (
+            isinstance(characters, list)
+            and all(isinstance(one, str) and len(one) == 1 for one in characters)
+            and 0 < len(set(characters)) == len(characters)
+        ):
+            raise StartupError(f"{origin} must give one distinct character for each id from 0")
+        self._characters: list[str] = characters
+        self._ids = {character: number for number, character in enumerate(characters)}
+        self.size = len(characters)
+
+    def encode(self, text: str) -> "array[int]":
+        if unknown := sorted(set(text) - self._ids.keys()):
+            listed = ", ".join(map(repr, unknown[:10]))
+            raise RequestError(
+                f"The model does not know these characters: {listed}", parameter="inputs"
+            )
+        return array("i", (self._ids[character] for character in text))
+
+    def decode(self, tokens: list[int]) -> str:
+        return "".join(self._characters[token] for token in tokens)
+
+    def fits(self, vocab_size: int) -> bool:
+        return vocab_size in (self.size + -self.size % multiple for multiple in (1, 8, 64, 128))
+
+    def save(self, folder: Path) -> None:
+        content = {"version": _CHARACTERS_VERSION, "characters": self._characters}
+        (folder / _CHARACTERS_FILE).write_text(json.dumps(content))
+
+
+class Subwords:
+    def __init__(self, tokenizer: tokenizers.Tokenizer, end_of_text: str = _END_OF_TEXT) -> None:
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        self.end_of_text: int | None = tokenizer.token_to_id(end_of_text)
+        if self.end_of_text is not None:
+            tokenizer.add_special_tokens([end_of_text])
+        self.size: int = max(tokenizer.get_vocab().values()) + 1
+        added = tokenizer.get_added_tokens_decoder()
+        self.special = frozenset(number for number, token in added.items() if token.special)
+        self._tokenizer = tokenizer
+
+    def encode(self, text: str) -> "array[int]":
+        return windows.encode(self._tokenizer, text)
+
+    def decode(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens))
+
+    def fits(self, vocab_size: int) -> bool:
+        # 50,257 is padded as far as 51,200. Past that, it is likelier another vocabulary.
+        return 0 <= vocab_size - self.size < max(128, self.size // 40)
+
+    def save(self, folder: Path) -> None:
+        self._tokenizer.save(str(folder / "tokenizer.json"))
+        config: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast"}
+        if self.end_of_text is not None:
+            config["eos_token"] = self._tokenizer.id_to_token(self.end_of_text)
+        (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2))
+
+
+def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
+    vocab_size = checkpoint.config.vocab_size
+    file = next((file for file in _candidates(checkpoint) if file.is_file()), None)
+    if file is None and vocab_size < _FALLBACK_SIZE:
+        raise StartupError(
+            f"{checkpoint.folder} has no tokenizer, and GPT-2's does not fit a vocabulary of "
+            f"{vocab_size}. Put tokenizer.json, or the data set's meta.pkl, beside the weights"
+        )
+    try:
+        tokenizer = _read(file) if file else _fallback()
+    except StartupError:
+        raise
+    except Exception as error:
+        raise StartupError(f"The tokenizer {file or _FALLBACK} cannot be read: {error}") from error
+    if not tokenizer.fits(vocab_size):
+        raise StartupError(
+            f"The tokenizer {file or _FALLBACK} has {tokenizer.size} tokens, which does not fit "
+            f"the vocabulary of {vocab_size} in {checkpoint.origin}"
+        )
+    return tokenizer
+
+
+def _candidates(checkpoint: Checkpoint) -> list[Path]:
+    names = (_CHARACTERS_FILE, "meta.pkl", "tokenizer.json", "vocab.json", "tokenizer.model")
+    files = [checkpoint.folder / name for name in names]
+    if checkpoint.dataset:  # nanoGPT keeps data/ beside the folder that it trains into
+        files.append(checkpoint.folder.parent / "data" / Path(checkpoint.dataset).name / "meta.pkl")
+    return files
+
+
+def _fallback() -> Tokenizer:
+    return Subwords(tokenizers.Tokenizer.from_file(hf_hub_download(_FALLBACK, "tokenizer.json")))
+
+
+def _read(file: Path) -> Tokenizer:
+    if file.name == _CHARACTERS_FILE:
+        content = read_json(file)
+        if content.get("version") != _CHARACTERS_VERSION:
+            raise StartupError(
+                f"{file} is not version {_CHARACTERS_VERSION}: stage the weights again"
+            )
+        return Characters(file, content.get("characters"))
+    if file.name == "meta.pkl":
+        meta = read_plain_pickle(file)
+        table = meta.get("itos") if isinstance(meta, dict) else None
+        if isinstance(table, dict):
+            table = [table.get(number) for number in range(len(table))]
+        return Characters(file, table)
+    if file.name == "tokenizer.model":
+        raise StartupError(f"{file} is a SentencePiece model: convert it to tokenizer.json")
+    if file.name == "tokenizer.json":
+        return Subwords(tokenizers.Tokenizer.from_file(str(file)), _end_of_text(file.parent))
+    from transformers import GPT2TokenizerFast  # only here, since importing it takes seconds
+
+    merged = GPT2TokenizerFast.from_pretrained(file.parent).backend_tokenizer
+    return Subwords(merged, _end_of_text(file.parent))
+
+
+def _end_of_text(folder: Path) -> str:
+    for file in (folder / "tokenizer_config.json", folder / "special_tokens_map.json"):
+        if file.exists() and (token := read_json(file).get("eos_token")):
+            return str(token["content"] if isinstance(token, dict) else token)
+    return _END_OF_TEXT

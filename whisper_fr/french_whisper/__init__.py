@@ -1,0 +1,1 @@
+"""This endpoint's own parameters and error messages."""

@@ -1,0 +1,1 @@
+"""Whisper on vLLM, behind the speech pipeline's engine protocol."""
