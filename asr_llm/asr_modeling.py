@@ -21,10 +21,10 @@ from torch import Tensor
 from shared.audio.decode import Samples
 from shared.checkpoint import Tensors
 from shared.errors import TooLargeError
+from shared.models.whisper.features import HOP
 from shared.runtime.device import Runtime, choose_runtime, use_threads
 from shared.runtime.memory import expand_gpu_segments
 from shared.settings import Settings
-from shared.whisper.features import HOP
 
 
 class ASRModel:

@@ -22,7 +22,7 @@ from shared.settings import Settings
 from shared.speech.engine import SpeechOptions
 from shared.speech.pipeline import SpeechPipeline
 from shared.speech.replies import read_timestamps, render_reply
-from shared.whisper.engine import WhisperEngine
+from shared.speech.whisper.engine import WhisperEngine
 
 
 class EndpointHandler:

@@ -25,8 +25,8 @@ from shared.speech.engine import SpeechEngine, SpeechOptions
 from shared.speech.formats import read_format, render
 from shared.speech.pipeline import SpeechPipeline
 from shared.speech.replies import read_timestamps, render_reply
-from shared.whisper.engine import WhisperEngine
-from shared.whisper.parameters import read_language, read_prompt
+from shared.speech.whisper.engine import WhisperEngine
+from shared.speech.whisper.parameters import read_language, read_prompt
 
 
 def _start_engine(path: str, settings: Settings, usual: SpeechOptions) -> SpeechEngine:

@@ -12,12 +12,12 @@ from torch import Tensor
 from shared.audio.decode import Samples
 from shared.checkpoint import Tensors, read_json
 from shared.errors import StartupError
+from shared.kernels.cuda_graph import compiled
+from shared.models.whisper.config import WhisperConfig, open_tensors
+from shared.models.whisper.encoder import Encoder
+from shared.models.whisper.features import LogMel
+from shared.models.whisper.weights import WeightReader
 from shared.runtime.device import Runtime
-from shared.runtime.gpu import compiled
-from shared.whisper.config import WhisperConfig, open_tensors
-from shared.whisper.encoder import Encoder
-from shared.whisper.features import LogMel
-from shared.whisper.weights import WeightReader
 from speech_llm.config import ConfigFile
 from speech_llm.transformers_models import load_stock, stock_config
 

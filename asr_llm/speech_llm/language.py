@@ -9,10 +9,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from shared.kernels.step_graph import build_if_wanted
 from shared.runtime.arena import Step
 from shared.runtime.cache import KeyValueCache
 from shared.runtime.device import Runtime
-from shared.runtime.step_graph import build_if_wanted
 from shared.runtime.stepping import GraphSteps, Steps, torch_steps
 from speech_llm.llama_graph import compile_step
 from speech_llm.llama_torch import Stretch, TorchLlama

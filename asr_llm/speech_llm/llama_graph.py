@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from shared.runtime.step_graph import CONTRIB, GraphBuilder, StepGraph
+from shared.kernels.step_graph import CONTRIB, GraphBuilder, StepGraph
 from speech_llm.llama_weights import LayerWeights, LlamaWeights
 
 _BLOCK = 64

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shared.kernels.linear import make_linear
 from shared.runtime.device import Runtime, use_threads
-from shared.runtime.linear import make_linear
 from shared.runtime.stepping import CachedAttention
 from speech_llm.llama_weights import LayerWeights, LlamaWeights
 

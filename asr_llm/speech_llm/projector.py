@@ -8,8 +8,8 @@ from torch import Tensor
 
 from shared.checkpoint import Tensors
 from shared.errors import StartupError
+from shared.kernels.linear import Linear, make_linear
 from shared.runtime.device import Runtime
-from shared.runtime.linear import Linear, make_linear
 from speech_llm.config import ASRConfig, Layout
 
 _PREFIX = "projector."

@@ -12,7 +12,7 @@ from pathlib import Path
 from advert_classifier.checkpoint import Checkpoint
 from advert_classifier.weights import Affine, Layer, Weights
 from shared.checkpoint import read_json, weight_files
-from shared.runtime.step_graph import CONTRIB, GraphBuilder
+from shared.kernels.step_graph import CONTRIB, GraphBuilder
 
 GRAPH_FILE = "classifier.graph"
 _WEIGHTS_FILE = "weights.bin"  # the name that GraphBuilder refers to

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from advert_classifier.tokens import Tokens, joined
 from advert_classifier.weights import Affine, Layer, Weights
+from shared.kernels.linear import make_linear
 from shared.runtime.device import Runtime
-from shared.runtime.linear import make_linear
 
 _MANY_TEXTS = 3
 

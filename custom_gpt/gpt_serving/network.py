@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gpt_serving.checkpoint import Checkpoint
+from shared.kernels.linear import Gelu, Linear, make_linear
+from shared.kernels.step_graph import CONTRIB, GraphBuilder, StepGraph, build_if_wanted, fold_norm
 from shared.runtime.device import Runtime, use_threads
-from shared.runtime.linear import Gelu, Linear, make_linear
-from shared.runtime.step_graph import CONTRIB, GraphBuilder, StepGraph, build_if_wanted, fold_norm
 from shared.runtime.stepping import CachedAttention, CacheLayout, GraphSteps, Steps, torch_steps
 
 # From this many tokens, native bfloat16 products beat the 8-bit graph, which is made for few rows.

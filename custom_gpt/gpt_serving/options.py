@@ -10,9 +10,9 @@ from gpt_serving import windows
 from gpt_serving.tokenizer import Tokenizer
 from shared import values
 from shared.errors import RequestError, TooLargeError
+from shared.generation.stopping import Stopping
 from shared.options import Parameters
 from shared.runtime.sampling import LARGEST_SEED, Sampling
-from shared.runtime.stopping import Stopping
 from shared.settings import env_integer
 
 _DEFAULT_LENGTH = 32

@@ -6,7 +6,7 @@ from typing import Any
 
 from gpt_serving.engine import Row, Task
 from gpt_serving.tokenizer import Tokenizer
-from shared.runtime.stopping import TextDecoder
+from shared.generation.stopping import TextDecoder
 
 
 def format_replies(tasks: Iterable[Task], tokenizer: Tokenizer) -> list[Iterator[dict[str, Any]]]:

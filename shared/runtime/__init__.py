@@ -1,1 +1,1 @@
-"""Running models: devices, kernels, compiled steps, search and the worker thread."""
+"""The device and precision, and the thread that owns a model."""

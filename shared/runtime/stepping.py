@@ -14,10 +14,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shared.kernels.cuda_graph import capture
+from shared.kernels.step_graph import StepGraph
 from shared.runtime.arena import Arenas, Step
 from shared.runtime.device import Runtime, use_threads
-from shared.runtime.gpu import capture
-from shared.runtime.step_graph import StepGraph
 
 # (tokens [rows], positions [rows], cache) to logits [rows, vocabulary], with no trip to the host.
 Forward = Callable[[Tensor, Tensor, Tensor], Tensor]

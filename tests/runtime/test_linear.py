@@ -6,9 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from shared.runtime import linear
+from shared.kernels import linear
+from shared.kernels.linear import Int8Linear, PackedLinear, PlainLinear, make_linear, product
 from shared.runtime.device import choose_runtime
-from shared.runtime.linear import Int8Linear, PackedLinear, PlainLinear, make_linear, product
 from shared.settings import Settings
 from support.handlers import ROOT
 
@@ -115,7 +115,7 @@ def test_a_missing_or_wrong_kernel_falls_back(broken, dtype, fallback, fault, mo
 
 _WITHOUT_VNNI = """
 import torch
-from shared.runtime import linear
+from shared.kernels import linear
 from shared.runtime.device import choose_runtime
 from shared.settings import Settings
 

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from shared.errors import StartupError
+from shared.kernels.step_graph import StepGraph, build_if_wanted, quantize_blocks
 from shared.runtime.device import choose_runtime
-from shared.runtime.step_graph import StepGraph, build_if_wanted, quantize_blocks
 from shared.runtime.stepping import (
     CachedAttention,
     CacheLayout,

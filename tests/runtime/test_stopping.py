@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shared.runtime.stopping import Continuation, Stopping, StopStrings
+from shared.generation.stopping import Continuation, Stopping, StopStrings
 
 END = 256
 

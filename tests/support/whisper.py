@@ -11,7 +11,7 @@ from shared.runtime.device import choose_runtime
 from shared.runtime.worker import run_now
 from shared.settings import Settings
 from shared.speech.engine import Decode
-from shared.whisper.engine import WhisperModel
+from shared.speech.whisper.engine import WhisperModel
 
 TINY = "openai/whisper-tiny"
 BASE = "openai/whisper-base"

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shared.whisper.alignment import entry_frames, split_words
+from shared.speech.whisper.alignment import entry_frames, split_words
 from support.whisper import tiny
 
 

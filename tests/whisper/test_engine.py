@@ -8,11 +8,12 @@ from safetensors.torch import load_file, save_file
 
 from shared.audio.chunks import Chunk
 from shared.errors import StartupError
-from shared.runtime import linear
+from shared.kernels import linear
+from shared.models.whisper import encoder
 from shared.runtime.worker import run_now
 from shared.speech.engine import Decode, SpeechOptions
-from shared.whisper import decoder_graph, encoder
-from shared.whisper.engine import FAST_SHORTEST_WINDOW, window_positions
+from shared.speech.whisper import decoder_graph
+from shared.speech.whisper.engine import FAST_SHORTEST_WINDOW, window_positions
 from support.audio import ENGLISH, RATE, samples, words
 from support.whisper import TINY, decode, folder, load, random_checkpoint, tiny
 

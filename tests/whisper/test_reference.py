@@ -13,9 +13,9 @@ from transformers import (
     WhisperTimeStampLogitsProcessor,
 )
 
+from shared.models.whisper.features import LogMel
+from shared.models.whisper.rules import TokenRules, apply_rules, history_tensor
 from shared.speech.engine import SpeechOptions
-from shared.whisper.features import LogMel
-from shared.whisper.rules import TokenRules, apply_rules, history_tensor
 from support.audio import FRENCH, RATE, noise, samples
 from support.whisper import TINY, decode, folder, load, random_checkpoint, tiny
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from endpoint_handlers.hub.endpoint_settings import SERVER_IMAGES
 from shared.errors import RequestError, StartupError
-from shared.whisper.rules import TokenRules, apply_rules, history_tensor
+from shared.models.whisper.rules import TokenRules, apply_rules, history_tensor
 from support.audio import ENGLISH, samples
 from support.handlers import ROOT, handler_module, make_handler
 from support.whisper import TINY, folder

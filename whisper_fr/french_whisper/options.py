@@ -8,7 +8,7 @@ from shared.options import Parameters
 from shared.settings import env_flag, env_integer
 from shared.speech.engine import SpeechOptions
 from shared.speech.replies import read_timestamps
-from shared.whisper.parameters import read_language, read_prompt
+from shared.speech.whisper.parameters import read_language, read_prompt
 
 FILE_MEGABYTES = 25
 

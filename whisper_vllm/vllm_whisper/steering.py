@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shared.whisper.rules import TokenRules, apply_rules, token_tensor
+from shared.models.whisper.rules import TokenRules, apply_rules, token_tensor
 
 _KEY = "whisper_steering"
 

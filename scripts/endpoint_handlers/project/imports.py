@@ -52,17 +52,22 @@ class Modules:
     def is_external(self, found: Import) -> bool:
         return found.package not in {"", *self.top_level, *sys.stdlib_module_names}
 
-    def reached_from(self, start: str, *, stop_at: str) -> Iterator[Import]:
-        """The imports of one file and of all that it leads to, outside the folder `stop_at`."""
+    def files_reached_from(self, start: str, *, stop_at: str) -> Iterator[str]:
+        """One file and all that its imports lead to, outside the folder `stop_at`."""
         waiting, seen = [start], set()
         while waiting:
             file = waiting.pop()
             if file in seen or file not in self.imports or file.startswith(stop_at):
                 continue
             seen.add(file)
+            yield file
             for found in self.imports[file]:
-                yield found
                 parts = found.module.split(".")
                 modules = [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
                 modules += [f"{found.module}.{name}" for name in found.names]
                 waiting += filter(None, map(self.file_of, modules))
+
+    def reached_from(self, start: str, *, stop_at: str) -> Iterator[Import]:
+        """The imports of those files."""
+        for file in self.files_reached_from(start, stop_at=stop_at):
+            yield from self.imports[file]

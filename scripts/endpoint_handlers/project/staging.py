@@ -13,6 +13,7 @@ from endpoint_handlers.project import card, hub_client, record
 from endpoint_handlers.project.card import Card, Credit
 from endpoint_handlers.project.files import File, HubFile, digests, place
 from endpoint_handlers.project.folders import MANIFEST, Folder, list_files, source_commit
+from endpoint_handlers.project.imports import Modules
 from endpoint_handlers.project.processes import handler_environment
 from endpoint_handlers.project.record import Record
 from endpoint_handlers.project.weights import LICENCES, Weights, find_weights, pickled_tensors
@@ -22,6 +23,8 @@ START_SCRIPT = "serve.sh"
 
 # The server's files that belong at the top of a repo, and their names there.
 _AT_TOP = {"requirements.txt": "requirements-server.txt", START_SCRIPT: START_SCRIPT}
+# Names under `shared` in an endpoint.toml of the first release, and where their code is now.
+_MOVED = {"shared/whisper": ("shared/speech/whisper",)}
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,18 @@ class Staged:
         return {**self.files, **self.on_hub}
 
 
+def _with_imports(wanted: set[str], available: dict[str, Path]) -> set[str]:
+    """These files of shared/, and the others that they import, with their packages' data."""
+    modules = Modules(available)
+    found = set(wanted)
+    for start in wanted:
+        # The server imports the speech package only for a handler that has it already.
+        found.update(modules.files_reached_from(start, stop_at=SERVER))
+    packages = {name.rpartition("/")[0] for name in found}
+    data = (name for name in available if not name.endswith(".py"))
+    return found | {name for name in data if name.rpartition("/")[0] in packages}
+
+
 def _vendored(folder: Folder) -> dict[str, Path]:
     available = {
         f"shared/{name}": file for name, file in list_files(folder.root / "shared").items()
@@ -49,13 +64,17 @@ def _vendored(folder: Folder) -> dict[str, Path]:
     wanted = {name for name in available if name.count("/") == 1 or name.startswith(SERVER)}
     for part in folder.manifest.get("shared", []):
         path = f"shared/{part}".rstrip("/")
-        found = {n for n in available if n in (path, f"{path}.py") or n.startswith(f"{path}/")}
+        found = {
+            name
+            for place in (path, *_MOVED.get(path, ()))
+            for name in available
+            if name in (place, f"{place}.py") or name.startswith(f"{place}/")
+        }
         if not found:
             raise Failure(f"{folder.name}/{MANIFEST} names {path}, which does not exist.")
-        wanted |= found | (
-            {f"{p.as_posix()}/__init__.py" for p in Path(path).parents} & {*available}
-        )
-    files = {name: available[name] for name in sorted(wanted)}
+        parents = (parent for name in found for parent in Path(name).parents)
+        wanted |= found | ({f"{p.as_posix()}/__init__.py" for p in parents} & {*available})
+    files = {name: available[name] for name in sorted(_with_imports(wanted, available))}
     for name, at_top in _AT_TOP.items():
         if file := files.pop(SERVER + name, None):
             files[at_top] = file

@@ -9,8 +9,8 @@ from pathlib import Path
 from tokenizers import Tokenizer, decoders, pre_tokenizers
 
 from shared.errors import StartupError
+from shared.models.whisper.config import WhisperConfig
 from shared.speech.engine import Passage, SpeechOptions
-from shared.whisper.config import WhisperConfig
 
 SECONDS_A_TIMESTAMP = 0.02
 

@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shared.models.whisper.config import WhisperConfig
+from shared.models.whisper.features import SAMPLES_A_POSITION
 from shared.speech.engine import UNSPACED_LANGUAGES, Align, Word
-from shared.whisper.config import WhisperConfig
-from shared.whisper.decoder import TorchDecoder
-from shared.whisper.features import SAMPLES_A_POSITION
-from shared.whisper.tokens import SECONDS_A_TIMESTAMP, Vocabulary
+from shared.speech.whisper.decoder import TorchDecoder
+from shared.speech.whisper.tokens import SECONDS_A_TIMESTAMP, Vocabulary
 
 _MEDIAN_WIDTH = 7
 _OPENING_MARKS = frozenset("\"'“‘«¿¡([{-–—")

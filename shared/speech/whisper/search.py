@@ -7,16 +7,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from shared.models.whisper.config import WhisperConfig
+from shared.models.whisper.rules import TokenRules, apply_rules, history_tensor
 from shared.runtime.beams import BeamSearch, Candidates, Hypothesis, top_candidates
 from shared.runtime.penalties import ban_repeated_ngrams, penalize_repeats
 from shared.runtime.sampling import Sampler, Sampling
 from shared.runtime.worker import Job
 from shared.speech.engine import Decode, Decoding, SpeechOptions
-from shared.whisper.batch import DecoderBatch
-from shared.whisper.config import WhisperConfig
-from shared.whisper.prompting import build_decoding, is_stuck, token_rules
-from shared.whisper.rules import TokenRules, apply_rules, history_tensor
-from shared.whisper.tokens import Vocabulary
+from shared.speech.whisper.batch import DecoderBatch
+from shared.speech.whisper.prompting import build_decoding, is_stuck, token_rules
+from shared.speech.whisper.tokens import Vocabulary
 
 
 def beam_count(options: SpeechOptions) -> int:

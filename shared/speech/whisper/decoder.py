@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shared.kernels.cuda_graph import capture
+from shared.kernels.linear import make_linear
+from shared.models.whisper.layers import Layer, Norm, stream_dtype
+from shared.models.whisper.weights import CrossWeights, LayerWeights, WeightReader
 from shared.runtime.arena import Step
 from shared.runtime.device import Runtime, use_threads
-from shared.runtime.gpu import capture
-from shared.runtime.linear import make_linear
-from shared.whisper.layers import Layer, Norm, stream_dtype
-from shared.whisper.weights import CrossWeights, LayerWeights, WeightReader
 
 Watcher = Callable[[int, Tensor, Tensor], None]  # a layer's number, cross queries and keys
 

@@ -17,8 +17,8 @@ from loguru import logger
 from torch import Tensor
 
 from shared.errors import StartupError
+from shared.kernels.linear import hadamard
 from shared.runtime.device import Runtime, use_threads
-from shared.runtime.linear import hadamard
 
 Step = TypeVar("Step")
 Norm = tuple[Tensor, Tensor | None]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shared.checkpoint import Tensors
-from shared.whisper.config import Stack, WhisperConfig
+from shared.models.whisper.config import Stack, WhisperConfig
 
 Pair = tuple[Tensor, Tensor]  # a weight and its bias
 

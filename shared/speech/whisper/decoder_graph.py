@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from shared.kernels.step_graph import CONTRIB, BoundStep, GraphBuilder, StepGraph
+from shared.models.whisper.weights import WeightReader
 from shared.runtime.arena import Step
 from shared.runtime.device import Runtime
-from shared.runtime.step_graph import CONTRIB, BoundStep, GraphBuilder, StepGraph
-from shared.whisper.weights import WeightReader
 
 _BLOCK = 128
 

@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shared.kernels.linear import make_linear
+from shared.models.whisper.weights import LayerWeights, Pair
 from shared.runtime.device import Runtime
-from shared.runtime.linear import make_linear
-from shared.whisper.weights import LayerWeights, Pair
 
 
 def stream_dtype(runtime: Runtime) -> torch.dtype:

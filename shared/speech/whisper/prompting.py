@@ -3,11 +3,11 @@
 import statistics
 from collections.abc import Sequence
 
+from shared.models.whisper.config import WhisperConfig
+from shared.models.whisper.rules import TokenRules
 from shared.speech.engine import Abilities, Decoding, SpeechOptions
 from shared.speech.quality import loop_start
-from shared.whisper.config import WhisperConfig
-from shared.whisper.rules import TokenRules
-from shared.whisper.tokens import Vocabulary
+from shared.speech.whisper.tokens import Vocabulary
 
 _LOOP_CHECK_EVERY = 8
 

@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shared.audio.decode import Samples
+from shared.kernels.cuda_graph import compiled
+from shared.kernels.linear import Linear, can_pack, make_linear, product
+from shared.models.whisper.features import LogMel
+from shared.models.whisper.layers import Layer, Norm, stream_dtype
+from shared.models.whisper.weights import Pair, WeightReader
 from shared.runtime.device import Runtime, use_threads
-from shared.runtime.gpu import compiled
-from shared.runtime.linear import Linear, can_pack, make_linear, product
-from shared.whisper.features import LogMel
-from shared.whisper.layers import Layer, Norm, stream_dtype
-from shared.whisper.weights import Pair, WeightReader
 
 
 def _convolution(weights: Pair, runtime: Runtime) -> Linear:

@@ -1,0 +1,1 @@
+"""The generation engine: continuous batching for every model that decodes."""

@@ -1,0 +1,1 @@
+"""Tuned linear layers, the 8-bit ONNX Runtime graph, and CUDA graph capture."""

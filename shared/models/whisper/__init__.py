@@ -1,0 +1,1 @@
+"""Whisper's config, weights, encoder and token rules."""

@@ -1,0 +1,1 @@
+"""Whisper as a speech engine: prompts, decodings and word times."""
