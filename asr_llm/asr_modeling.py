@@ -1,29 +1,32 @@
 """A tiny-audio model: a frozen encoder, a trained projector and a language model."""
 
+import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 from speech_llm.checkpoint import Checkpoint
 from speech_llm.config import ConfigFile
-from speech_llm.encoders import load_encoder
-from speech_llm.language import LanguageModel, Llama
+from speech_llm.encoders import WINDOW_FRAMES, load_encoder
+from speech_llm.generation import ClipRequest, LanguageModel, Llama
 from speech_llm.llama_weights import LlamaWeights, is_plain_llama
-from speech_llm.options import ASROptions
+from speech_llm.options import ASROptions, OptionReader
 from speech_llm.projector import Projector
-from speech_llm.search import Search, run_searches
 from speech_llm.tokens import Prompt, Vocabulary
-from speech_llm.transformers_language import StockLanguageModel
+from speech_llm.transformers_language import TransformersModel
 from speech_llm.tuning import tuned_tensors
 from torch import Tensor
 
+from shared.audio.chunks import Chunk
 from shared.audio.decode import Samples
 from shared.checkpoint import Tensors
-from shared.errors import TooLargeError
+from shared.generation.engine import Engine
 from shared.models.whisper.features import HOP
 from shared.runtime.device import Runtime, choose_runtime, use_threads
 from shared.runtime.memory import expand_gpu_segments
+from shared.runtime.work import Work, run_to_end
 from shared.settings import Settings
 
 
@@ -32,12 +35,20 @@ class ASRModel:
 
     def __init__(self, checkpoint: Checkpoint, runtime: Runtime) -> None:
         self.config, self.runtime = checkpoint.config, runtime
+        self.read_options = OptionReader(self.config.generation)
         self.encoder = load_encoder(checkpoint.base_model("encoder"), checkpoint.folder, runtime)
         base = checkpoint.base_model("language_model")
         self.vocabulary = Vocabulary(self.config, checkpoint.folder, base)
         self.language_model = self._load_language_model(base, tuned_tensors(checkpoint, base))
         widths = self.encoder.width, self.language_model.width
         self.projector = Projector(checkpoint.tensors, self.config, widths, runtime)
+        self.language_model.encode = self._encode
+        self.language_model.count_frames = self._most_frames
+
+    @functools.cached_property
+    def engine(self) -> Engine:
+        """Made on the thread that first generates, which is where CUDA graphs can be replayed."""
+        return Engine(self.language_model)
 
     @classmethod
     @torch.inference_mode()
@@ -55,16 +66,25 @@ class ASRModel:
     def _load_language_model(self, folder: Path, tuned: Tensors | None) -> LanguageModel:
         config, size = ConfigFile(folder), self.vocabulary.audio
         if not is_plain_llama(config):
-            return StockLanguageModel(folder, tuned, size, self.runtime)
+            return TransformersModel(folder, tuned, self.vocabulary, self.runtime)
         weights = LlamaWeights(config, tuned or Tensors.open(folder), size)
-        return Llama(weights, self.vocabulary.around_audio()[0], self.runtime)
+        return Llama(weights, self.vocabulary, self.runtime, self.read_options.beam_widths)
 
     @torch.inference_mode()
     def encode(self, clips: Sequence[Samples]) -> list[Tensor]:
         """Each clip's frames [frames, width], as the language model takes them."""
+        return run_to_end(self._encode(clips))
+
+    def _encode(self, clips: Sequence[Samples]) -> Work[list[Tensor]]:
         use_threads(self.runtime.threads)
-        pairs = zip(self.encoder(clips), clips, strict=True)
+        pairs = zip((yield from self.encoder(clips)), clips, strict=True)
         return [self.projector(frames[: self._kept_frames(len(clip))]) for frames, clip in pairs]
+
+    def _most_frames(self, samples: int) -> int:
+        """A bound on what `encode` gives, for reserving the cache."""
+        return (
+            self._kept_frames(samples) or WINDOW_FRAMES
+        ) // self.config.projector_pool_stride + 1
 
     def _kept_frames(self, samples: int) -> int | None:
         """The swiglu layout was trained on the padding's frames too."""
@@ -79,23 +99,17 @@ class ASRModel:
         before, after = self.vocabulary.around_audio(instruction)
         return Prompt(before, frames, after)
 
-    def search(self, frames: Tensor, options: ASROptions, max_new_tokens: int) -> Search:
-        prompt, positions = self.prompt(frames, options.prompt), self.language_model.positions
-        if len(prompt) >= positions:
-            raise TooLargeError(
-                f"The prompt and audio take {len(prompt)} positions, "
-                f"but the language model has {positions}",
-                parameter="prompt",
-            )
-        return Search(
-            prompt, options, min(max_new_tokens, positions - len(prompt)), self.vocabulary
-        )
+    def search(self, frames: Tensor, options: ASROptions, max_new_tokens: int) -> ClipRequest:
+        """A request for `engine`, from what `encode` gave."""
+        chunk = Chunk(0, np.zeros(0, np.float32))
+        chunk.encoded = frames
+        request = ClipRequest(chunk, len(frames), options, max_new_tokens, self.vocabulary)
+        request.fit(self.language_model.plan.max_positions)
+        return request
 
     @torch.inference_mode()
     def generate(self, clip: Samples, options: ASROptions) -> list[int]:
         """The tokens for 16 kHz float32 samples, without the stop token."""
-        search = self.search(self.encode([clip])[0], options, options.max_new_tokens)
-        for _ in run_searches(self.language_model, [search]):
-            pass
-        assert search.result is not None
-        return list(search.result.tokens)
+        request = self.search(self.encode([clip])[0], options, options.max_new_tokens)
+        tokens: list[int] = self.engine.run([request])[0].tokens
+        return tokens

@@ -12,16 +12,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
-from gpt_serving.engine import Engine, Task, start_engine
-from gpt_serving.options import Limits, Options, Prompt, parse_options, parse_prompts
-from gpt_serving.replies import format_replies
+from gpt_serving.engine import GPTModel, TextRequest, start_engine
+from gpt_serving.options import GenerationOptions, Limits, Prompt, parse_options, parse_prompts
+from gpt_serving.replies import format_reply
 from loguru import logger
 
-from shared.completion import Completion
+from shared.completion import Completion, Emit
 from shared.errors import RequestError
+from shared.generation.engine_thread import EngineThread
 from shared.lazy import materialize
 from shared.logs import configure_logging
-from shared.runtime.worker import Worker
 from shared.settings import Settings
 
 
@@ -33,12 +33,13 @@ class EndpointHandler:
         if device is not None:
             settings = replace(settings, device=str(device).lower())
         self._settings, self._limits = settings, Limits.from_env()
-        self._worker: Worker[Task, Task] = Worker(lambda: start_engine(model_dir or path, settings))
-        self._engine = cast(Engine, self._worker.model)
+        self._thread = EngineThread(lambda: start_engine(model_dir or path, settings))
+        self._tokenizer = cast(GPTModel, self._thread.engine.model).tokenizer
+        self.stats = self._thread.stats
 
     @property
     def alive(self) -> bool:
-        return self._worker.alive
+        return self._thread.alive
 
     def __call__(self, data: Any) -> list[Any]:
         try:
@@ -56,8 +57,8 @@ class EndpointHandler:
         inputs = data.get("inputs")
         several = isinstance(inputs, list | tuple)
         prompts = self._prompts(inputs if several else [inputs], options)
-        tasks = self._worker.map(self._engine.tasks(prompts, options))
-        replies = format_replies(tasks, self._engine.tokenizer)
+        finished = self._thread.map(self._requests(prompts, options))
+        replies = [format_reply(request, self._tokenizer) for request in finished]
         return iter(replies) if several else replies[0]
 
     def complete(
@@ -69,14 +70,19 @@ class EndpointHandler:
         return Completion(
             [len(prompt.tokens) for prompt in parsed],
             options.sequences,
-            lambda emit: self._worker.submit(self._engine.tasks(parsed, options, emit)),
+            lambda emit: self._thread.submit(self._requests(parsed, options, emit)),
         )
 
-    def _options(self, data: Any) -> Options:
+    def _options(self, data: Any) -> GenerationOptions:
         return parse_options(data, self._limits, strict=self._settings.strict_parameters)
 
-    def _prompts(self, inputs: Any, options: Options) -> list[Prompt]:
-        return parse_prompts(inputs, options, self._engine.tokenizer, self._limits)
+    def _prompts(self, inputs: Any, options: GenerationOptions) -> list[Prompt]:
+        return parse_prompts(inputs, options, self._tokenizer, self._limits)
+
+    def _requests(
+        self, prompts: list[Prompt], options: GenerationOptions, emit: Emit | None = None
+    ) -> list[TextRequest]:
+        return [TextRequest(prompt, options, self._tokenizer, emit) for prompt in prompts]
 
 
 def __getattr__(name: str) -> Any:

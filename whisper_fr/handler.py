@@ -31,7 +31,8 @@ class EndpointHandler:
         self._settings = Settings.from_env()
         self._french = FrenchSettings.from_env()
         limits = AudioLimits.from_env(FILE_MEGABYTES)
-        engine = WhisperEngine(locate(path), self._settings, self.read_options(Parameters({})))
+        default = self.read_options(Parameters({}))
+        engine = WhisperEngine(locate(path), self._settings, default, self._french.max_beams)
         self.pipeline = SpeechPipeline(engine, limits)
 
     @property

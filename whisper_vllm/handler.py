@@ -29,7 +29,7 @@ from shared.speech.whisper.engine import WhisperEngine
 from shared.speech.whisper.parameters import read_language, read_prompt
 
 
-def _start_engine(path: str, settings: Settings, usual: SpeechOptions) -> SpeechEngine:
+def _start_engine(path: str, settings: Settings, default: SpeechOptions) -> SpeechEngine:
     name = env_choice("ENGINE", "auto", ("auto", "vllm", "torch"))
     installed = importlib.util.find_spec("vllm") is not None
     if name == "auto":
@@ -38,12 +38,12 @@ def _start_engine(path: str, settings: Settings, usual: SpeechOptions) -> Speech
         facts = f"vLLM is {'' if installed else 'not '}installed, with {'a' if gpu else 'no'} GPU"
         logger.info("ENGINE=auto takes the {} engine: {}", name, facts)
     if name == "torch":
-        return WhisperEngine(locate(path), settings, usual)
+        return WhisperEngine(locate(path), settings, default)
     if not installed:
         raise StartupError("ENGINE=vllm, but vLLM is not installed: see requirements-vllm.txt")
     from vllm_whisper.engine import VllmEngine
 
-    return VllmEngine(locate(path), settings, usual)
+    return VllmEngine(locate(path), settings, default)
 
 
 class EndpointHandler:

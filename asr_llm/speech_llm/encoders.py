@@ -16,10 +16,11 @@ from shared.kernels.cuda_graph import compiled
 from shared.models.whisper.config import WhisperConfig, open_tensors
 from shared.models.whisper.encoder import Encoder
 from shared.models.whisper.features import LogMel
-from shared.models.whisper.weights import WeightReader
-from shared.runtime.device import Runtime
+from shared.models.whisper.weights import WhisperWeights
+from shared.runtime.device import Runtime, use_threads
+from shared.runtime.work import Work
 from speech_llm.config import ConfigFile
-from speech_llm.transformers_models import load_stock, stock_config
+from speech_llm.transformers_models import load_pretrained, pretrained_config
 
 WINDOW_FRAMES = 1500  # of 30 s
 
@@ -31,7 +32,7 @@ class AudioEncoder(Protocol):
     width: int
     padded: bool  # gives a whole window's frames, however short the clip
 
-    def __call__(self, clips: Sequence[Samples], /) -> Sequence[Tensor]:
+    def __call__(self, clips: Sequence[Samples], /) -> Work[Sequence[Tensor]]:
         """[frames, width] for each clip."""
 
 
@@ -42,11 +43,11 @@ class WhisperEncoder:
         config = WhisperConfig.read(folder)
         tensors = open_tensors(folder).renamed(lambda n: n if n.startswith("encoder.") else None)
         self.width, self._positions = config.width, config.audio_positions
-        self._encoder = Encoder(WeightReader(tensors, config), runtime)
+        self._encoder = Encoder(WhisperWeights(tensors, config), runtime)
         tensors.refuse_leftovers()
 
-    def __call__(self, clips: Sequence[Samples]) -> Sequence[Tensor]:
-        return self._encoder(clips, self._positions).unbind()
+    def __call__(self, clips: Sequence[Samples]) -> Work[Sequence[Tensor]]:
+        return (yield from self._encoder(clips, self._positions)).unbind()
 
 
 class GlmEncoder:
@@ -55,10 +56,10 @@ class GlmEncoder:
     padded = True
 
     def __init__(self, folder: Path, runtime: Runtime) -> None:
-        config = stock_config(folder).audio_config
+        config = pretrained_config(folder).audio_config
         tensors = Tensors.open(folder).renamed(lambda n: n.partition("audio_tower.")[2] or None)
         state = {name: tensors.take(name).to(runtime.dtype) for name in tensors.names}
-        tower = load_stock(
+        tower = load_pretrained(
             transformers.GlmAsrEncoder, folder, runtime, config=config, state_dict=state
         )
         self.width: int = config.hidden_size
@@ -67,11 +68,13 @@ class GlmEncoder:
         self._forward = lambda features: tower(features).last_hidden_state
         self._compiled = compiled(self._forward, runtime)
 
-    def __call__(self, clips: Sequence[Samples]) -> Sequence[Tensor]:
+    def __call__(self, clips: Sequence[Samples]) -> Work[Sequence[Tensor]]:
         mels = [self._log_mel(torch.from_numpy(clip), 2 * WINDOW_FRAMES).T for clip in clips]
         # Only the shape that start-up warms is compiled, so that no request waits for a compiler.
         forward = self._compiled if len(clips) == 1 else self._forward
-        return list(forward(torch.stack(mels).to(self._dtype)))
+        frames = list(forward(torch.stack(mels).to(self._dtype)))
+        yield len(clips) * WINDOW_FRAMES
+        return frames
 
 
 class WaveformEncoder:
@@ -80,13 +83,18 @@ class WaveformEncoder:
     padded = False
 
     def __init__(self, folder: Path, extractor: Path, runtime: Runtime) -> None:
-        self.width: int = stock_config(folder).hidden_size
+        self.width: int = pretrained_config(folder).hidden_size
         self._runtime = runtime
         self._normalizes = read_json(extractor).get("do_normalize", True)
-        self._model = load_stock(transformers.AutoModel, folder, runtime)
+        self._model = load_pretrained(transformers.AutoModel, folder, runtime)
 
-    def __call__(self, clips: Sequence[Samples]) -> Sequence[Tensor]:
-        return [self._encode(torch.from_numpy(clip)) for clip in clips]
+    def __call__(self, clips: Sequence[Samples]) -> Work[Sequence[Tensor]]:
+        encoded = []
+        for clip in clips:
+            use_threads(self._runtime.threads)
+            encoded.append(self._encode(torch.from_numpy(clip)))
+            yield len(encoded[-1])
+        return encoded
 
     def _encode(self, wave: Tensor) -> Tensor:
         if self._normalizes:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,26 +9,12 @@ from torch import Tensor
 
 from shared.checkpoint import Tensors
 from shared.errors import StartupError
-from shared.runtime.stepping import CacheLayout
+from shared.models.spec import Affine, DecoderSpec, LayerWeights
 from speech_llm.config import ConfigFile
 
 _DEFAULT_THETA = {"llama": 1e4, "qwen3": 1e4, "smollm3": 2e6}
 _MOST_POSITIONS = 8192  # more than the limits on a request allow
 _EMBEDDINGS, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
-
-
-@dataclass(frozen=True)
-class LayerWeights:
-    """Within each query and key head, the two values that rotate together lie side by side."""
-
-    attention_gain: Tensor
-    qkv: Tensor
-    head_gains: Tensor | None  # [heads + key heads, head width], where each head is normed
-    rotary: bool
-    mix: Tensor
-    feed_gain: Tensor
-    expand: Tensor  # the gate, then the value
-    contract: Tensor
 
 
 def _rope(config: ConfigFile) -> dict[str, Any]:
@@ -64,47 +49,48 @@ class LlamaWeights:
                 None if name.endswith("inv_freq") or (self._tied and name == _HEAD) else name
             )
         )
-        self.width = config.size("hidden_size")
-        self.heads = config.size("num_attention_heads")
-        self.layout = CacheLayout(
-            config.size("num_hidden_layers"),
-            config.size("num_key_value_heads", self.heads),
-            config.size("head_dim", 128 if self._kind == "qwen3" else self.width // self.heads),
+        width, heads = config.size("hidden_size"), config.size("num_attention_heads")
+        self.spec = DecoderSpec(
+            layers=config.size("num_hidden_layers"),
+            width=width,
+            heads=heads,
+            kv_heads=config.size("num_key_value_heads", heads),
+            head_dim=config.size("head_dim", 128 if self._kind == "qwen3" else width // heads),
+            max_positions=min(config.size("max_position_embeddings", 2048), _MOST_POSITIONS),
+            norm="rms",
+            epsilon=config.values.get("rms_norm_eps", 1e-6),
+            activation="swiglu",
         )
-        self.epsilon: float = config.values.get("rms_norm_eps", 1e-6)
-        self.positions = min(config.size("max_position_embeddings", 2048), _MOST_POSITIONS)
 
-    def angles(self) -> Tensor:
-        """[positions, head width / 2]."""
-        rope, width = _rope(self._config), self.layout.head_width
+    def rotary_angles(self) -> Tensor:
+        rope, width = _rope(self._config), self.spec.head_dim
         speeds = 1 / rope["rope_theta"] ** (torch.arange(0, width, 2) / width)
         if rope["rope_type"] == "llama3":
-            turns = rope["original_max_position_embeddings"] * speeds / math.tau
+            cycles = rope["original_max_position_embeddings"] * speeds / math.tau
             low, high = rope["low_freq_factor"], rope["high_freq_factor"]
             speeds = torch.lerp(
-                speeds / rope["factor"], speeds, ((turns - low) / (high - low)).clamp(0, 1)
+                speeds / rope["factor"], speeds, ((cycles - low) / (high - low)).clamp(0, 1)
             )
-        return torch.arange(self.positions)[:, None] * speeds
+        return torch.arange(self.spec.max_positions)[:, None] * speeds
 
-    def embeddings(self) -> Tensor:
-        return self._table(_EMBEDDINGS)
+    def embeddings(self) -> tuple[Tensor, None]:
+        return self._table(_EMBEDDINGS), None
 
-    def head(self) -> tuple[Tensor, Tensor]:
-        """The last norm's gain, and the output matrix."""
-        gain = self.tensors.take("model.norm.weight", self.width)
-        return gain, self._table(_EMBEDDINGS if self._tied else _HEAD)
+    def head(self) -> tuple[Affine, Tensor]:
+        gain = self.tensors.take("model.norm.weight", self.spec.width)
+        return (gain, None), self._table(_EMBEDDINGS if self._tied else _HEAD)
 
     def _table(self, name: str) -> Tensor:
         table = self.tensors.take(name)
-        if table.shape[1:] != (self.width,) or len(table) < self._vocabulary:
+        if table.shape[1:] != (self.spec.width,) or len(table) < self._vocabulary:
             raise StartupError(
                 f"{self.tensors.origin}: the tensor {name} has shape {list(table.shape)}, "
-                f"but the tokenizer and config need {[self._vocabulary, self.width]}"
+                f"but the tokenizer and config need {[self._vocabulary, self.spec.width]}"
             )
         return table[: self._vocabulary]
 
     def layers(self) -> Iterator[LayerWeights]:
-        return map(self._layer, range(self.layout.layers))
+        return map(self._layer, range(self.spec.layers))
 
     def _is_rotary(self, number: int) -> bool:
         if self._kind != "smollm3":
@@ -118,14 +104,12 @@ class LlamaWeights:
             return self.tensors.take(f"model.layers.{number}.{name}.weight", *shape)
 
         def paired(rows: Tensor) -> Tensor:
+            """Put the two values of a head that rotate together side by side."""
             return rows.unflatten(0, (-1, 2, head // 2)).transpose(1, 2).flatten(0, 2)
 
-        width, head, inner = (
-            self.width,
-            self.layout.head_width,
-            self._config.size("intermediate_size"),
-        )
-        counts = {"q": self.heads, "k": self.layout.key_heads}
+        width, head, heads = self.spec.width, self.spec.head_dim, self.spec.heads
+        inner = self._config.size("intermediate_size")
+        counts = {"q": heads, "k": self.spec.kv_heads}
         qk = [
             paired(take(f"self_attn.{n}_proj", count * head, width)) for n, count in counts.items()
         ]
@@ -133,13 +117,15 @@ class LlamaWeights:
         if self._kind == "qwen3":
             gains = {n: paired(take(f"self_attn.{n}_norm", head)) for n in counts}
             head_gains = torch.cat([gains[n].expand(count, -1) for n, count in counts.items()])
+        v_proj = take("self_attn.v_proj", counts["k"] * head, width)
+        gate_and_up = [take(f"mlp.{name}_proj", inner, width) for name in ("gate", "up")]
         return LayerWeights(
-            take("input_layernorm", width),
-            torch.cat([*qk, take("self_attn.v_proj", counts["k"] * head, width)]),
-            head_gains,
-            self._is_rotary(number),
-            take("self_attn.o_proj", width, self.heads * head),
-            take("post_attention_layernorm", width),
-            torch.cat([take(f"mlp.{name}_proj", inner, width) for name in ("gate", "up")]),
-            take("mlp.down_proj", width, inner),
+            attention_norm=(take("input_layernorm", width), None),
+            qkv_proj=(torch.cat([*qk, v_proj]), None),
+            o_proj=(take("self_attn.o_proj", width, heads * head), None),
+            mlp_norm=(take("post_attention_layernorm", width), None),
+            up_proj=(torch.cat(gate_and_up), None),
+            down_proj=(take("mlp.down_proj", width, inner), None),
+            rotary=self._is_rotary(number),
+            qk_norm=head_gains,
         )

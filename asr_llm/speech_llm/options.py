@@ -2,13 +2,13 @@
 
 import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from shared import values
 from shared.errors import RequestError, StartupError
+from shared.generation.sequence import LARGEST_SEED, SamplingParams
 from shared.options import Parameters
-from shared.runtime.sampling import LARGEST_SEED
 from shared.settings import env_integer
 from shared.speech.engine import SpeechOptions
 from shared.speech.replies import read_timestamps
@@ -38,6 +38,13 @@ class ASROptions(SpeechOptions):
     def rows(self) -> int:
         return 1 if self.temperature > 0 else self.beams
 
+    def sampling_params(self, new_tokens: int) -> SamplingParams:
+        """The fields that the two classes have in common mean the same."""
+        names = {field.name for field in fields(SamplingParams)} & vars(self).keys()
+        given = {name: getattr(self, name) for name in names}
+        given |= {"max_new_tokens": new_tokens, "beams": self.rows, "logprobs": True}
+        return SamplingParams(**given | ({} if self.rows > 1 else {"beam_groups": 1}))
+
     def token_budget(self, seconds: float) -> int:
         """More than could be said in the time, and no more than the request allows."""
         sayable = _SPARE_TOKENS + round(_TOKENS_A_SECOND * seconds)
@@ -54,17 +61,18 @@ class OptionReader:
         try:
             self._samples = saved.flag("do_sample", False)
             self._temperature = saved.number("temperature", 1.0, 0, 10)
-            usual = _read_numbers(saved, ASROptions(), 64, 2**31)
+            default = _read_numbers(saved, ASROptions(), 64, 2**31)
         except RequestError as error:
             raise StartupError(f"In config.json, {error}") from None
-        self._usual = replace(
-            usual,
-            beams=min(usual.beams, self._most_beams),
-            max_new_tokens=min(usual.max_new_tokens, self._most_tokens),
+        self._default = replace(
+            default,
+            beams=min(default.beams, self._most_beams),
+            max_new_tokens=min(default.max_new_tokens, self._most_tokens),
         )
+        self.beam_widths = 1, self._default.beams, self._most_beams
 
     def __call__(self, parameters: Parameters) -> ASROptions:
-        options = _read_numbers(parameters, self._usual, self._most_beams, self._most_tokens)
+        options = _read_numbers(parameters, self._default, self._most_beams, self._most_tokens)
         timestamps = read_timestamps(parameters)
         if timestamps == "word":
             raise values.refusal("return_timestamps", "true or false with this model", "word")
@@ -91,21 +99,21 @@ class OptionReader:
         return self._temperature if temperature is None else temperature
 
 
-def _read_numbers(given: Parameters, usual: ASROptions, beams: int, tokens: int) -> ASROptions:
+def _read_numbers(given: Parameters, default: ASROptions, beams: int, tokens: int) -> ASROptions:
     return ASROptions(
-        max_new_tokens=given.integer("max_new_tokens", usual.max_new_tokens, 1, tokens),
-        min_new_tokens=given.integer("min_new_tokens", usual.min_new_tokens, 0, tokens),
-        beams=given.integer("num_beams", usual.beams, 1, beams),
-        diversity_penalty=given.number("diversity_penalty", usual.diversity_penalty, 0, 100),
-        length_penalty=given.number("length_penalty", usual.length_penalty, -10, 10),
-        early_stopping=given.flag("early_stopping", usual.early_stopping),
-        repetition_penalty=given.number("repetition_penalty", usual.repetition_penalty, 0.1, 10),
+        max_new_tokens=given.integer("max_new_tokens", default.max_new_tokens, 1, tokens),
+        min_new_tokens=given.integer("min_new_tokens", default.min_new_tokens, 0, tokens),
+        beams=given.integer("num_beams", default.beams, 1, beams),
+        diversity_penalty=given.number("diversity_penalty", default.diversity_penalty, 0, 100),
+        length_penalty=given.number("length_penalty", default.length_penalty, -10, 10),
+        early_stopping=given.flag("early_stopping", default.early_stopping),
+        repetition_penalty=given.number("repetition_penalty", default.repetition_penalty, 0.1, 10),
         no_repeat_ngram_size=given.integer(
-            "no_repeat_ngram_size", usual.no_repeat_ngram_size, 0, 1024
+            "no_repeat_ngram_size", default.no_repeat_ngram_size, 0, 1024
         ),
-        top_k=given.integer("top_k", usual.top_k, 0, 2**31),
-        top_p=given.number("top_p", usual.top_p, 0, 1),
-        normalize=given.flag("normalize", usual.normalize),
+        top_k=given.integer("top_k", default.top_k, 0, 2**31),
+        top_p=given.number("top_p", default.top_p, 0, 1),
+        normalize=given.flag("normalize", default.normalize),
     )
 
 

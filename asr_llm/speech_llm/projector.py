@@ -72,14 +72,14 @@ class Projector:
         if self._gated:
             hidden = config.projector_hidden_dim or 4 * widths[0]
             self._first_gain = self._gain("ln_pre", joined)
-            self._expand = self._linear(["proj.w1", "proj.w2"], hidden, joined)
-            self._contract = self._linear(["proj.w3"], self._width, hidden)
+            self._up_proj = self._linear(["proj.w1", "proj.w2"], hidden, joined)
+            self._down_proj = self._linear(["proj.w3"], self._width, hidden)
             self._last_gain = self._gain("ln_post", self._width)
         else:
             hidden = config.projector_hidden_dim or self._width
-            self._expand = self._linear(["linear_1"], hidden, joined)
+            self._up_proj = self._linear(["linear_1"], hidden, joined)
             self._first_gain = self._gain("norm", hidden)
-            self._contract = self._linear(["linear_2"], self._width, hidden)
+            self._down_proj = self._linear(["linear_2"], self._width, hidden)
             if f"{_PREFIX}norm_2.weight" in tensors:
                 self._last_gain = self._gain("norm_2", self._width)
 
@@ -100,10 +100,10 @@ class Projector:
         if not len(x):
             return x.new_zeros(0, self._width)
         if self._gated:
-            gate, value = self._expand(_normed(x, self._first_gain)).chunk(2, -1)
-            x = self._contract(F.silu(gate) * value)
+            gate, value = self._up_proj(_normed(x, self._first_gain)).chunk(2, -1)
+            x = self._down_proj(F.silu(gate) * value)
         else:
-            x = self._contract(F.gelu(_normed(self._expand(x), self._first_gain)))
+            x = self._down_proj(F.gelu(_normed(self._up_proj(x), self._first_gain)))
         return x if self._last_gain is None else _normed(x, self._last_gain)
 
 

@@ -50,7 +50,7 @@ class Vocabulary:
 
         chat = transformers.PreTrainedTokenizerFast(tokenizer_object=self._tokenizer, **named)
         chat.chat_template = _chat_template(folder, settings)
-        self._usual = self._render(chat, config.system_prompt, config.user_prompt)
+        self._default = self._render(chat, config.system_prompt, config.user_prompt)
         # A second <audio> marks the place of a request's instruction, so no template reads it.
         self._slotted = self._render(chat, config.system_prompt, AUDIO * 2)
         self._audio_first = config.user_prompt.startswith(AUDIO)
@@ -95,7 +95,7 @@ class Vocabulary:
     def around_audio(self, instruction: str = "") -> tuple[Ids, Ids]:
         """An instruction replaces the checkpoint's own, on the same side of the audio."""
         if not instruction:
-            return self._usual
+            return self._default
         before, after = self._slotted
         if self._audio_first:
             return before, self._encode(f" {instruction}") + after

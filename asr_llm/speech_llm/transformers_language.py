@@ -1,8 +1,7 @@
 """Any other causal language model, run by transformers one chunk at a time."""
 
-import contextlib
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,32 +12,60 @@ from torch import Tensor
 
 from shared.checkpoint import Tensors
 from shared.errors import StartupError
+from shared.generation.pools import CachePlan, Pool
+from shared.models.decoder import Prefilled
 from shared.runtime.device import Runtime, use_threads
-from speech_llm.language import Rows
-from speech_llm.tokens import Prompt
-from speech_llm.transformers_models import load_stock, stock_config
+from shared.runtime.work import Work
+from speech_llm.generation import LanguageModel
+from speech_llm.tokens import Prompt, Vocabulary
+from speech_llm.transformers_models import load_pretrained, pretrained_config
 
 _UNSTATED_POSITIONS = 8192
 
 
-class StockLanguageModel:
-    position_bytes: int | None = None
-
+class TransformersModel(LanguageModel):
     def __init__(
-        self, folder: Path, tuned: Tensors | None, vocabulary: int, runtime: Runtime
+        self, folder: Path, tuned: Tensors | None, vocabulary: Vocabulary, runtime: Runtime
     ) -> None:
-        config = stock_config(folder).get_text_config()
-        self.runtime, self.vocabulary = replace(runtime, int8=False), vocabulary
-        self.model = load_stock(transformers.AutoModelForCausalLM, folder, runtime)
+        super().__init__(vocabulary, replace(runtime, int8=False))
+        config = pretrained_config(folder).get_text_config()
+        self._model = load_pretrained(transformers.AutoModelForCausalLM, folder, runtime)
         if tuned is not None:
-            _overwrite(self.model, tuned, vocabulary)
-        self.width: int = self.model.get_input_embeddings().embedding_dim
-        self.positions: int = getattr(config, "max_position_embeddings", _UNSTATED_POSITIONS)
+            _overwrite(self._model, tuned, self.vocabulary_size)
+        self.embed = self._model.get_input_embeddings()
+        self.width = self.embed.embedding_dim
         self.description = f"transformers in {self.runtime.precision}"
+        positions = getattr(config, "max_position_embeddings", _UNSTATED_POSITIONS)
+        self.plan = CachePlan(1, max_sequences=1, position_bytes=0, max_positions=positions)
+        accepted = inspect.signature(self._model.forward).parameters
+        self._cache_name = "cache" if "cache" in accepted else "past_key_values"
+        self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
 
-    @contextlib.contextmanager
-    def open(self, rows: int, room: int) -> Iterator[Rows]:
-        yield _StockRows(self)
+    def forward(self, embedded: Tensor, cache: Any) -> tuple[Tensor, Any]:
+        """The last position's logits, and transformers' cache."""
+        use_threads(self.runtime.threads)
+        arguments = {self._cache_name: cache, **self._last_only}
+        output = self._model(inputs_embeds=embedded, use_cache=True, **arguments)
+        return output.logits[:, -1, : self.vocabulary_size].float(), getattr(
+            output, self._cache_name
+        )
+
+    def prefill_prompts(self, prompts: Sequence[Prompt]) -> Work[list[Prefilled]]:
+        (prompt,) = prompts
+        before, after = (
+            self.embed(torch.tensor(ids, dtype=torch.int64, device=self.runtime.device))
+            for ids in (prompt.before, prompt.after)
+        )
+        # Left to themselves, transformers 4's models make caches that cannot grow or be reordered.
+        empty = transformers.DynamicCache() if transformers.__version__.startswith("4.") else None
+        logits, cache = self.forward(
+            torch.cat([before, prompt.frames.to(before), after])[None], empty
+        )
+        yield len(prompt)
+        return [Prefilled(len(prompt), cache, logits=logits[0])]
+
+    def make_cache(self, pool: Pool) -> "_TransformersCache":
+        return _TransformersCache(self)
 
 
 def _overwrite(model: Any, tuned: Tensors, vocabulary: int) -> None:
@@ -56,36 +83,26 @@ def _overwrite(model: Any, tuned: Tensors, vocabulary: int) -> None:
     tuned.renamed(lambda name: None if name in known else name).refuse_leftovers()
 
 
-class _StockRows:
-    def __init__(self, owner: StockLanguageModel) -> None:
-        self._owner, self._model = owner, owner.model
-        accepted = inspect.signature(self._model.forward).parameters
-        self._cache_name = "cache" if "cache" in accepted else "past_key_values"
-        self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
-        # Left to themselves, transformers 4's models make caches that cannot grow or be reordered.
-        old = transformers.__version__.startswith("4.")
-        self._cache: Any = transformers.DynamicCache() if old else None
+class _TransformersCache:
+    """A pool of one slot. It starts with one row, which the first reordering gives every beam."""
 
-    def _embed(self, ids: Sequence[int]) -> Tensor:
-        tokens = torch.tensor(ids, dtype=torch.int64, device=self._model.device)
-        embedded: Tensor = self._model.get_input_embeddings()(tokens)
-        return embedded
+    def __init__(self, model: TransformersModel) -> None:
+        self._model = model
+        self._cache: Any = None
 
-    def _forward(self, embedded: Tensor) -> Tensor:
-        use_threads(self._owner.runtime.threads)
-        cache = {self._cache_name: self._cache}
-        output = self._model(inputs_embeds=embedded, use_cache=True, **cache, **self._last_only)
-        self._cache = getattr(output, self._cache_name)
-        logits: Tensor = output.logits[:, -1, : self._owner.vocabulary].float()
-        return logits
+    def insert(self, slot: int, prompt: Prefilled) -> None:
+        self._cache, self._one_row = prompt.cache, True
 
-    def read(self, prompts: Sequence[Prompt]) -> Iterator[None]:
-        (prompt,) = prompts
-        before, after = self._embed(prompt.before), self._embed(prompt.after[:-1])
-        self._forward(torch.cat([before, prompt.frames.to(before), after])[None])
-        yield
+    def move(self, source: int, target: int, length: int) -> None:
+        raise AssertionError("A pool of one slot has nowhere to move it")
 
-    def step(self, parents: Sequence[int], tokens: Sequence[int]) -> Tensor:
-        if len(parents) > 1:
-            self._cache.reorder_cache(torch.tensor(parents, device=self._model.device))
-        return self._forward(self._embed(tokens)[:, None])
+    def free(self, slot: int, length: int) -> None:
+        self._cache = None
+
+    def forward(self, tokens: Tensor, positions: Tensor, length: int) -> Tensor:
+        logits, self._cache = self._model.forward(self._model.embed(tokens.T), self._cache)
+        return logits[None]
+
+    def reorder(self, parents: Tensor, length: int) -> None:
+        self._cache.reorder_cache(torch.zeros_like(parents[0]) if self._one_row else parents[0])
+        self._one_row = False

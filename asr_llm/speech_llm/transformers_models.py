@@ -15,7 +15,7 @@ from speech_llm.config import ConfigFile
 _TRAINING_ONLY = "masked_spec_embed"
 
 
-def stock_config(folder: Path) -> Any:
+def pretrained_config(folder: Path) -> Any:
     kind = ConfigFile(folder).text("model_type")
     if kind not in transformers.CONFIG_MAPPING:
         raise StartupError(
@@ -25,7 +25,7 @@ def stock_config(folder: Path) -> Any:
     return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
-def load_stock(kind: Any, folder: Path, runtime: Runtime, **source: Any) -> Any:
+def load_pretrained(kind: Any, folder: Path, runtime: Runtime, **source: Any) -> Any:
     """`source` is a `config` and a `state_dict`, to load in place of the folder's files."""
 
     def load(**attention: str) -> Any:

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,9 +10,9 @@ from gpt_serving import windows
 from gpt_serving.tokenizer import Tokenizer
 from shared import values
 from shared.errors import RequestError, TooLargeError
+from shared.generation.sequence import LARGEST_SEED, SamplingParams
 from shared.generation.stopping import Stopping
 from shared.options import Parameters
-from shared.runtime.sampling import LARGEST_SEED, Sampling
 from shared.settings import env_integer
 
 _DEFAULT_LENGTH = 32
@@ -41,34 +41,37 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Options:
-    sampling: Sampling
+class GenerationOptions:
+    sampling: SamplingParams  # all but its max_new_tokens, which depends on the prompt
     sequences: int
     max_length: int | None
     max_new_tokens: int | None
-    repetition_penalty: float
-    presence_penalty: float
-    frequency_penalty: float
     stop: tuple[str, ...]
-    ignore_eos: bool
     return_full_text: bool
-    details: bool
+
+    @property
+    def details(self) -> bool:
+        return self.sampling.logprobs
+
+    def sampling_params(self, new_tokens: int) -> SamplingParams:
+        return replace(self.sampling, max_new_tokens=new_tokens)
 
     def new_tokens(self, prompt_length: int) -> int:
         if self.max_new_tokens is not None:
             return self.max_new_tokens
-        room = (self.max_length or _DEFAULT_LENGTH) - prompt_length
-        if room <= 0 and self.max_length:
+        left = (self.max_length or _DEFAULT_LENGTH) - prompt_length
+        if left <= 0 and self.max_length:
             raise RequestError(
                 f"max_length is {self.max_length}, which leaves no room after a prompt of "
                 f"{prompt_length} tokens. Raise it, or send max_new_tokens",
                 parameter="max_length",
             )
-        return room if room > 0 else _DEFAULT_LENGTH
+        return left if left > 0 else _DEFAULT_LENGTH
 
 
 @dataclass(frozen=True)
 class Prompt:
+    index: int
     tokens: Sequence[int]
     shown: str  # what each reply's text starts with
     stopping: Stopping
@@ -81,28 +84,29 @@ class Prompt:
         return list(seen)
 
 
-def parse_options(data: Any, limits: Limits, *, strict: bool) -> Options:
+def parse_options(data: Any, limits: Limits, *, strict: bool) -> GenerationOptions:
     given = Parameters(data)
     temperature = given.number("temperature", 1.0, 0, 100)
-    options = Options(
-        Sampling(
-            temperature if given.flag("do_sample", True) else 0.0,
-            given.integer("top_k", 50, 0, _HUGE),
-            given.number("top_p", 1.0, 0, 1),
-            given.integer("seed", 42, -(2**63), LARGEST_SEED) % (LARGEST_SEED + 1),
+    options = GenerationOptions(
+        SamplingParams(
+            max_new_tokens=0,
+            ignore_eos=given.flag("ignore_eos", False),
+            temperature=temperature if given.flag("do_sample", True) else 0.0,
+            top_k=given.integer("top_k", 50, 0, _HUGE),
+            top_p=given.number("top_p", 1.0, 0, 1),
+            seed=given.integer("seed", 42, -(2**63), LARGEST_SEED) % (LARGEST_SEED + 1),
+            repetition_penalty=given.number("repetition_penalty", 1.0, 0.01, 100),
+            presence_penalty=given.number("presence_penalty", 0.0, -2, 2),
+            frequency_penalty=given.number("frequency_penalty", 0.0, -2, 2),
+            logprobs=given.flag("details", False),
         ),
         sequences=given.integer(
             "num_return_sequences", min(4, limits.sequences), 1, limits.sequences
         ),
         max_length=given.integer("max_length", None, 1, _HUGE),
         max_new_tokens=given.integer("max_new_tokens", None, 1, limits.new_tokens),
-        repetition_penalty=given.number("repetition_penalty", 1.0, 0.01, 100),
-        presence_penalty=given.number("presence_penalty", 0.0, -2, 2),
-        frequency_penalty=given.number("frequency_penalty", 0.0, -2, 2),
         stop=_stop_strings(given.raw("stop")),
-        ignore_eos=given.flag("ignore_eos", False),
         return_full_text=given.flag("return_full_text", True),
-        details=given.flag("details", False),
     )
     given.finish(strict=strict)
     return options
@@ -118,7 +122,7 @@ def _stop_strings(value: Any) -> tuple[str, ...]:
 
 
 def parse_prompts(
-    inputs: Any, options: Options, tokenizer: Tokenizer, limits: Limits
+    inputs: Any, options: GenerationOptions, tokenizer: Tokenizer, limits: Limits
 ) -> list[Prompt]:
     """`inputs` is a list, of texts or of lists of token ids."""
     if not isinstance(inputs, list | tuple) or not all(
@@ -132,7 +136,9 @@ def parse_prompts(
         raise RequestError(f"Input prompt is missing{where}", parameter="inputs")
     _within("prompts", len(inputs), limits.prompts, "inputs")
     _within("characters of prompt", sum(map(len, inputs)), limits.prompt_characters, "inputs")
-    prompts = [_prompt(_tokens(one, tokenizer), options, tokenizer) for one in inputs]
+    prompts = [
+        _prompt(n, _tokens(one, tokenizer), options, tokenizer) for n, one in enumerate(inputs)
+    ]
     lengths = [prompt.stopping.max_new_tokens for prompt in prompts]
     name = "max_length" if options.max_new_tokens is None else "max_new_tokens"
     _within("new tokens in a sequence", max(lengths), limits.new_tokens, name)
@@ -159,10 +165,12 @@ def _tokens(prompt: str | list[Any], tokenizer: Tokenizer) -> Sequence[int]:
     return array("i", prompt)
 
 
-def _prompt(tokens: Sequence[int], options: Options, tokenizer: Tokenizer) -> Prompt:
-    end = None if options.ignore_eos else tokenizer.end_of_text
+def _prompt(
+    index: int, tokens: Sequence[int], options: GenerationOptions, tokenizer: Tokenizer
+) -> Prompt:
+    end = None if options.sampling.ignore_eos else tokenizer.end_of_text
     stopping = Stopping(
         options.new_tokens(len(tokens)), () if end is None else (end,), options.stop
     )
     shown = windows.decode(tokenizer.decode, tokens) if options.return_full_text else ""
-    return Prompt(tokens, shown, stopping)
+    return Prompt(index, tokens, shown, stopping)

@@ -36,16 +36,20 @@ def _median_seconds(work: Callable[[], Any]) -> float:
     return statistics.median(seconds)
 
 
-def _bandwidth(network: Any, vocabulary: int) -> list[dict[str, Any]]:
+def _bandwidth(decoder: Any) -> list[dict[str, Any]]:
     """Counts one byte a weight and nothing else, against the rate at which torch sums 1 GiB."""
-    width = network.layout.key_heads * network.layout.head_width
-    weights = 12 * network.layout.layers * width**2 + vocabulary * width
+    from shared.generation.kv_cache import KVCache
+    from shared.generation.pools import Pool
+
+    width = decoder.spec.width
+    weights = 12 * decoder.spec.layers * width**2 + decoder.vocabulary * width
     torch.set_num_threads(THREADS)
     ceiling = 2**30 / _median_seconds(torch.ones(2**28).sum)
 
     def row(sequences: int) -> dict[str, Any]:
-        with network.steps.open(sequences, 1) as (_, step):
-            seconds = _median_seconds(lambda: step([0] * sequences, [0] * sequences))
+        cache = KVCache(decoder, Pool(sequences, capacity=1, history=0))
+        zeros = torch.zeros(sequences, 1, dtype=torch.int64)
+        seconds = _median_seconds(lambda: cache.forward(zeros, zeros[:, 0], 1))
         return {
             "Sequences": sequences,
             "A step, ms": f"{seconds * 1e3:.1f}",
@@ -59,7 +63,8 @@ def _bandwidth(network: Any, vocabulary: int) -> list[dict[str, Any]]:
 
 def ours(weights: str) -> Answer:
     handler = load_handler("custom_gpt", weights)
-    network, tokenizer = handler._engine.network, handler._engine.tokenizer
+    model = handler._thread.engine.model
+    decoder, tokenizer = model.decoder, model.tokenizer
 
     def generate(prompt: list[int], sequences: int, new: int) -> int:
         parameters = {"num_return_sequences": sequences, "max_new_tokens": new, "ignore_eos": True}
@@ -67,14 +72,12 @@ def ours(weights: str) -> Answer:
         return sum(piece.generated_tokens for piece in pieces if piece.finish_reason)
 
     def score(tokens: list[int], start: int) -> torch.Tensor:
-        with network.steps.open(1, len(tokens)) as (cache, step):
-            first = network.prompt(tokens[:start], cache)
-            return torch.cat(
-                [first, *(step([tokens[at]], [at]) for at in range(start, len(tokens)))]
-            )
+        from bench.logits import served_logits
+
+        return served_logits(decoder, [tokens], start)[0]
 
     answer = _answering(generate, score)
-    return lambda task: _bandwidth(network, tokenizer.size) if "bandwidth" in task else answer(task)
+    return lambda task: _bandwidth(decoder) if "bandwidth" in task else answer(task)
 
 
 def stock(weights: str, precision: str) -> Answer:

@@ -10,6 +10,7 @@ import sys
 import time
 import urllib.request
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from bench.harness import ROOT
@@ -30,7 +31,7 @@ _START_SECONDS = 600
 _BOUNDARY = "benchmark-boundary-7d1c"
 
 
-def our_server(folder: str, weights: str, python: Any = sys.executable) -> list[str]:
+def our_server(folder: str | Path, weights: str, python: Any = sys.executable) -> list[str]:
     return [str(python), str(ROOT / folder / "handler.py"), "--serve", "--weights", weights]
 
 

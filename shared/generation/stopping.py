@@ -45,8 +45,9 @@ class TextDecoder:
         same = os.path.commonprefix([self._before, after])  # noqa: RUF071 (text, not paths)
         return after[len(same) :]
 
-    def flush(self) -> str:
-        """What is left when no token will follow."""
+    def flush(self, last: Sequence[int] = ()) -> str:
+        """What is left when no token will follow but these."""
+        self._waiting += last
         return self._waiting_text() if self._waiting else ""
 
 
@@ -98,3 +99,10 @@ class Continuation:
             shown += self._stops.held
         self.text += shown
         return shown
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        """Take a whole finished sequence, which is much faster. There must be no stop strings."""
+        self.tokens += tokens
+        ended = tokens[-1] in self._rule.tokens
+        self.text = self._decoder.flush(tokens[:-1] if ended else tokens)
+        self.finish_reason = "eos_token" if ended else "length"

@@ -8,35 +8,48 @@ from torch import Tensor
 
 from shared.runtime.device import Runtime
 
-_WARM_UP_RUNS = 2
 
+class GraphCapturer:
+    """Captures steps that never run at the same time, so that they can share working memory."""
 
-def capture(step: Callable[[], Tensor], runtime: Runtime) -> Callable[[], Tensor]:
-    """Replay `step` as a CUDA graph on a GPU. Elsewhere, give `step` back.
+    def __init__(self, runtime: Runtime) -> None:
+        self._memory = torch.cuda.graph_pool_handle() if runtime.on_gpu else None
 
-    It must use only tensors whose addresses stay fixed, and running it twice must be harmless.
-    """
-    if not runtime.on_gpu:
-        return step
-    try:
-        side = torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            for _ in range(_WARM_UP_RUNS):
+    def __call__(self, step: Callable[[], None]) -> Callable[[], None]:
+        """Replay `step` as a CUDA graph on a GPU. Elsewhere, give `step` back.
+
+        It must read and write only tensors whose addresses stay fixed. It is run once here.
+        """
+        if self._memory is None:
+            return step
+        try:
+            side = torch.cuda.Stream()
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                step()  # libraries set themselves up in their first call, which cannot be captured
+            torch.cuda.current_stream().wait_stream(side)
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, self._memory, capture_error_mode="thread_local"):
                 step()
-        torch.cuda.current_stream().wait_stream(side)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-            output = step()
-    except Exception as error:
-        logger.warning("Running without a CUDA graph, whose capture failed: {}", error)
-        return step
+        except Exception as error:
+            logger.warning("Running without a CUDA graph, whose capture failed: {}", error)
+            return step
+        return graph.replay
 
-    def replay() -> Tensor:
-        graph.replay()
-        return output.clone()
 
-    return replay
+class HostCopy:
+    """Starts copying a tensor to the host, and waits for it only when it is read."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._copy, self._arrived = tensor, None
+        if tensor.is_cuda:
+            self._copy, self._arrived = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
+            self._arrived.record()
+
+    def read(self) -> list[float]:
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        return self._copy.tolist()
 
 
 def compiled(function: Callable[..., Tensor], runtime: Runtime) -> Callable[..., Tensor]:

@@ -177,7 +177,9 @@ class GraphBuilder:
             self.input("longest", [], np.int32)
         numbers = (self._caches, self._caches + 1)
         self._caches += 2
-        past = [self.input(f"past{n}", ["rows", key_heads, "room", head_width]) for n in numbers]
+        past = [
+            self.input(f"past{n}", ["rows", key_heads, "capacity", head_width]) for n in numbers
+        ]
         present = [f"present{n}" for n in numbers]
         for name in present:
             self.output(name)
@@ -224,7 +226,7 @@ class StepGraph:
             self._session = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
 
     def bind(self, cache: Tensor, fixed: Mapping[str, Tensor] | None = None) -> "BoundStep":
-        """Tie the graph to a cache [2 * layers, rows, heads, room, width] and unchanging inputs.
+        """Tie the graph to a cache [2 * layers, rows, heads, capacity, width] and fixed inputs.
 
         The cache may be a run of a larger one's rows.
         """
@@ -236,8 +238,9 @@ class BoundStep:
         self, session: Any, logits: str, cache: Tensor, fixed: Mapping[str, Tensor]
     ) -> None:
         self._session, self._logits = session, logits
-        self._room = cache.shape[3]
+        self._capacity = cache.shape[3]
         self._held = (cache, fixed)  # the binding has only their addresses
+        self._last_shape: tuple[object, Sequence[int]] = None, ()  # of the inputs, and the logits
         self._binding = session.io_binding()
         self._binding.bind_output(logits)
         for number, layer in enumerate(cache):
@@ -246,22 +249,32 @@ class BoundStep:
         for name, tensor in fixed.items():
             self._binding.bind_input(name, *_address(tensor))
 
-    def __call__(self, lengths: Sequence[int], **inputs: Tensor) -> Tensor:
+    def __call__(self, lengths: Sequence[int] | np.ndarray, **inputs: Tensor) -> Tensor:
         """Run with each row's length, new positions included, and give the logits.
 
         Several new positions need either an empty cache or a single row.
         """
-        if max(lengths) > self._room:
-            raise IndexError(f"The cache has room for {self._room} positions")
+        lengths = np.asarray(lengths, np.int32)
+        longest = lengths.max()
+        if longest > self._capacity:
+            raise IndexError(f"The cache has room for {self._capacity} positions")
         use_threads(1)
         arrays = {name: tensor.contiguous().numpy() for name, tensor in inputs.items()}
-        arrays["last_positions"] = np.array(lengths, np.int32) - 1
-        arrays["longest"] = np.array(max(lengths), np.int32)
+        arrays["last_positions"] = lengths - 1
+        arrays["longest"] = np.array(longest)
         for name, array in arrays.items():
             self._binding.bind_cpu_input(name, array)
-        self._binding.bind_output(self._logits)
+        if self._last_shape[0] != (shapes := [array.shape for array in arrays.values()]):
+            self._binding.bind_output(self._logits)
+            self._session.run_with_iobinding(self._binding)
+            logits = torch.tensor(self._binding.get_outputs()[0].numpy())
+            self._last_shape = shapes, logits.shape
+            return logits
+        # Once the logits' shape is known, they are written in place and need no copy.
+        logits = torch.empty(self._last_shape[1])
+        self._binding.bind_output(self._logits, *_address(logits))
         self._session.run_with_iobinding(self._binding)
-        return torch.tensor(self._binding.get_outputs()[0].numpy())
+        return logits
 
 
 def _address(tensor: Tensor) -> tuple[str, int, type, tuple[int, ...], int]:

@@ -30,6 +30,14 @@ class Runtime:
         return self.device.type == "cuda"
 
     @property
+    def host_bound(self) -> bool:
+        """Whether launching operators costs more than running them, as it does on a GPU.
+
+        Steps then have fixed shapes and are captured, and prompts are batched with padding.
+        """
+        return self.on_gpu
+
+    @property
     def wants_step_graph(self) -> bool:
         return not self.on_gpu and self.settings.dtype in ("auto", "int8")
 

@@ -1,24 +1,13 @@
-"""One thread that owns a model, and batches whatever requests are waiting.
+"""A thread that runs whatever requests are waiting as one batch, for models that do not decode."""
 
-CUDA graphs fail on any thread but the one that captured them, and containers call a handler
-from a pool, so the model is loaded, warmed and run here alone.
-"""
-
-import contextlib
-import threading
 import time
-import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
-from concurrent.futures import Future, InvalidStateError
-from dataclasses import dataclass, field
-from typing import Any, Generic, Protocol, TypeVar
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
 
-import torch
-from loguru import logger
-
-from shared import cancellation
-from shared.errors import EngineStoppedError
+from shared.runtime.thread import Job, Loop, ModelThread, recover_device
+from shared.stats import EngineStats
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -26,29 +15,6 @@ Result = TypeVar("Result")
 # A second batch lets a newcomer start while a long one runs. More would only shrink batches.
 OPEN_BATCHES = 2
 _TURN_SECONDS = 0.05
-
-
-@dataclass(eq=False)
-class Job(Generic[Item, Result]):
-    """Its future stays pending while it runs, so that a caller can cancel it at any time."""
-
-    item: Item
-    owner: Hashable = None
-    future: Future[Result] = field(default_factory=Future)
-    alone: bool = False
-
-    @property
-    def done(self) -> bool:
-        """Finished, failed or cancelled: no more work on it is wanted."""
-        return self.future.done()
-
-    def finish(self, result: Result) -> None:
-        with contextlib.suppress(InvalidStateError):
-            self.future.set_result(result)
-
-    def fail(self, error: BaseException) -> None:
-        with contextlib.suppress(InvalidStateError):
-            self.future.set_exception(error)
 
 
 class BatchModel(Protocol[Item, Result]):
@@ -71,7 +37,7 @@ def plan_batch(
 ) -> list[Job[Item, Result]]:
     """Take one job from the front of each queue in turn, until no more fit."""
     batch: list[Job[Item, Result]] = []
-    room = 1 + 1e-9
+    share_left = 1 + 1e-9
     turns = deque(iter(queue) for queue in queues)
     while turns:
         queue = turns.popleft()
@@ -82,11 +48,13 @@ def plan_batch(
         if not batch and job.alone:
             return [job]
         if batch and (
-            job.alone or share > room or model.batch_key(job.item) != model.batch_key(batch[0].item)
+            job.alone
+            or share > share_left
+            or model.batch_key(job.item) != model.batch_key(batch[0].item)
         ):
             continue
         batch.append(job)
-        room -= share
+        share_left -= share
         turns.append(queue)
     return batch
 
@@ -97,38 +65,23 @@ class _Batch(Generic[Item, Result]):
     steps: Generator[None, None, None]
 
 
-class _Loop(Generic[Item, Result]):
-    """The thread's side, apart from Worker so that dropping a Worker can stop it."""
-
+class _BatchLoop(Loop[Item, Result]):
     def __init__(self) -> None:
-        self.changed = threading.Condition()
-        self.stopped = False
+        super().__init__()
         self.waiting: dict[Hashable, deque[Job[Item, Result]]] = {}
         self.open: deque[_Batch[Item, Result]] = deque()
 
-    def serve(self, load: Callable[[], BatchModel[Item, Result]], loaded: Future[Any]) -> None:
-        try:
-            with torch.inference_mode():
-                model = load()
-                loaded.set_result(model)
-                while self._admit(model):
-                    if self.open:
-                        self._give_turn(self.open[0])
-        except BaseException as error:
-            if loaded.done():
-                logger.exception("The worker stopped")
-            else:
-                loaded.set_exception(error)
-        finally:
-            self.stop()
-            for jobs in (*self.waiting.values(), *(batch.jobs for batch in self.open)):
-                for job in jobs:
-                    job.fail(EngineStoppedError("The model has stopped"))
+    def enqueue(self, jobs: list[Job[Item, Result]], owner: Hashable) -> None:
+        self.waiting.setdefault(owner, deque()).extend(jobs)
 
-    def stop(self) -> None:
-        with self.changed:
-            self.stopped = True
-            self.changed.notify()
+    def run(self, model: BatchModel[Item, Result]) -> None:
+        while self._admit(model):
+            if self.open:
+                self._give_turn(self.open[0])
+
+    def unfinished(self) -> Iterable[Job[Item, Result]]:
+        for jobs in (*self.waiting.values(), *(batch.jobs for batch in self.open)):
+            yield from jobs
 
     def _admit(self, model: BatchModel[Item, Result]) -> bool:
         """Wait for work, and open a batch for the requests that have none. False once stopped."""
@@ -170,12 +123,7 @@ class _Loop(Generic[Item, Result]):
         self.open.remove(batch)
 
     def _recover(self, batch: _Batch[Item, Result], error: Exception) -> None:
-        logger.opt(exception=error).warning("A batch of {} failed", len(batch.jobs))
-        # The traceback's frames would keep the failed batch's tensors alive.
-        error = error.with_traceback(None)
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()  # raises, and so stops the worker, if the context is lost
-            torch.cuda.empty_cache()
+        error = recover_device(error, len(batch.jobs))
         if len(batch.jobs) == 1:
             batch.jobs[0].fail(error)
             return
@@ -185,51 +133,21 @@ class _Loop(Generic[Item, Result]):
                 self.waiting.setdefault(job.owner, deque()).appendleft(job)
 
 
-def _shut_down(loop: _Loop[Any, Any], thread: threading.Thread) -> None:
-    loop.stop()
-    if thread is not threading.current_thread():
-        thread.join()
-
-
-class Worker(Generic[Item, Result]):
+class Worker(ModelThread[Item, Result]):
     """Calls `load` on a new thread, and raises what it raises. It never waits to fill a batch."""
 
+    model: BatchModel[Item, Result]
+    _loop: _BatchLoop[Item, Result]
+
     def __init__(self, load: Callable[[], BatchModel[Item, Result]]) -> None:
-        self._loop: _Loop[Item, Result] = _Loop()
-        loaded: Future[BatchModel[Item, Result]] = Future()
-        thread = threading.Thread(
-            target=self._loop.serve, args=(load, loaded), name="model", daemon=True
-        )
-        thread.start()
-        self.model = loaded.result()
-        # Also runs at exit: a thread killed inside torch would abort the process.
-        self.close = weakref.finalize(self, _shut_down, self._loop, thread)
+        super().__init__(_BatchLoop(), load)
 
     @property
-    def alive(self) -> bool:
-        return not self._loop.stopped
-
-    def submit(self, items: Iterable[Item], owner: Hashable = None) -> list[Future[Result]]:
-        """Queue items. Owners take turns, so one request's calls should name one owner."""
-        owner = object() if owner is None else owner
-        jobs: list[Job[Item, Result]] = [Job(item, owner) for item in items]
-        with self._loop.changed:
-            if self._loop.stopped:
-                raise EngineStoppedError("The model has stopped")
-            self._loop.waiting.setdefault(owner, deque()).extend(jobs)
-            self._loop.changed.notify()
-        futures = [job.future for job in jobs]
-        cancellation.watch(futures)
-        return futures
-
-    def map(self, items: Iterable[Item]) -> list[Result]:
-        """One request's results in order. If an item fails, the rest are dropped."""
-        futures = self.submit(items)
-        try:
-            return [future.result() for future in futures]
-        finally:
-            for future in futures:
-                future.cancel()
+    def stats(self) -> EngineStats:
+        loop = self._loop
+        with loop.changed:
+            running = sum(len(batch.jobs) for batch in list(loop.open))
+            return EngineStats(running, sum(map(len, loop.waiting.values())))
 
 
 def run_now(model: BatchModel[Item, Result], items: Iterable[Item]) -> list[Result]:

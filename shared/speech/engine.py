@@ -19,6 +19,9 @@ class Abilities:
     word_times: bool = False
     translation: bool = False
     languages: frozenset[str] = frozenset()  # those that a request may name
+    # `submit` is then called after each result, with what follows from it, which may be nothing.
+    # Otherwise tasks come in waves, each when the last has ended.
+    continuous: bool = False
 
 
 @dataclass(frozen=True)

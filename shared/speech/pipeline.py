@@ -1,8 +1,8 @@
 """Recordings in, finished segments out in order, with a few chunks in flight."""
 
+import itertools
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,12 +11,14 @@ from shared.audio.chunks import Chunk, Chunker
 from shared.audio.decode import Recording
 from shared.audio.inputs import AudioLimits, read_audio
 from shared.errors import RequestError
-from shared.speech.engine import Abilities, SpeechEngine, SpeechOptions, Task
+from shared.runtime.feed import Feed, WaveFeed
+from shared.speech.engine import Abilities, Decoding, SpeechEngine, SpeechOptions, Task
 from shared.speech.recovery import Outcome, Recovery, Steps
 from shared.speech.segments import Segment
 
-# Finished chunks wait for a slow one before them. This bounds how many, in waves.
-_MOST_WAVES_AHEAD = 4
+# Finished chunks wait for a slow one before them. This bounds how many, as a multiple of those in
+# flight.
+_MOST_AHEAD = 4
 
 
 @dataclass
@@ -35,7 +37,7 @@ class Transcript:
 class _Work:
     transcript: Transcript
     steps: Steps
-    state: Task | Outcome
+    outcome: Outcome | None = None
 
 
 def check_abilities(options: SpeechOptions, abilities: Abilities) -> None:
@@ -54,8 +56,7 @@ def check_abilities(options: SpeechOptions, abilities: Abilities) -> None:
 class Transcription:
     """One request. Iterate once for its segments as they finish; `transcripts` fills as you do.
 
-    Tasks go to the engine in waves. The batches of a lone request then never depend on timing,
-    and neither does its rounding.
+    What is handed to the engine follows from its results alone, and never from timing.
     """
 
     def __init__(
@@ -69,7 +70,6 @@ class Transcription:
         self._engine, self._chunker = engine, chunker
         self._recordings, self._options = recordings, options
         self._recovery = Recovery(engine.abilities)
-        self._futures: list[Future[Any]] = []
 
     def result(self) -> list[Transcript]:
         for _ in self:
@@ -82,37 +82,51 @@ class Transcription:
                 yield transcript, chunk
 
     def __iter__(self) -> Iterator[Segment]:
-        size = self._engine.abilities.chunks_in_flight
+        abilities = self._engine.abilities
+        size = abilities.chunks_in_flight
+        feed: Feed[Task] = (Feed if abilities.continuous else WaveFeed)(self._engine.submit)
         chunks = self._chunks()
         ready: deque[tuple[Transcript, Chunk]] = deque()
         begun: deque[_Work] = deque()
-        wave: list[_Work] = []
+        in_flight: dict[int, _Work] = {}  # by the id of its task
+        tasks: list[Task] = []
 
-        def cut_ahead() -> None:
-            while len(ready) < size and (pair := next(chunks, None)):
-                ready.append(pair)
+        def has_chunks(count: int) -> bool:
+            ready.extend(itertools.islice(chunks, max(0, count - len(ready))))
+            return bool(ready)
 
         try:
-            cut_ahead()
-            while ready or begun:
-                while ready and len(wave) < size and len(begun) < size * _MOST_WAVES_AHEAD:
+            while True:
+                finished = list(_collect(begun))
+                while len(in_flight) < size and len(begun) < size * _MOST_AHEAD and has_chunks(1):
                     if self._awaits_language(ready[0][0], begun):
                         break
-                    wave.append(self._begin(*ready.popleft()))
-                    begun.append(wave[-1])
-                self._submit(wave)
-                cut_ahead()
-                for work, future in zip(wave, self._futures, strict=True):
-                    try:
-                        work.state = work.steps.send(future.result())
-                    except StopIteration as end:
-                        work.state = end.value
-                    yield from _collect(begun)
-                wave = [work for work in wave if not isinstance(work.state, Outcome)]
+                    begun.append(self._begin(*ready.popleft()))
+                    tasks.append(next(begun[-1].steps))
+                    in_flight[id(tasks[-1])] = begun[-1]
+                feed.put(tasks)
+                yield from finished
+                if not in_flight:
+                    return
+                has_chunks(2)  # cut the next ones while the engine works
+                task, result = feed.take()
+                work, tasks = in_flight.pop(id(task)), []
+                try:
+                    tasks.append(work.steps.send(self._rewritten(result, task)))
+                    in_flight[id(tasks[0])] = work
+                except StopIteration as end:
+                    work.outcome = end.value
         finally:
-            for future in self._futures:
-                future.cancel()
+            feed.close()
             chunks.close()
+
+    def _rewritten(self, result: Any, task: Task) -> Any:
+        """An engine's optional `rewrite_text` runs here, so that the model's thread is free."""
+        rewrite = getattr(self._engine, "rewrite_text", None)
+        if rewrite is None or not isinstance(result, Decoding):
+            return result
+        passages = (replace(one, text=rewrite(one.text, task.options)) for one in result.passages)
+        return replace(result, passages=tuple(passages))
 
     def _awaits_language(self, transcript: Transcript, begun: deque[_Work]) -> bool:
         """A recording's first speech decides its language."""
@@ -120,16 +134,12 @@ class Transcription:
         return detects and bool(begun) and begun[-1].transcript is transcript
 
     def _begin(self, transcript: Transcript, chunk: Chunk) -> _Work:
-        steps = self._recovery.settle(chunk, replace(self._options, language=transcript.language))
-        return _Work(transcript, steps, next(steps))
-
-    def _submit(self, wave: list[_Work]) -> None:
-        tasks = [work.state for work in wave if not isinstance(work.state, Outcome)]
-        self._futures = self._engine.submit(tasks, id(self))
+        options = replace(self._options, language=transcript.language)
+        return _Work(transcript, self._recovery.decode_with_fallback(chunk, options))
 
 
 def _collect(begun: deque[_Work]) -> Iterator[Segment]:
-    while begun and isinstance(outcome := begun[0].state, Outcome):
+    while begun and (outcome := begun[0].outcome):
         transcript = begun.popleft().transcript
         transcript.truncated |= outcome.truncated
         transcript.language = transcript.language or outcome.language
@@ -142,9 +152,12 @@ class SpeechPipeline:
     def __init__(self, engine: SpeechEngine, limits: AudioLimits) -> None:
         self.engine = engine
         self.limits = limits
+        self.audio_seconds = 0.0  # of all the recordings that were started
         self._chunker = Chunker()
 
     def start(self, inputs: Any, options: SpeechOptions) -> Transcription:
         """Refuses at once bad audio and what the engine cannot do. The work begins on iterating."""
         check_abilities(options, self.engine.abilities)
-        return Transcription(self.engine, self._chunker, read_audio(inputs, self.limits), options)
+        recordings = read_audio(inputs, self.limits)
+        self.audio_seconds += sum(recording.seconds for recording in recordings)
+        return Transcription(self.engine, self._chunker, recordings, options)

@@ -39,26 +39,30 @@ class Recovery:
     def __init__(self, abilities: Abilities) -> None:
         self._abilities = abilities
 
-    def settle(self, chunk: Chunk, options: SpeechOptions) -> Steps:
+    def decode_with_fallback(self, chunk: Chunk, options: SpeechOptions) -> Steps:
         decoding: Decoding = yield Decode(chunk, _seeded(options, chunk, 0))
         options = replace(options, language=options.language or decoding.language)
         temperature = options.temperature
         if options.retries:
             if _needs_splitting(chunk, decoding, options):
                 first, second = chunk.halves()
-                outcome = yield from self.settle(first, options)
-                return outcome + (yield from self.settle(second, options))
+                outcome = yield from self.decode_with_fallback(first, options)
+                return outcome + (yield from self.decode_with_fallback(second, options))
             decoding, temperature = yield from _retry_hotter(chunk, decoding, options)
         if quality.is_not_speech(decoding):
             return Outcome()
         rest = _leftover(chunk, decoding)
         if rest is None:
-            return (yield from self._place(chunk, chunk.seconds, decoding, options, temperature))
+            return (
+                yield from self._segments(
+                    Align(chunk, options, decoding), chunk.seconds, temperature
+                )
+            )
         closed = tuple(passage for passage in decoding.passages if passage.end is not None)
         decoding = replace(decoding, passages=closed, finished=True)
         seconds = rest.offset - chunk.offset
-        outcome = yield from self._place(chunk, seconds, decoding, options, temperature)
-        return outcome + (yield from self.settle(rest, options))
+        outcome = yield from self._segments(Align(chunk, options, decoding), seconds, temperature)
+        return outcome + (yield from self.decode_with_fallback(rest, options))
 
     def _may_skip(self, chunk: Chunk, decoding: Decoding, options: SpeechOptions) -> bool:
         """Greedy decoding with timestamps keeps its place. Other decodings are worth checking."""
@@ -71,15 +75,9 @@ class Recovery:
         has_room = len(utterances(speech)) > 1 or _length(speech) > 2 * SHORTEST_HOLE_SECONDS
         return has_room and not quality.is_ample(decoding, _length(speech))
 
-    def _place(
-        self,
-        chunk: Chunk,
-        seconds: float,
-        decoding: Decoding,
-        options: SpeechOptions,
-        temperature: float,
-    ) -> Steps:
+    def _segments(self, decoded: Align, seconds: float, temperature: float) -> Steps:
         """Segments for the chunk's first `seconds`, with any skipped speech decoded apart."""
+        chunk, options, decoding = decoded.chunk, decoded.options, decoded.decoding
         outcome = Outcome([], not decoding.finished, decoding.language)
         may_skip = self._may_skip(chunk, decoding, options)
         if not (decoding.text.strip() and (options.word_times or may_skip)):
@@ -87,7 +85,7 @@ class Recovery:
                 decoding, None, chunk.offset, (0, seconds), temperature
             )
             return outcome
-        aligned: Aligned = yield Align(chunk, options, decoding)
+        aligned: Aligned = yield decoded
         speech = [(a, min(b, seconds)) for a, b in chunk.speech() if a < seconds]
         gaps = find_gaps(aligned, speech) if may_skip else []
         starts, ends = [0.0, *(gap.end for gap in gaps)], [*(gap.start for gap in gaps), seconds]
@@ -104,8 +102,10 @@ class Recovery:
         self, chunk: Chunk, gap: Gap, options: SpeechOptions
     ) -> Generator[Task, Any, list[Segment]]:
         # A gap is short, and the whole window would double the cost of its chunk.
-        brisk = replace(options, fast=True)
-        patch = yield from self.settle(chunk.between(gap.start, gap.end), brisk)
+        short_window = replace(options, fast=True)
+        patch = yield from self.decode_with_fallback(
+            chunk.between(gap.start, gap.end), short_window
+        )
         # Laughter and singing leave gaps too, for which a model invents words.
         return [
             segment

@@ -7,7 +7,9 @@ import pytest
 import torch
 import transformers
 
-from bench.asr_llm_accuracy import divergence, served_logits
+from bench import logits
+from bench.asr_llm_accuracy import divergence
+from shared.runtime.work import run_to_end
 from support import asr
 
 CHECKPOINTS = Path(__file__).with_name("checkpoints")
@@ -44,6 +46,10 @@ def smollm2():
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
     with torch.inference_mode():
         return rows.view(2, -1).tolist(), model(rows.view(2, -1)).logits[:, 31:]
+
+
+def served_logits(model, rows, prompt_tokens, **pool):
+    return logits.served_logits(model.language_model.decoder, rows, prompt_tokens, **pool)
 
 
 def assert_as_recorded(model, file):
@@ -101,19 +107,10 @@ def test_the_llama_family_matches_on_every_cpu_path(name, tmp_path, encoder):
 
 
 def test_a_wide_models_graph_matches_after_a_long_prompt(tmp_path, encoder, monkeypatch):
-    monkeypatch.setattr("speech_llm.llama_graph._SPREAD_WIDTH", asr.WIDTH)
-    monkeypatch.setattr("speech_llm.llama_torch._QUERY_BLOCK", 8)
+    monkeypatch.setattr("shared.models.graph_decoder.SPREAD_WIDTH", asr.WIDTH)
+    monkeypatch.setattr("shared.models.attention.QUERY_BLOCK", 8)
     folder, expected = family_member("qwen3", tmp_path, encoder)
     assert divergence(served_logits(asr.load(folder, "auto"), ROWS.tolist(), 30), expected) < 0.01
-
-
-def test_the_step_that_a_gpu_captures_matches_on_a_cpu(tmp_path, encoder, monkeypatch):
-    from shared.runtime.stepping import CapturedSteps
-
-    monkeypatch.setattr("speech_llm.language.torch_steps", CapturedSteps)
-    folder, expected = family_member("qwen3", tmp_path, encoder)
-    found = served_logits(asr.load(folder), ROWS.tolist(), 30)
-    torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.gpu
@@ -144,7 +141,9 @@ def test_the_glm_encoder_matches_transformers(tmp_path, language_model):
     extractor = transformers.WhisperFeatureExtractor(feature_size=128)
     features = extractor(asr.clip(), sampling_rate=16_000, return_tensors="pt").input_features
     expected = glm.model.audio_tower(features).last_hidden_state[0]
-    torch.testing.assert_close(model.encoder([asr.clip()])[0], expected, atol=1e-3, rtol=0)
+    torch.testing.assert_close(
+        run_to_end(model.encoder([asr.clip()]))[0], expected, atol=1e-3, rtol=0
+    )
     assert len(model.encode([asr.clip()])[0]) == 41
 
 

@@ -9,6 +9,7 @@ import pytest
 from huggingface_hub import InferenceClient
 
 from shared.audio.chunks import Chunk
+from shared.generation.kv_cache import KVCache
 from shared.options import Parameters
 from shared.speech.engine import Decode
 from support import asr, audio
@@ -54,7 +55,7 @@ def test_clips_far_apart_come_out_once_each_with_their_times(smoke):
 def test_continuous_speech_reaches_the_encoder_exactly_once(small, monkeypatch):
     recording = np.concatenate([asr.clip(name) for name in asr.MEMORISED] * 26)
     assert len(recording) > 300 * audio.RATE
-    model, heard = small.pipeline.engine.model, []
+    model, heard = small.pipeline.engine.model.language_model, []
     encode = model.encode
     monkeypatch.setattr(model, "encode", lambda clips: heard.extend(clips) or encode(clips))
     small({"inputs": recording, "parameters": {"max_new_tokens": 200}})
@@ -64,7 +65,7 @@ def test_continuous_speech_reaches_the_encoder_exactly_once(small, monkeypatch):
 
 @pytest.mark.parametrize("sound", [audio.silence(45), audio.noise(20, 0.5), audio.noise(0.01)])
 def test_silence_and_loud_noise_never_reach_the_model(smoke, monkeypatch, sound):
-    monkeypatch.setattr(smoke.pipeline.engine.model, "encode", None)
+    monkeypatch.setattr(smoke.pipeline.engine.model.language_model, "encode", None)
     assert smoke({"inputs": sound}) == {"text": ""}
 
 
@@ -109,29 +110,28 @@ def test_a_failed_request_leaves_the_next_unaffected(small, monkeypatch):
 
     expected = small({"inputs": FILES[:2]})
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr("speech_llm.language._LlamaRows.step", fail)
+        patch.setattr("shared.generation.kv_cache.KVCache.forward", fail)
         small({"inputs": FILES[:2]})
     assert small.alive and small({"inputs": FILES[:2]}) == expected
 
 
 def test_finished_and_cancelled_rows_leave_the_batch(small, monkeypatch):
-    from speech_llm.language import _LlamaRows
     from speech_llm.options import ASROptions
 
-    step, rows, futures = _LlamaRows.step, [], []
+    forward, rows, futures = KVCache.forward, [], []
 
-    def counted(self, parents, tokens):
+    def counted(self, tokens, positions, length):
         rows.append(len(tokens))
-        if len(rows) == 4:
+        if len(rows) == 3:
             futures[1].cancel()
-        return step(self, parents, tokens)
+        return forward(self, tokens, positions, length)
 
-    monkeypatch.setattr(_LlamaRows, "step", counted)
+    monkeypatch.setattr(KVCache, "forward", counted)
     options = [ASROptions(max_new_tokens=count, min_new_tokens=count) for count in (2, 9, 6)]
     tasks = [Decode(Chunk(0, asr.clip()), one) for one in options]
     futures += small.pipeline.engine.submit(tasks, None)
     assert futures[2].result().tokens[:2] == futures[0].result().tokens
-    assert rows == [3, 3, 2, 2, 1, 1]
+    assert rows == [3, 2, 2, 1, 1]  # the first tokens come from the prefills
 
 
 class Endpoint(Service):

@@ -154,11 +154,14 @@ def chanting(small, monkeypatch):
     def start(letters):
         tokens, said = small.pipeline.engine.model.vocabulary._encode(letters), []
 
-        def step(self, parents, fed):
+        def forward(self, fed, positions, length):
             said.append(tokens[len(said) % len(tokens)])
-            return torch.eye(asr.AUDIO_ID)[said[-1:]] * 20
+            return torch.eye(asr.AUDIO_ID)[said[-1:]][None] * 20
 
-        monkeypatch.setattr("speech_llm.language._LlamaRows.step", step)
+        # Without a prefill's logits, every token comes from a step.
+        decoder = small.pipeline.engine.model.language_model.decoder
+        monkeypatch.setattr(decoder.torch_decoder, "_head", None)
+        monkeypatch.setattr("shared.generation.kv_cache.KVCache.forward", forward)
         return said
 
     return start

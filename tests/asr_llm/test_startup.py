@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
-from bench.asr_llm_accuracy import served_logits
 from shared.errors import StartupError
 from shared.options import Parameters
 from support import asr
@@ -167,10 +166,13 @@ def test_tuned_weights_and_adapters_are_merged(write, tmp_path, kind, steps):
     folder = write(text_model_id=str(tmp_path / "base"), **flags)
     for step in steps:
         step(folder, reference)
-    expected = reference(torch.tensor(ROW)).logits[:, 14:, : asr.AUDIO_ID]
-    torch.testing.assert_close(
-        served_logits(asr.load(folder), ROW, 15), expected, atol=1e-3, rtol=0
-    )
+    from speech_llm.tokens import Prompt
+
+    expected = reference(torch.tensor(ROW)).logits[0, 14:, : asr.AUDIO_ID]
+    model, (row,), no_frames = asr.load(folder), ROW, torch.zeros(0, asr.WIDTH)
+    prompts = (Prompt(tuple(row[:at]), no_frames, (row[at],)) for at in range(14, len(row)))
+    found = torch.stack([asr.first_logits(model, prompt) for prompt in prompts])
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
 
 
 def test_a_broken_adapter_stops_start_up(write, language_model):

@@ -7,8 +7,6 @@ from unittest import mock
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from support import gpt
 from support.gpt import END, TOKENS, ask, plain_tokens, reference, texts, token_ids
@@ -48,15 +46,6 @@ def test_a_gpu_follows_the_rule_too(tiny_folder):
     assert texts(reply) == TOKENIZER.decode_batch(expected)
 
 
-def test_the_step_that_a_gpu_captures_gives_the_same_text(tiny, tiny_folder):
-    from shared.runtime.stepping import CapturedSteps
-
-    with mock.patch("gpt_serving.network.torch_steps", CapturedSteps):
-        handler = make_handler("custom_gpt", tiny_folder, DEVICE="cpu", DTYPE="float32")
-    request = {"max_new_tokens": 30, "stop": list("aeiou"), "num_return_sequences": 3}
-    assert ask(handler, PROMPTS, **request) == ask(tiny, PROMPTS, **request)
-
-
 def test_a_row_ends_at_end_of_text_and_the_others_go_on_unchanged(tiny):
     rule = {"temperature": 3, "top_k": 257}
     rows = [row[1:] for row in plain_tokens(reference(), encode("a"), TOKENS, 60, 16, **rule)]
@@ -79,10 +68,10 @@ def test_a_batch_equals_each_alone(tiny_folder, dtype, rule):
 
 
 def test_a_prompt_is_computed_once_and_finished_rows_are_dropped(tiny):
-    network = tiny._engine.network
+    decoder = gpt.engine_of(tiny).model.decoder
     with (
-        mock.patch.object(network, "prompt", wraps=network.prompt) as prompt,
-        mock.patch.object(network._torch, "step", wraps=network._torch.step) as step,
+        mock.patch.object(decoder, "prefill", wraps=decoder.prefill) as prompt,
+        mock.patch.object(decoder.torch_decoder, "step", wraps=decoder.torch_decoder.step) as step,
     ):
         reply = ask(tiny, ["a", "bcd"], stop=list("aeiou"), details=True)
     lengths = [len(row) for one in reply for row in token_ids(one)]
@@ -95,11 +84,16 @@ def test_a_small_cache_budget_is_kept_and_changes_no_text(tiny, tiny_folder):
     handler = make_handler(
         "custom_gpt", tiny_folder, DEVICE="cpu", DTYPE="float32", CACHE_MEGABYTES="1"
     )
-    network, request = handler._engine.network, {"num_return_sequences": 30, "max_new_tokens": 9}
-    with mock.patch.object(network.steps, "open", wraps=network.steps.open) as opened:
+    engine, request = gpt.engine_of(handler), {"num_return_sequences": 30, "max_new_tokens": 9}
+    step, reserved = engine.step, []
+
+    def watched():
+        step()
+        reserved.append(engine.stats.cache_bytes)
+
+    with mock.patch.object(engine, "step", watched):
         assert ask(handler, PROMPTS[:3], **request) == ask(tiny, PROMPTS[:3], **request)
-    sizes = [rows * room for rows, room in (call.args for call in opened.call_args_list)]
-    assert max(sizes) * network.position_bytes <= 2**20
+    assert 2**19 < max(reserved) <= 2**20
 
 
 def test_greedy_with_a_repetition_penalty_matches_transformers(tiny):
@@ -144,28 +138,3 @@ def test_top_k_and_top_p_set_how_many_tokens_can_come(tiny):
     assert len(seen(top_k=10, top_p=0.45)) == 5
     assert len(seen(top_k=0)) > 200
     assert max(seen(top_k=0)) < TOKENS
-
-
-@given(st.sets(st.integers(0, 20)))
-def test_packing_moves_only_the_rows_that_lie_beyond_the_live_count(live):
-    from gpt_serving.planning import pack_rows
-
-    order = pack_rows(live)
-    assert sorted(order) == sorted(live)
-    assert all(old == new or old >= len(live) for new, old in enumerate(order))
-
-
-@given(st.lists(st.tuples(st.integers(1, 64), st.integers(1, 300))), st.integers(1, 5000))
-def test_every_sequence_runs_once_within_the_budget(prompts, positions):
-    from gpt_serving.planning import Budget
-
-    budget, sizes = Budget(positions), []
-    for sequences, room in prompts:
-        parts = budget.split(sequences, room)
-        assert [number for part in parts for number in part] == list(range(sequences))
-        sizes += [(len(part), room) for part in parts]
-    groups = budget.group(sizes)
-    assert sorted(index for group in groups for index in group) == list(range(len(sizes)))
-    for group in groups:
-        rows = sum(sizes[index][0] for index in group)
-        assert rows == 1 or (rows <= 64 and rows * max(sizes[i][1] for i in group) <= positions)

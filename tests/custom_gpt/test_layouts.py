@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+from bench.logits import served_logits
 from support import gpt
 from support.gpt import SHAPE, nano_state, reference, save_bare, save_nanogpt
 from support.handlers import make_handler
@@ -103,10 +104,10 @@ def test_logits_match_transformers(save, tmp_path_factory):
     gpt.save_tokenizer(folder)
     convert(str(folder), staged)
     for path in (folder, staged):
-        served = gpt.served_logits(gpt.network(path, 320), TEXTS.tolist(), start=5)
+        served = served_logits(gpt.decoder(path, 320), TEXTS.tolist(), start=5)
         assert (served - expected[:, 4:]).abs().max() < 1e-4
         assert (HuggingFaceGPT.from_pretrained(path)(TEXTS).logits - expected).abs().max() < 1e-4
-    rounded = gpt.served_logits(gpt.network(folder, 320, "int8"), TEXTS.tolist(), start=5)
+    rounded = served_logits(gpt.decoder(folder, 320, "int8"), TEXTS.tolist(), start=5)
     assert (rounded - expected[:, 4:]).abs().mean() < 0.1
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
+from bench.logits import served_logits
 from shared.checkpoint import locate
 from support import gpt
 from support.gpt import GPT2, ask, texts
@@ -42,7 +43,7 @@ def passages(tokenizer, model):
 def test_float32_matches_transformers_and_the_plain_loop(folder, tokenizer, model, passages):
     handler = make_handler("custom_gpt", folder, DEVICE="cpu", DTYPE="float32")
     ids, expected = passages[4]
-    served = gpt.served_logits(handler._engine.network, ids[:2, :16].tolist(), start=9)
+    served = served_logits(gpt.engine_of(handler).model.decoder, ids[:2, :16].tolist(), start=9)
     assert (served - expected[:2, 8:16]).abs().max() < 1e-3
 
     prompt = "Hello, I'm a language model,"
@@ -61,10 +62,10 @@ def test_float32_matches_transformers_and_the_plain_loop(folder, tokenizer, mode
     ],
 )
 def test_default_precision_stays_close_to_float32(folder, passages, dtype, device):
-    network = gpt.network(folder, VOCABULARY, dtype, device)
+    decoder = gpt.decoder(folder, VOCABULARY, dtype, device)
     divergences, losses = [], []
     for start, (ids, logits) in passages.items():
-        served = gpt.served_logits(network, ids[:, :-1].tolist(), start)
+        served = served_logits(decoder, ids[:, :-1].tolist(), start)
         exact = logits[:, start - 1 :]
         # A repetition penalty depends on the logits' level, which the softmax hides.
         assert (served - exact).mean(-1).abs().median() < 1

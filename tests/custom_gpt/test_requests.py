@@ -11,6 +11,7 @@ import pytest
 from huggingface_hub import InferenceClient
 
 from shared.errors import RequestError, TooLargeError
+from support import gpt
 from support.gpt import ask, byte_tokenizer, texts, token_ids
 from support.handlers import handler_module, make_handler
 
@@ -139,22 +140,19 @@ def test_cancelling_from_another_thread_ends_the_stream_and_the_work(tiny):
     threading.Thread(target=completion.cancel).start()
     assert not any(piece.finish_reason for piece in pieces)
     ask(tiny, "a")
-    network = tiny._engine.network
-    with mock.patch.object(network, "prompt", wraps=network.prompt) as prompt:
-        ask(tiny, "a", max_length=90)
-    assert prompt.call_count == 1
+    assert not gpt.engine_of(tiny).scheduler.running
 
 
 def failing_step(handler, failures):
-    network = handler._engine.network._torch
-    step, calls = network.step, iter(range(10**6))
+    decoder = gpt.engine_of(handler).model.decoder.torch_decoder
+    step, calls = decoder.step, iter(range(10**6))
 
     def flaky(*arguments):
         if next(calls) in failures:
             raise MemoryError("out of memory")
         return step(*arguments)
 
-    return mock.patch.object(network, "step", flaky)
+    return mock.patch.object(decoder, "step", flaky)
 
 
 def test_a_failed_batch_resumes_without_repeating_streamed_text(tiny):

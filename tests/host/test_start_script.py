@@ -1,5 +1,6 @@
 """serve.sh, run as an endpoint's image runs it."""
 
+import importlib.metadata
 import shutil
 import sys
 
@@ -24,7 +25,8 @@ def test_on_an_image_that_has_only_python(tmp_path):
     """Packages come from a folder of wheels here, so uv's choice of index is not exercised."""
     repo = host.staged("whisper_fr", tmp_path / "repository", "smoke")
     wheels, image = tmp_path / "wheels", tmp_path / "image"
-    download = ("-m", "pip", "download", "--dest", wheels, "--constraint", ROOT / "constraints.txt")
+    torch = f"torch=={importlib.metadata.version('torch').partition('+')[0]}"
+    download = ("-m", "pip", "download", "--dest", wheels, torch)
     host.run(sys.executable, *download, "--requirement", "requirements.txt", cwd=repo)
     host.run(sys.executable, "-m", "venv", image, cwd=tmp_path)
     with started_by_its_script(repo, image, UV_OFFLINE="1", UV_FIND_LINKS=str(wheels)) as server:

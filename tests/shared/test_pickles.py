@@ -35,7 +35,9 @@ def stock_language_model(folder):
     from speech_llm import transformers_models as asr_stock
     from transformers import AutoModelForCausalLM
 
-    asr_stock.load_stock(AutoModelForCausalLM, folder, choose_runtime(Settings("cpu", "float32")))
+    asr_stock.load_pretrained(
+        AutoModelForCausalLM, folder, choose_runtime(Settings("cpu", "float32"))
+    )
 
 
 @pytest.fixture(params=["whisper", "gpt", "packed classifier", "stock classifier", "stock llm"])

@@ -3,7 +3,6 @@
 It also runs in the default container's versions, so it imports no test library.
 """
 
-import collections
 import json
 import sys
 
@@ -123,9 +122,9 @@ def write_checkpoint(folder, encoder, language_model, layout="mlp", **config):
 
 @torch.inference_mode()
 def first_logits(model, prompt):
-    with model.language_model.open(1, len(prompt)) as rows:
-        collections.deque(rows.read([prompt]), 0)
-        return rows.step([0], prompt.after[-1:])[0]
+    from shared.runtime.work import run_to_end
+
+    return run_to_end(model.language_model.prefill_prompts([prompt]))[0].logits
 
 
 @torch.inference_mode()

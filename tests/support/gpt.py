@@ -96,29 +96,19 @@ def save_tokenizer(folder):
     byte_tokenizer().save(str(folder / "tokenizer.json"))
 
 
-def network(path, vocabulary, dtype="float32", device="cpu"):
+def decoder(path, vocabulary, dtype="float32", device="cpu"):
     from gpt_serving.checkpoint import Checkpoint
-    from gpt_serving.network import Network
+    from gpt_serving.weights import load_decoder
 
     from shared.runtime.device import choose_runtime
     from shared.settings import Settings
 
     settings = dataclasses.replace(Settings.from_env(), device=device, dtype=dtype)
-    return Network(Checkpoint(path), vocabulary, choose_runtime(settings))
+    return load_decoder(Checkpoint(path), vocabulary, choose_runtime(settings))
 
 
-@torch.inference_mode()
-def served_logits(network, texts, start):
-    """[texts, positions, vocabulary], from a prompt pass over `start` tokens and then steps."""
-    length = len(texts[0])
-    with network.steps.open(len(texts), length) as (cache, step):
-        prompts = [
-            network.prompt(text[:start], cache[:, n : n + 1]) for n, text in enumerate(texts)
-        ]
-        steps = [
-            step([text[at] for text in texts], [at] * len(texts)) for at in range(start, length)
-        ]
-    return torch.stack([torch.cat(prompts), *steps], 1).cpu()
+def engine_of(handler):
+    return handler._thread.engine
 
 
 @torch.inference_mode()

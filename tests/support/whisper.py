@@ -7,11 +7,11 @@ import torch
 
 from shared.audio.chunks import Chunk
 from shared.checkpoint import locate
+from shared.generation.engine import Engine
 from shared.runtime.device import choose_runtime
-from shared.runtime.worker import run_now
 from shared.settings import Settings
 from shared.speech.engine import Decode
-from shared.speech.whisper.engine import WhisperModel
+from shared.speech.whisper.model import WhisperModel
 
 TINY = "openai/whisper-tiny"
 BASE = "openai/whisper-base"
@@ -20,7 +20,11 @@ folder = functools.cache(locate)
 
 
 def load(path, dtype="float32", device="cpu"):
-    return WhisperModel(path, choose_runtime(Settings(device=device, dtype=dtype), torch.float16))
+    runtime = choose_runtime(Settings(device=device, dtype=dtype), torch.float16)
+    model = WhisperModel(path, runtime, beam_widths=(1, 4, 6))
+    with torch.inference_mode():
+        model.engine = Engine(model)
+    return model
 
 
 @functools.cache
@@ -28,9 +32,12 @@ def tiny(dtype="float32"):
     return load(folder(TINY), dtype)
 
 
-@torch.inference_mode()
+def run(model, tasks):
+    return model.engine.run(map(model.request, tasks))
+
+
 def decode(model, clips, options):
-    return run_now(model, [Decode(Chunk(0, clip), options) for clip in clips])
+    return run(model, [Decode(Chunk(0, clip), options) for clip in clips])
 
 
 def random_checkpoint(path, dtype=torch.float32, shard="1GB", **sizes):

@@ -174,11 +174,11 @@ def test_a_bad_parameter_is_named(ask, name, value):
 
 
 def test_a_failure_in_the_model_leaves_the_next_request_unaffected(handler, ask, monkeypatch):
-    def run_out(*_):
+    def run_out(*_, **__):
         raise MemoryError("out of memory")
 
     with monkeypatch.context() as patch:
-        patch.setattr(handler.pipeline.engine.model.decoder, "read", run_out)
+        patch.setattr(handler.pipeline.engine.model.decoder, "prefill", run_out)
         assert ask(samples()) == {"error": "Transcription error: out of memory"}
     assert ask(samples())["text"] == SAMPLE_TEXT
 

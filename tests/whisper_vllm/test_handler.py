@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from endpoint_handlers.hub.endpoint_settings import SERVER_IMAGES
 from shared.errors import RequestError, StartupError
-from shared.models.whisper.rules import TokenRules, apply_rules, history_tensor
+from shared.models.whisper.rules import TokenRules, apply_rules
 from support.audio import ENGLISH, samples
 from support.handlers import ROOT, handler_module, make_handler
 from support.whisper import TINY, folder
@@ -56,7 +56,7 @@ def test_every_recipe_has_the_pinned_version():
 def expected_scores(logits, generated):
     scores = logits.clone()[None]
     if len(generated) >= len(STEERING.opening):
-        apply_rules(scores, history_tensor([generated[2:]], "cpu"), STEERING.rules)
+        apply_rules(scores, torch.tensor([[-1, -1, *generated[2:]]]), STEERING.rules)
         return scores[0]
     best = max(STEERING.opening[len(generated)], key=lambda token: logits[token])
     return torch.full_like(logits, -torch.inf).index_fill(0, torch.tensor(best), 0)

@@ -123,7 +123,7 @@ def _from_hub(repo: str, cache_ok: bool) -> Weights:
         if not cache_ok or (cached := _cached_snapshot(repo)) is None:
             raise
         try:  # a mirror can name a newer commit than it holds, and still serve this one
-            snapshot = hub.Snapshot.read(repo, cached.name)
+            snapshot = hub_client.Snapshot.read(repo, cached.name)
         except Failure:
             return Weights.among(repo, _local_files(cached), repo, cached.name)
     return Weights.among(repo, dict(snapshot.files), repo, snapshot.revision)

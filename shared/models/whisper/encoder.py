@@ -10,10 +10,11 @@ from torch import Tensor
 from shared.audio.decode import Samples
 from shared.kernels.cuda_graph import compiled
 from shared.kernels.linear import Linear, can_pack, make_linear, product
+from shared.models.spec import Affine, LayerWeights
 from shared.models.whisper.features import LogMel
-from shared.models.whisper.layers import Layer, Norm, stream_dtype
-from shared.models.whisper.weights import Pair, WeightReader
+from shared.models.whisper.weights import Pair, WhisperWeights
 from shared.runtime.device import Runtime, use_threads
+from shared.runtime.work import Work
 
 
 def _convolution(weights: Pair, runtime: Runtime) -> Linear:
@@ -44,36 +45,74 @@ def _attend(qkv: Tensor) -> Tensor:
     return torch.stack(outputs).view(queries.shape).transpose(1, 2).flatten(2)
 
 
+def _stream_dtype(runtime: Runtime) -> torch.dtype:
+    """The residual stream stays in float32 on a CPU, where that costs little."""
+    return runtime.dtype if runtime.on_gpu else torch.float32
+
+
+def _layer_norm(weights: Affine, runtime: Runtime) -> Linear:
+    """From the residual stream to the linear layers' precision."""
+    gain, bias = (w.to(runtime.device, _stream_dtype(runtime)) for w in weights if w is not None)
+    return lambda x: F.layer_norm(x, gain.shape, gain, bias).to(runtime.dtype)
+
+
+class _Layer:
+    def __init__(self, weights: LayerWeights, heads: int, runtime: Runtime) -> None:
+        self._heads = heads
+        self._attention_norm = _layer_norm(weights.attention_norm, runtime)
+        self._qkv_proj = make_linear(*weights.qkv_proj, runtime)
+        self._o_proj = make_linear(*weights.o_proj, runtime)
+        self._mlp_norm = _layer_norm(weights.mlp_norm, runtime)
+        self._up_proj = make_linear(*weights.up_proj, runtime, "exact")
+        self._down_proj = make_linear(*weights.down_proj, runtime)
+
+    def add_to(self, x: Tensor) -> None:
+        qkv = self._qkv_proj(self._attention_norm(x)).unflatten(-1, (3, self._heads, -1))
+        x += self._o_proj(_attend(qkv))
+        x += self._down_proj(self._up_proj(self._mlp_norm(x)))
+
+
 class Encoder:
-    def __init__(self, reader: WeightReader, runtime: Runtime) -> None:
-        config = reader.config
+    def __init__(self, weights: WhisperWeights, runtime: Runtime) -> None:
+        config = weights.config
         width = config.width
         self._runtime = runtime
-        self._heads = config.encoder.heads
         self._log_mel = LogMel(config.mel_bins, runtime.device)
-        self._first = _convolution(reader.pair("encoder.conv1", width, config.mel_bins, 3), runtime)
-        self._second = _convolution(reader.pair("encoder.conv2", width, width, 3), runtime)
-        table = reader.tensors.take("encoder.embed_positions.weight", config.audio_positions, width)
-        self._positions = table.to(runtime.device, stream_dtype(runtime), copy=True)
-        self._layers = [Layer(one, runtime) for one in reader.layers("encoder", config.encoder)]
-        self._norm = Norm(reader.norm("encoder.layer_norm"), runtime)
+        self._first = _convolution(
+            weights.pair("encoder.conv1", width, config.mel_bins, 3), runtime
+        )
+        self._second = _convolution(weights.pair("encoder.conv2", width, width, 3), runtime)
+        table = weights.tensors.take(
+            "encoder.embed_positions.weight", config.audio_positions, width
+        )
+        self._positions = table.to(runtime.device, _stream_dtype(runtime), copy=True)
+        layers = weights.stack("encoder", config.encoder)
+        self._layers = [_Layer(layer, config.encoder.heads, runtime) for layer in layers]
+        self._norm = _layer_norm(weights.norm("encoder.layer_norm"), runtime)
         self._compiled = compiled(self._forward, runtime)
 
-    def __call__(self, clips: Sequence[Samples], positions: int) -> Tensor:
+    def __call__(self, clips: Sequence[Samples], positions: int) -> Work[Tensor]:
         """[clips, positions, width]. The window that the model was trained on has 1,500."""
         use_threads(self._runtime.threads)
         mels = [self._log_mel(torch.from_numpy(clip), 2 * positions) for clip in clips]
         features = torch.stack(mels).to(self._runtime.dtype)
-        # Compiling for each new shape would stall requests. One whole window is the usual case,
+        # Compiling for each new shape would stall requests. One whole window is the common case,
         # is warmed at start-up, and gains the most, since launching kernels is much of its time.
-        usual = len(clips) == 1 and positions == len(self._positions)
-        return self._compiled(features) if usual else self._forward(features)
+        if self._runtime.on_gpu and len(clips) == 1 and positions == len(self._positions):
+            return self._compiled(features)
+        x = self._embed(features)
+        for layer in self._layers:
+            use_threads(self._runtime.threads)
+            layer.add_to(x)
+            yield len(clips) * positions / len(self._layers)
+        return self._norm(x)
+
+    def _embed(self, features: Tensor) -> Tensor:
+        x = self._second(_neighbours(self._first(_neighbours(features, 1)), 2))
+        return x + self._positions[: x.shape[1]]
 
     def _forward(self, features: Tensor) -> Tensor:
-        x = self._second(_neighbours(self._first(_neighbours(features, 1)), 2))
-        x = x + self._positions[: x.shape[1]]
+        x = self._embed(features)
         for layer in self._layers:
-            qkv = layer.qkv(layer.attention_norm(x)).unflatten(-1, (3, self._heads, -1))
-            x += layer.attention_output(_attend(qkv))
-            x += layer.feed_forward(x)
+            layer.add_to(x)
         return self._norm(x)

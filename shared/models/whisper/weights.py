@@ -1,39 +1,33 @@
 """Read Whisper's layers from a checkpoint, fused as every back end wants them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from shared.checkpoint import Tensors
+from shared.models.spec import CrossWeights, DecoderSpec, LayerWeights
 from shared.models.whisper.config import Stack, WhisperConfig
 
 Pair = tuple[Tensor, Tensor]  # a weight and its bias
 
 
-@dataclass(frozen=True)
-class CrossWeights:
-    norm: Pair
-    query: Pair
-    output: Pair
-
-
-@dataclass(frozen=True)
-class LayerWeights:
+class WhisperWeights:
     """Queries are already scaled, so attention over them uses a scale of 1."""
 
-    attention_norm: Pair
-    qkv: Pair
-    attention_output: Pair
-    feed_norm: Pair
-    expand: Pair
-    contract: Pair
-
-
-class WeightReader:
     def __init__(self, tensors: Tensors, config: WhisperConfig) -> None:
         self.tensors, self.config = tensors, config
+        self.spec = DecoderSpec(
+            layers=config.decoder.layers,
+            width=config.width,
+            heads=config.decoder.heads,
+            kv_heads=config.decoder.heads,
+            head_dim=config.width // config.decoder.heads,
+            max_positions=config.text_positions,
+            encoder_positions=config.audio_positions,
+            scaled_queries=True,
+        )
 
     def pair(self, name: str, *shape: int) -> Pair:
         take = self.tensors.take
@@ -55,7 +49,7 @@ class WeightReader:
         keys = self.tensors.take(f"{attention}.k_proj.weight", width, width), torch.zeros(width)
         return [keys, self._square(f"{attention}.v_proj")]
 
-    def layers(self, side: str, stack: Stack) -> Iterator[LayerWeights]:
+    def stack(self, side: str, stack: Stack) -> Iterator[LayerWeights]:
         width = self.config.width
         for number in range(stack.layers):
             layer = f"{side}.layers.{number}"
@@ -69,14 +63,14 @@ class WeightReader:
                 self.pair(f"{layer}.fc2", width, stack.inner_width),
             )
 
-    def decoder_layers(self) -> Iterator[tuple[LayerWeights, CrossWeights]]:
-        for number, layer in enumerate(self.layers("decoder", self.config.decoder)):
+    def layers(self) -> Iterator[LayerWeights]:
+        for number, layer in enumerate(self.stack("decoder", self.config.decoder)):
             cross = f"decoder.layers.{number}.encoder_attn"
             query = self._query(cross, self.config.decoder)
             norm, output = self.norm(f"{cross}_layer_norm"), self._square(f"{cross}.out_proj")
-            yield layer, CrossWeights(norm, query, output)
+            yield replace(layer, cross=CrossWeights(norm, query, output))
 
-    def cross_keys_and_values(self) -> Iterator[Pair]:
+    def cross_kv_proj(self) -> Iterator[Pair]:
         for number in range(self.config.decoder.layers):
             yield _fuse(self._keys_and_values(f"decoder.layers.{number}.encoder_attn"))
 
@@ -88,9 +82,13 @@ class WeightReader:
             take("decoder.embed_positions.weight", config.text_positions, config.width),
         )
 
-    def head(self) -> Tensor:
+    def rotary_angles(self) -> None:
+        return None
+
+    def head(self) -> tuple[Pair, Tensor]:
         name = "proj_out" if "proj_out.weight" in self.tensors else "decoder.embed_tokens"
-        return self.tensors.take(f"{name}.weight", self.config.vocabulary, self.config.width)
+        matrix = self.tensors.take(f"{name}.weight", self.config.vocabulary, self.config.width)
+        return self.norm("decoder.layer_norm"), matrix
 
 
 def _fuse(pairs: list[Pair]) -> Pair:

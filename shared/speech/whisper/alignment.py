@@ -9,10 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shared.models.decoder import Decoder
+from shared.models.torch_decoder import CrossAttention
 from shared.models.whisper.config import WhisperConfig
 from shared.models.whisper.features import SAMPLES_A_POSITION
+from shared.runtime.work import Work
 from shared.speech.engine import UNSPACED_LANGUAGES, Align, Word
-from shared.speech.whisper.decoder import TorchDecoder
 from shared.speech.whisper.tokens import SECONDS_A_TIMESTAMP, Vocabulary
 
 _MEDIAN_WIDTH = 7
@@ -78,18 +80,18 @@ def split_words(
 
 
 class Aligner:
-    def __init__(
-        self, decoder: TorchDecoder, config: WhisperConfig, vocabulary: Vocabulary
-    ) -> None:
+    def __init__(self, decoder: Decoder, config: WhisperConfig, vocabulary: Vocabulary) -> None:
         self._decoder, self._config, self._vocabulary = decoder, config, vocabulary
 
-    def __call__(self, task: Align, cross: Iterator[Tensor]) -> list[list[Word]]:
+    def __call__(self, task: Align, cross: Tensor) -> Work[list[list[Word]]]:
+        """`cross` is the chunk's cross-attention keys and values, for every layer."""
         vocabulary, language = self._vocabulary, task.decoding.language or "en"
         untimed = replace(task.options, segment_times=False)
         prompt = [vocabulary.start, *vocabulary.instructions(language, untimed)]
         text = task.decoding.tokens
         frames = -(-len(task.chunk.samples) // SAMPLES_A_POSITION)
-        affinity = self._affinity((prompt + text)[: self._config.text_positions], cross, frames)
+        tokens = (prompt + text)[: self._config.text_positions]
+        affinity = yield from self._affinity(tokens, cross, frames)
         # The row before a token is the one that predicts it.
         starts = entry_frames(affinity[len(prompt) - 1 :])
         starts += [frames] * (len(text) + 1 - len(starts))
@@ -105,10 +107,11 @@ class Aligner:
             for passage, offset in zip(passages, offsets, strict=False)
         ]
 
-    def _affinity(self, tokens: list[int], layers: Iterator[Tensor], frames: int) -> np.ndarray:
+    def _affinity(self, tokens: list[int], cross: Tensor, frames: int) -> Work[np.ndarray]:
         """How much the alignment heads attend from each token to each frame."""
-        cross = torch.cat(list(layers))[:, None].to(self._decoder.dtype)
-        cache = cross.new_zeros(*cross.shape[:3], len(tokens), cross.shape[4])
+        decoder = self._decoder.torch_decoder  # the 8-bit graph does not show its attention
+        cross = cross.to(decoder.dtype)
+        cache = cross.new_empty(self._decoder.spec.cache_shape(1, len(tokens)))
         total = torch.zeros(len(tokens), frames, device=cross.device)
 
         def watch(number: int, queries: Tensor, keys: Tensor) -> None:
@@ -120,7 +123,8 @@ class Aligner:
                     spread, mean = torch.std_mean(weights, 0, correction=0)
                     total.add_(_median_filter((weights - mean) / spread.clamp_min(1e-12)))
 
-        self._decoder.read(tokens, 0, cache, cross, watch)
+        x = self._decoder.embed_prompt(tokens)[None]
+        yield from decoder.prefill(x, [len(tokens)], cache, CrossAttention(cross, watch=watch))
         return total.cpu().numpy()
 
 

@@ -9,7 +9,7 @@ from shared.speech.engine import Abilities, Decoding, SpeechOptions
 from shared.speech.quality import loop_start
 from shared.speech.whisper.tokens import Vocabulary
 
-_LOOP_CHECK_EVERY = 8
+LOOP_CHECK_EVERY = 8
 
 
 def whisper_abilities(vocabulary: Vocabulary, chunks_in_flight: int, *, beams: bool) -> Abilities:
@@ -20,6 +20,7 @@ def whisper_abilities(vocabulary: Vocabulary, chunks_in_flight: int, *, beams: b
         word_times=True,
         translation=bool(vocabulary.multilingual),
         languages=frozenset(vocabulary.languages),
+        continuous=True,
     )
 
 
@@ -38,7 +39,7 @@ def token_rules(
 
 def is_stuck(tokens: Sequence[int], options: SpeechOptions, vocabulary: Vocabulary) -> bool:
     """A loop is stopped early, since it would be retried anyway."""
-    if not options.retries or len(tokens) % _LOOP_CHECK_EVERY:
+    if not options.retries or len(tokens) % LOOP_CHECK_EVERY:
         return False
     return loop_start([token for token in tokens if token < vocabulary.end]) is not None
 

@@ -1,4 +1,4 @@
-"""The graph builder and the three ways to step, held to one small model in plain torch."""
+"""The graph builder, held to one small model in plain torch."""
 
 import pytest
 import torch
@@ -6,18 +6,12 @@ import torch.nn.functional as F
 
 from shared.errors import StartupError
 from shared.kernels.step_graph import StepGraph, build_if_wanted, quantize_blocks
+from shared.models.spec import DecoderSpec
 from shared.runtime.device import choose_runtime
-from shared.runtime.stepping import (
-    CachedAttention,
-    CacheLayout,
-    CapturedSteps,
-    EagerSteps,
-    GraphSteps,
-)
 from shared.settings import Settings
 
 WIDTH, HEADS, KEY_HEADS, HEAD_WIDTH, VOCABULARY = 72, 4, 2, 16, 37
-LAYOUT = CacheLayout(1, KEY_HEADS, HEAD_WIDTH)
+SPEC = DecoderSpec(1, WIDTH, HEADS, KEY_HEADS, HEAD_WIDTH, max_positions=7)
 SIZES = [HEADS * HEAD_WIDTH, KEY_HEADS * HEAD_WIDTH, KEY_HEADS * HEAD_WIDTH]
 TEXTS = [[3, 9, 1, 30, 7, 7, 12], [5, 2, 8, 21], [11, 4, 36, 0, 19]]
 
@@ -48,10 +42,6 @@ class Toy:
         parts = [part.transpose(0, 1) for part in self.project(x)]
         mixed = F.scaled_dot_product_attention(*parts, is_causal=True, enable_gqa=True)
         return self.finish(x, mixed.transpose(0, 1).flatten(1))[-1]
-
-    def forward(self, tokens, positions, cache):
-        x = self.table[tokens]
-        return self.finish(x, CachedAttention(cache, positions)(0, *self.project(x)))
 
     def describe(self, graph, fused=True):
         x = graph.input("embedded", ["rows", "new", WIDTH])
@@ -95,7 +85,7 @@ def test_spreading_keeps_a_huge_channel_from_spoiling_its_block(width, use):
             graph.self_attention([graph.linear(x, weight[:96])], KEY_HEADS, KEY_HEADS, HEAD_WIDTH)
             return graph.linear(x, weight, block=128, spread=spread)
 
-        step = StepGraph(describe, 1).bind(torch.empty(LAYOUT.shape(1, 1)))
+        step = StepGraph(describe, 1).bind(torch.empty(SPEC.cache_shape(1, 1)))
         return (step([1], embedded=x) - x @ weight.T).norm()
 
     assert error(spread=True) < error(spread=False) / 2
@@ -105,7 +95,7 @@ def test_spreading_keeps_a_huge_channel_from_spoiling_its_block(width, use):
 def test_prompts_of_different_lengths_then_step_together(fused):
     toy = Toy()
     graph = StepGraph(lambda builder: toy.describe(builder, fused), threads=1)
-    cache = torch.full(LAYOUT.shape(3, 7), torch.nan)
+    cache = torch.full(SPEC.cache_shape(3, 7), torch.nan)
     for row, text in enumerate(TEXTS):
         step = graph.bind(cache[:, row : row + 1])
         step([1], embedded=toy.table[text[:1]][None])
@@ -118,38 +108,11 @@ def test_prompts_of_different_lengths_then_step_together(fused):
 
 def test_equal_prompts_share_a_pass_and_the_cache_cannot_be_overrun():
     toy, texts = Toy(), [text[:4] for text in TEXTS]
-    step = StepGraph(toy.describe, threads=1).bind(torch.empty(LAYOUT.shape(3, 4)))
+    step = StepGraph(toy.describe, threads=1).bind(torch.empty(SPEC.cache_shape(3, 4)))
     logits = step([4] * 3, embedded=toy.table[torch.tensor(texts)])
     assert_close(logits, torch.stack([toy.uncached(text) for text in texts]))
     with pytest.raises(IndexError, match="room for 4"):
         step([5] * 3, embedded=toy.table[:3, None])
-
-
-@pytest.mark.parametrize(
-    ("kind", "device"),
-    [
-        (GraphSteps, "cpu"),
-        (EagerSteps, "cpu"),
-        (CapturedSteps, "cpu"),
-        pytest.param(CapturedSteps, "cuda", marks=pytest.mark.gpu),
-    ],
-)
-def test_open_batches_keep_apart_while_rows_finish(kind, device):
-    toy = Toy(device)
-    if kind is GraphSteps:
-        steps = GraphSteps(StepGraph(toy.describe, 1), lambda tokens, _: toy.table[tokens], LAYOUT)
-    else:
-        steps = kind(toy.forward, LAYOUT, choose_runtime(Settings(device, "float32", threads=1)))
-    tolerance = 0.06 if kind is GraphSteps else 1e-4
-    for room in (7, 7, 200):
-        with steps.open(3, room) as (cache, step), steps.open(3, room) as (_, other):
-            for at in range(7):
-                live = [text for text in sorted(TEXTS, key=len, reverse=True) if at < len(text)]
-                other([1, 1, 1], [at] * 3)
-                logits = step([text[at] for text in live], [at] * len(live))
-                expected = torch.stack([toy.uncached(text[: at + 1]) for text in live])
-                assert_close(logits, expected, tolerance)
-            cache.fill_(torch.nan)
 
 
 def test_a_graph_that_fails_warns_under_auto_and_stops_int8(logged):

@@ -9,13 +9,12 @@ from safetensors.torch import load_file, save_file
 from shared.audio.chunks import Chunk
 from shared.errors import StartupError
 from shared.kernels import linear
+from shared.models import graph_decoder
 from shared.models.whisper import encoder
-from shared.runtime.worker import run_now
 from shared.speech.engine import Decode, SpeechOptions
-from shared.speech.whisper import decoder_graph
-from shared.speech.whisper.engine import FAST_SHORTEST_WINDOW, window_positions
+from shared.speech.whisper.model import FAST_SHORTEST_WINDOW, window_positions
 from support.audio import ENGLISH, RATE, samples, words
-from support.whisper import TINY, decode, folder, load, random_checkpoint, tiny
+from support.whisper import TINY, decode, folder, load, random_checkpoint, run, tiny
 
 CLIPS = [samples(name) for name in ENGLISH]
 BEAMS = SpeechOptions("en", beams=3, segment_times=True)
@@ -32,7 +31,7 @@ def assert_close_to_float32(model, options=BEAMS):
     ("dtype", "decoder"), [("auto", "8-bit graph"), ("int8", "8-bit graph"), ("bfloat16", "torch")]
 )
 def test_each_cpu_path_agrees_with_float32(dtype, decoder):
-    assert tiny(dtype).decoder.name == decoder
+    assert tiny(dtype).decoder.description.startswith(decoder)
     assert_close_to_float32(tiny(dtype))
 
 
@@ -48,21 +47,13 @@ def test_either_processors_attention_matches_the_definition(monkeypatch, avx512)
 
 def test_without_onednn_or_the_graph_it_warns_and_agrees(monkeypatch, logged):
     monkeypatch.setattr(linear, "kernel_works", lambda kind, dtype: False)
-    monkeypatch.setattr(decoder_graph, "CONTRIB", "no.such.domain")
+    monkeypatch.setattr(graph_decoder, "CONTRIB", "no.such.domain")
     model = load(folder(TINY), "auto")
-    assert model.decoder.name == "torch"
+    assert model.decoder.graph is None
     assert any("torch decodes" in message for message in logged)
     assert_close_to_float32(model)
     with pytest.raises(StartupError, match="DTYPE=int8"):
         load(folder(TINY), "int8")
-
-
-def test_the_step_that_a_gpu_captures_agrees():
-    model = load(folder(TINY))
-    model.decoder.fixed_shapes = True
-    for clips in (CLIPS[:3], CLIPS[1:]):  # the second batch reuses the first's step
-        found = [one.tokens for one in decode(model, clips, BEAMS)]
-        assert found == [one.tokens for one in decode(tiny(), clips, BEAMS)]
 
 
 @pytest.mark.gpu
@@ -82,8 +73,7 @@ def test_rows_with_different_prompts_and_seeds_share_a_batch(dtype):
         SpeechOptions("en", temperature=1.0, seed=5, max_new_tokens=6),
     ]
     pairs = list(zip(CLIPS, varied, strict=False))
-    with torch.inference_mode():
-        together = run_now(tiny(dtype), [Decode(Chunk(0, clip), one) for clip, one in pairs])
+    together = run(tiny(dtype), [Decode(Chunk(0, clip), one) for clip, one in pairs])
     alone = [decode(tiny(dtype), [clip], options)[0] for clip, options in pairs]
     assert [one.tokens for one in together] == [one.tokens for one in alone]
 

@@ -14,7 +14,7 @@ from transformers import (
 )
 
 from shared.models.whisper.features import LogMel
-from shared.models.whisper.rules import TokenRules, apply_rules, history_tensor
+from shared.models.whisper.rules import TokenRules, apply_rules
 from shared.speech.engine import SpeechOptions
 from support.audio import FRENCH, RATE, noise, samples
 from support.whisper import TINY, decode, folder, load, random_checkpoint, tiny
@@ -92,7 +92,7 @@ def test_timestamp_rules(seed):
         scores = 3 * torch.randn(1, 112, generator=generator)
         scores[:, :10] += 6
         expected = expected_rules(torch.tensor([[0, *history]]), scores.clone())
-        apply_rules(scores, history_tensor([history], "cpu"), TokenRules(10, 12, timestamps=True))
+        apply_rules(scores, torch.tensor([[-1, -1, *history]]), TokenRules(10, 12, timestamps=True))
         torch.testing.assert_close(scores, expected)
         history.append(int(scores.argmax()))
 

@@ -1,0 +1,143 @@
+"""The language model on the generation engine. Its prompts hold audio frames among the tokens."""
+
+import itertools
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from shared.audio.chunks import Chunk
+from shared.audio.decode import Samples
+from shared.errors import TooLargeError
+from shared.generation import sequence as generation
+from shared.generation.model import Model, Prompts, cache_budget, plan_cache
+from shared.generation.sampler import Sampler
+from shared.models.decoder import Decoder, Prefilled
+from shared.runtime.device import Runtime
+from shared.runtime.work import Work, run_to_end
+from shared.speech.engine import Decoding, Passage, Task
+from shared.speech.quality import loop_start
+from speech_llm.llama_weights import LlamaWeights
+from speech_llm.options import ASROptions
+from speech_llm.tokens import Prompt, Vocabulary
+
+_CPU_SEQUENCES, _GPU_SEQUENCES = 20, 40
+_CPU_PREFILL_TOKENS, _GPU_PREFILL_TOKENS = 512, 8192
+
+
+class ClipRequest(generation.Request):
+    """`frames` is at least as many as the chunk will give."""
+
+    watch_every = 4
+
+    def __init__(
+        self,
+        chunk: Chunk,
+        frames: int,
+        options: ASROptions,
+        new_tokens: int,
+        vocabulary: Vocabulary,
+    ) -> None:
+        self.chunk, self._options, self._vocabulary = chunk, options, vocabulary
+        self.before, self.after = vocabulary.around_audio(options.prompt)
+        length = len(self.before) + frames + len(self.after)
+        seen = (*self.before, -1, *self.after)
+        super().__init__(options.sampling_params(new_tokens), length, seen)
+
+    def fit(self, positions: int) -> Prompt:
+        """The encoded chunk's prompt. The new tokens are cut to the positions that it leaves."""
+        prompt = Prompt(self.before, self.chunk.encoded, self.after)
+        if len(prompt) >= positions:
+            raise TooLargeError(
+                f"The prompt and audio take {len(prompt)} positions, "
+                f"but the language model has {positions}",
+                parameter="prompt",
+            )
+        self.prompt_length = len(prompt)
+        new_tokens = min(self.params.max_new_tokens, positions - len(prompt))
+        self.params = replace(self.params, max_new_tokens=new_tokens)
+        return prompt
+
+    def watch(self, sequence: generation.Sequence) -> bool:
+        """Where the best beam only repeats itself, keep what it said up to the first repeat."""
+        if sequence.finished or len(sequence.tokens) <= self.params.min_new_tokens:
+            return False
+        start = loop_start(sequence.tokens)
+        if start is not None and not self._options.retries:  # a retry must see the loop
+            del sequence.tokens[start:]
+        return start is not None
+
+    def result(self) -> Decoding:
+        (best,) = self.sequences
+        mean, tokens = sum(best.logprobs) / max(1, len(best.logprobs)), tuple(best.text_tokens)
+        return Decoding((Passage(self._vocabulary.text(tokens), tokens, mean),), best.stopped, mean)
+
+
+class LanguageModel(Model):
+    """`ASRModel` sets `encode` and `count_frames`, once it has a projector of this `width`."""
+
+    width: int
+    description: str
+    encode: Callable[[Sequence[Samples]], Work[list[Tensor]]]
+    count_frames: Callable[[int], int]
+
+    def __init__(self, vocabulary: Vocabulary, runtime: Runtime) -> None:
+        self.runtime, self._vocabulary, self.vocabulary_size = runtime, vocabulary, vocabulary.audio
+        stops = [token for token in vocabulary.stops if token < vocabulary.audio]
+        pad = min(vocabulary.pad, vocabulary.audio - 1)
+        self.sampler = Sampler(stops, runtime.device, pad_token=pad)
+        self.prefill_tokens = _GPU_PREFILL_TOKENS if runtime.host_bound else _CPU_PREFILL_TOKENS
+
+    def request(self, task: Task) -> ClipRequest:
+        chunk, options = task.chunk, task.options
+        assert isinstance(options, ASROptions)
+        encoded = chunk.encoded
+        frames = self.count_frames(len(chunk.samples)) if encoded is None else len(encoded)
+        new_tokens = options.token_budget(chunk.seconds)
+        return ClipRequest(chunk, frames, options, new_tokens, self._vocabulary)
+
+    def prefill(self, prompts: Prompts) -> Work[list[Prefilled | None]]:
+        requests: list[ClipRequest] = [request for request, _ in prompts]
+        if chunks := [one.chunk for one in requests if one.chunk.encoded is None]:
+            encoded = yield from self.encode([chunk.samples for chunk in chunks])
+            for chunk, frames in zip(chunks, encoded, strict=True):
+                chunk.encoded = frames
+        fitted = [request.fit(self.plan.max_positions) for request in requests]
+        return [*(yield from self.prefill_prompts(fitted))]
+
+    @abstractmethod
+    def prefill_prompts(self, prompts: Sequence[Prompt]) -> Work[list[Prefilled]]: ...
+
+
+class Llama(LanguageModel):
+    """The tokens that prompts usually begin with are prefilled only once."""
+
+    def __init__(
+        self,
+        weights: LlamaWeights,
+        vocabulary: Vocabulary,
+        runtime: Runtime,
+        beam_widths: tuple[int, ...],
+    ) -> None:
+        super().__init__(vocabulary, runtime)
+        self.decoder = Decoder(weights, runtime, prefill="all", embedding_dtype=runtime.dtype)
+        weights.tensors.refuse_leftovers()
+        self.width, self.description = weights.spec.width, self.decoder.description
+        sequences = _GPU_SEQUENCES if runtime.host_bound else _CPU_SEQUENCES
+        self.plan = plan_cache(self.decoder, cache_budget(runtime, 2048), sequences, beam_widths)
+        self._prefix, self._prefix_cache = vocabulary.around_audio()[0], None
+        if self._prefix:
+            (prefilled,) = run_to_end(
+                self.decoder.prefill([self.decoder.embed_prompt(self._prefix)])
+            )
+            self._prefix_cache = prefilled.cache
+
+    def prefill_prompts(self, prompts: Sequence[Prompt]) -> Work[list[Prefilled]]:
+        embed = self.decoder.embed_prompt
+        columns = zip(self._prefix, *(prompt.before for prompt in prompts), strict=False)
+        known = sum(1 for _ in itertools.takewhile(lambda ids: len(set(ids)) == 1, columns))
+        past = None if self._prefix_cache is None else self._prefix_cache[:, :, :known]
+        rests = [torch.cat([embed(p.before[known:]), p.frames, embed(p.after)]) for p in prompts]
+        return (yield from self.decoder.prefill(rests, past))

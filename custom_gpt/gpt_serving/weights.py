@@ -1,0 +1,50 @@
+"""A GPT checkpoint as the shared decoder reads it."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from gpt_serving.checkpoint import Checkpoint
+from shared.models.decoder import Decoder
+from shared.models.spec import Affine, DecoderSpec, LayerWeights
+from shared.runtime.device import Runtime
+
+_LAYER_PARTS = ("ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj")
+
+
+class GPTWeights:
+    """Only the first `vocabulary` ids are embedded and scored."""
+
+    def __init__(self, checkpoint: Checkpoint, vocabulary: int) -> None:
+        self._checkpoint, self._vocabulary, config = checkpoint, vocabulary, checkpoint.config
+        self.spec = DecoderSpec(
+            layers=config.n_layer,
+            width=config.n_embd,
+            heads=config.n_head,
+            kv_heads=config.n_head,
+            head_dim=config.n_embd // config.n_head,
+            max_positions=config.block_size,
+            epsilon=config.layer_norm_epsilon,
+            activation=config.gelu,
+        )
+
+    def layers(self) -> Iterator[LayerWeights]:
+        for number in range(self.spec.layers):
+            a, b, c, d, e, f = (self._checkpoint.layer(f"h.{number}.{p}") for p in _LAYER_PARTS)
+            yield LayerWeights(a, b, c, d, e, f)
+
+    def embeddings(self) -> tuple[Tensor, Tensor]:
+        tensor = self._checkpoint.tensor
+        return tensor("wte.weight")[: self._vocabulary], tensor("wpe.weight")
+
+    def rotary_angles(self) -> None:
+        return None
+
+    def head(self) -> tuple[Affine, Tensor]:
+        return self._checkpoint.layer("ln_f"), self._checkpoint.head()[: self._vocabulary]
+
+
+def load_decoder(checkpoint: Checkpoint, vocabulary: int, runtime: Runtime) -> Decoder:
+    weights = GPTWeights(checkpoint, vocabulary)
+    return Decoder(weights, runtime, prefill="long", embedding_dtype=torch.float32)

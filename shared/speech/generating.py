@@ -1,0 +1,36 @@
+"""A `SpeechEngine` over the generation engine, for the models that this project decodes itself."""
+
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+
+from shared.audio import SAMPLE_RATE
+from shared.audio.chunks import Chunk
+from shared.generation.engine import Engine
+from shared.generation.engine_thread import EngineThread
+from shared.generation.scheduler import OPEN_SHARE
+from shared.speech.engine import Task
+
+
+def warm_up_chunk() -> Chunk:
+    return Chunk(0, np.random.default_rng(0).normal(0, 0.01, SAMPLE_RATE).astype(np.float32))
+
+
+class GeneratingEngine:
+    """`load` is called on the model's thread. Its model's `request` turns a task into a request."""
+
+    def __init__(self, load: Callable[[], Engine]) -> None:
+        self._thread = EngineThread(load)
+        self.model: Any = self._thread.engine.model
+        self._request = self.model.request
+        self.stats = self._thread.stats
+        self.chunks_in_flight = max(1, int(self.model.plan.max_sequences * OPEN_SHARE))
+
+    @property
+    def alive(self) -> bool:
+        return self._thread.alive
+
+    def submit(self, tasks: Sequence[Task], owner: Hashable) -> list[Future[Any]]:
+        return self._thread.submit(map(self._request, tasks), owner)

@@ -1,0 +1,179 @@
+"""Whisper on the generation engine: a chunk is encoded, and then decoded or aligned."""
+
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shared.generation.model import Model, Prompts, cache_budget, plan_cache
+from shared.generation.pools import CachePlan
+from shared.generation.sampler import Sampler
+from shared.generation.sequence import Request, SamplingParams, Sequence
+from shared.kernels.linear import make_linear
+from shared.models.decoder import Decoder, Prefilled
+from shared.models.whisper.config import WhisperConfig, open_tensors
+from shared.models.whisper.encoder import Encoder
+from shared.models.whisper.features import SAMPLES_A_POSITION
+from shared.models.whisper.rules import apply_timestamp_rules, suppress_tokens
+from shared.models.whisper.weights import WhisperWeights
+from shared.runtime.device import Runtime, use_threads
+from shared.runtime.work import Work
+from shared.speech.engine import Align, SpeechOptions, Task
+from shared.speech.whisper.alignment import Aligner
+from shared.speech.whisper.prompting import (
+    LOOP_CHECK_EVERY,
+    build_decoding,
+    is_stuck,
+    token_rules,
+)
+from shared.speech.whisper.tokens import Vocabulary
+
+# With `fast`, in encoder positions of 20 ms. Whisper needs some silence after speech to stop.
+FAST_SHORTEST_WINDOW = 600
+_FAST_SILENCE = 100
+_FAST_WINDOW_STEP = 100
+
+_CPU_SEQUENCES, _GPU_SEQUENCES = 10, 40
+_CPU_PREFILL_TOKENS, _GPU_PREFILL_TOKENS = 512, 12_800  # a third of a window, and eight of them
+
+
+def window_positions(samples: int, fast: bool, full: int) -> int:
+    if not fast:
+        return full
+    needed = -(-samples // SAMPLES_A_POSITION) + _FAST_SILENCE
+    return min(full, max(FAST_SHORTEST_WINDOW, needed + -needed % _FAST_WINDOW_STEP))
+
+
+class ChunkRequest(Request):
+    """A task. Its prefill finds the language and the chance of no speech, or else aligns it."""
+
+    watch_every = LOOP_CHECK_EVERY
+
+    def __init__(self, task: Task, vocabulary: Vocabulary, config: WhisperConfig) -> None:
+        self.task, self._vocabulary, options = task, vocabulary, task.options
+        self.opening = vocabulary.opening(options.prompt)
+        self.language, self.no_speech_probability = options.language or "en", 0.0
+        self.words: Any = None
+        full = config.audio_positions
+        self.encoder_positions = window_positions(len(task.chunk.samples), options.fast, full)
+        prompt = self.opening + vocabulary.instructions(self.language, options)
+        new_tokens = min(options.max_new_tokens, config.text_positions - len(prompt))
+        params = SamplingParams(
+            max_new_tokens=0 if isinstance(task, Align) else new_tokens,
+            temperature=options.temperature,
+            seed=options.seed,
+            repetition_penalty=options.repetition_penalty,
+            no_repeat_ngram_size=options.no_repeat_ngram_size,
+            rules=options.suppress_tokens | options.segment_times << 1,
+            logprobs=True,
+            beams=1 if options.temperature > 0 else options.beams,
+            length_penalty=options.length_penalty,
+            early_stopping=options.early_stopping,
+        )
+        super().__init__(params, len(prompt), prompt)
+
+    def watch(self, sequence: Sequence) -> bool:
+        return not sequence.finished and is_stuck(
+            sequence.tokens, self.task.options, self._vocabulary
+        )
+
+    def result(self) -> Any:
+        if isinstance(self.task, Align):
+            return self.words
+        (best,), facts = self.sequences, (self.language, self.no_speech_probability)
+        options = self.task.options
+        return build_decoding(self._vocabulary, options, best.text_tokens, best.logprobs, *facts)
+
+
+class WhisperModel(Model):
+    """`beam_widths` are those that requests will use. With none, the model only aligns."""
+
+    def __init__(self, folder: Path, runtime: Runtime, beam_widths: tuple[int, ...]) -> None:
+        self.runtime = runtime
+        self.config = config = WhisperConfig.read(folder)
+        self.vocabulary = vocabulary = Vocabulary(folder, config)
+        self.vocabulary_size = config.vocabulary
+        weights = WhisperWeights(open_tensors(folder), config)
+        # Beside the 8-bit graph, token embeddings stay in the precision that they were trained in.
+        embedding_dtype = torch.float16 if runtime.wants_step_graph else runtime.dtype
+        self.decoder = Decoder(
+            weights,
+            runtime,
+            prefill="none",
+            embedding_dtype=embedding_dtype,
+            steps=bool(beam_widths),
+        )
+        self.encoder = Encoder(weights, runtime)
+        self._cross_kv_proj = [make_linear(*pair, runtime) for pair in weights.cross_kv_proj()]
+        if beam_widths:
+            weights.tensors.refuse_leftovers()
+        self.aligner = Aligner(self.decoder, config, vocabulary)
+        rules = token_rules(SpeechOptions(), vocabulary, config)
+        self.sampler = Sampler(
+            [vocabulary.end],
+            runtime.device,
+            rules=[
+                functools.partial(r, rules=rules) for r in (suppress_tokens, apply_timestamp_rules)
+            ],
+        )
+        bound = runtime.host_bound
+        sequences = _GPU_SEQUENCES if bound else _CPU_SEQUENCES
+        self.plan: CachePlan = plan_cache(
+            self.decoder, cache_budget(runtime, 1024), sequences, beam_widths
+        )
+        self.prefill_tokens = _GPU_PREFILL_TOKENS if bound else _CPU_PREFILL_TOKENS
+
+    def request(self, task: Task) -> ChunkRequest:
+        return ChunkRequest(task, self.vocabulary, self.config)
+
+    def prefill(self, prompts: Prompts) -> Work[list[Prefilled | None]]:
+        requests: list[ChunkRequest] = [request for request, _ in prompts]
+        ready: dict[ChunkRequest, Prefilled] = {}
+        for window in sorted({request.encoder_positions for request in requests}):
+            group = [request for request in requests if request.encoder_positions == window]
+            if chunks := [one.task.chunk for one in group if one.task.chunk.encoded is None]:
+                encoded = yield from self.encoder([chunk.samples for chunk in chunks], window)
+                for chunk, own in zip(chunks, encoded, strict=True):
+                    chunk.encoded = own
+            for request in group:
+                if isinstance(request.task, Align):
+                    cross = torch.cat(list(self._cross_layers([request])))
+                    request.words = yield from self.aligner(request.task, cross)
+            if decoded := [request for request in group if not isinstance(request.task, Align)]:
+                ready.update(zip(decoded, (yield from self._prefill_text(decoded)), strict=True))
+        return [ready.get(request) for request in requests]
+
+    def _cross_layers(self, requests: list[ChunkRequest]) -> Iterator[Tensor]:
+        """Each decoder layer's keys and values [2, chunks, heads, positions, head_dim]."""
+        use_threads(self.runtime.threads)
+        encoded = torch.stack([request.task.chunk.encoded for request in requests])
+        for layer in self._cross_kv_proj:
+            yield (
+                layer(encoded).unflatten(2, (2, self.decoder.spec.heads, -1)).permute(2, 0, 3, 1, 4)
+            )
+
+    def _prefill_text(self, requests: list[ChunkRequest]) -> Work[list[Prefilled]]:
+        """What follows start-of-transcript tells the language, or that there is no speech."""
+        decoder, vocabulary = self.decoder, self.vocabulary
+        shape = decoder.spec.cache_shape(len(requests), requests[0].encoder_positions)
+        cross = decoder.pack_cross(self._cross_layers(requests), shape)
+        openings = [decoder.embed_prompt(request.opening) for request in requests]
+        opened = yield from decoder.prefill(openings, cross=cross)
+        codes, ids = zip(*vocabulary.languages.items(), strict=True)
+        logits = torch.stack([one.logits for one in opened if one.logits is not None])
+        chances = logits.softmax(-1)[:, [vocabulary.no_speech, *ids]].tolist()
+        for request, (no_speech, *languages) in zip(requests, chances, strict=True):
+            options, request.no_speech_probability = request.task.options, no_speech
+            request.language = options.language or codes[languages.index(max(languages))]
+            request.prompt_tokens = request.opening + vocabulary.instructions(
+                request.language, options
+            )
+        if all(request.prompt_length == len(request.opening) for request in requests):
+            return opened
+        # Openings differ in length, so a batch runs them again, where one prompt just goes on.
+        past, start = (opened[0].cache, opened[0].length) if len(requests) == 1 else (None, 0)
+        rests = [decoder.embed_prompt(one.prompt_tokens[start:], start) for one in requests]
+        return (yield from decoder.prefill(rests, past, cross))
