@@ -22,8 +22,10 @@ from advert_classifier.tokens import Text
 
 from shared.lazy import materialize
 from shared.logs import configure_logging
+from shared.options import Parameters
 from shared.runtime.worker import Worker
 from shared.settings import Settings, env_choice, env_flag
+from shared.stats import EngineStats
 
 
 class EndpointHandler:
@@ -44,17 +46,21 @@ class EndpointHandler:
     def alive(self) -> bool:
         return self._worker.alive
 
+    @property
+    def stats(self) -> EngineStats:
+        return self._worker.stats
+
+    def read_options(self, parameters: Parameters) -> Options:
+        return Options.read(parameters, self._checkpoint, label_names=self._label_names)
+
     def __call__(self, data: dict[str, Any]) -> list[Any]:
         return materialize(self.lazy_reply(data))
 
     def lazy_reply(self, data: dict[str, Any]) -> Iterator[Any]:
         """The reply with iterators for its lists. The model has run when this returns."""
-        options = Options.read(
-            data,
-            self._checkpoint,
-            label_names=self._label_names,
-            strict=self._settings.strict_parameters,
-        )
+        parameters = Parameters(data)
+        options = self.read_options(parameters)
+        parameters.finish(strict=self._settings.strict_parameters)
         texts = read_texts(data, self._limits, pairs=not options.split_sentences)
         if not options.split_sentences:
             return self._score(texts, options)

@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import Any, cast
 
 from gpt_serving.engine import GPTModel, TextRequest, start_engine
-from gpt_serving.options import GenerationOptions, Limits, Prompt, parse_options, parse_prompts
+from gpt_serving.options import GenerationOptions, Limits, Prompt, parse_prompts, read_options
 from gpt_serving.replies import format_reply
 from loguru import logger
 
@@ -22,6 +22,7 @@ from shared.errors import RequestError
 from shared.generation.engine_thread import EngineThread
 from shared.lazy import materialize
 from shared.logs import configure_logging
+from shared.options import Parameters
 from shared.settings import Settings
 
 
@@ -73,8 +74,14 @@ class EndpointHandler:
             lambda emit: self._thread.submit(self._requests(parsed, options, emit)),
         )
 
+    def read_options(self, parameters: Parameters) -> GenerationOptions:
+        return read_options(parameters, self._limits)
+
     def _options(self, data: Any) -> GenerationOptions:
-        return parse_options(data, self._limits, strict=self._settings.strict_parameters)
+        parameters = Parameters(data)
+        options = self.read_options(parameters)
+        parameters.finish(strict=self._settings.strict_parameters)
+        return options
 
     def _prompts(self, inputs: Any, options: GenerationOptions) -> list[Prompt]:
         return parse_prompts(inputs, options, self._tokenizer, self._limits)

@@ -1,8 +1,12 @@
-"""A request's `parameters`, read one name at a time."""
+"""A request's `parameters`, read one name at a time.
 
+The call that reads a parameter is its only declaration: `describe` derives the schema from it.
+"""
+
+import contextlib
 import heapq
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from loguru import logger
@@ -11,6 +15,7 @@ from shared import values
 from shared.errors import RequestError
 
 Default = TypeVar("Default")
+Schema = dict[str, Any]  # JSON Schema
 
 _NESTED = ("generate_kwargs", "generation_parameters")
 
@@ -38,29 +43,36 @@ class Parameters:
             if value is not None and name not in _NESTED
         }
         self._unread = set(self._given)
+        self.schemas: dict[str, Schema] = {}  # of those read so far
 
-    def raw(self, name: str) -> Any:
+    def raw(self, name: str, schema: Schema | None = None) -> Any:
+        """`schema` describes a value that the caller checks itself."""
         self._unread.discard(name)
+        self.schemas[name] = schema or self.schemas.get(name, {})
         return self._given.get(name)
 
+    def _declare(self, name: str, kind: str, default: object, **limits: Any) -> Any:
+        stated = {} if default is None else {"default": default}
+        return self.raw(name, {"type": kind, **limits, **stated})
+
     def integer(self, name: str, default: Default, low: int, high: int) -> int | Default:
-        value = self.raw(name)
+        value = self._declare(name, "integer", default, minimum=low, maximum=high)
         return default if value is None else values.to_integer(name, value, low, high)
 
     def number(self, name: str, default: Default, low: float, high: float) -> float | Default:
-        value = self.raw(name)
+        value = self._declare(name, "number", default, minimum=low, maximum=high)
         return default if value is None else values.to_number(name, value, low, high)
 
     def flag(self, name: str, default: Default) -> bool | Default:
-        value = self.raw(name)
+        value = self._declare(name, "boolean", default)
         return default if value is None else values.to_flag(name, value)
 
     def choice(self, name: str, default: Default, choices: Sequence[str]) -> str | Default:
-        value = self.raw(name)
+        value = self._declare(name, "string", default, enum=list(choices))
         return default if value is None else values.to_choice(name, value, choices)
 
     def text(self, name: str, default: Default, longest: int) -> str | Default:
-        value = self.raw(name)
+        value = self._declare(name, "string", default, maxLength=longest)
         return default if value is None else values.to_text(name, value, longest)
 
     def finish(self, *, strict: bool) -> None:
@@ -72,3 +84,16 @@ class Parameters:
         if strict:
             raise RequestError(f"Unknown parameters: {listed}", parameter=names[0])
         logger.warning("Ignoring unknown parameters: {}", listed)
+
+
+def one_or_more(item: Schema, **limits: Any) -> Schema:
+    return {"anyOf": [item, {"type": "array", "items": item, **limits}]}
+
+
+def describe(read: Callable[[Parameters], object] | None) -> dict[str, Schema]:
+    """The schema of each parameter that `read` reads."""
+    parameters = Parameters({})
+    if read is not None:
+        with contextlib.suppress(RequestError):  # it may require one of them
+            read(parameters)
+    return parameters.schemas

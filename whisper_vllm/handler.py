@@ -24,7 +24,7 @@ from shared.settings import Settings, env_choice, env_flag
 from shared.speech.engine import SpeechEngine, SpeechOptions
 from shared.speech.formats import read_format, render
 from shared.speech.pipeline import SpeechPipeline
-from shared.speech.replies import read_timestamps, render_reply
+from shared.speech.replies import Timestamps, read_timestamps, render_reply
 from shared.speech.whisper.engine import WhisperEngine
 from shared.speech.whisper.parameters import read_language, read_prompt
 
@@ -70,12 +70,15 @@ class EndpointHandler:
             retries=self._retries,
         )
 
-    def __call__(self, data: dict[str, Any]) -> Any:
-        parameters = Parameters(data)
+    def read_parameters(self, parameters: Parameters) -> tuple[SpeechOptions, str, Timestamps]:
         timestamps = read_timestamps(parameters)
         kind, word_times = read_format(parameters)
         options = self.read_options(parameters)
-        options = replace(options, word_times=word_times or timestamps == "word")
+        return replace(options, word_times=word_times or timestamps == "word"), kind, timestamps
+
+    def __call__(self, data: dict[str, Any]) -> Any:
+        parameters = Parameters(data)
+        options, kind, timestamps = self.read_parameters(parameters)
         parameters.finish(strict=self._settings.strict_parameters)
         if (inputs := data.get("inputs")) is None:
             raise RequestError("Missing 'inputs' in request data", parameter="inputs")

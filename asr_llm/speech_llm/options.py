@@ -76,10 +76,11 @@ class OptionReader:
         timestamps = read_timestamps(parameters)
         if timestamps == "word":
             raise values.refusal("return_timestamps", "true or false with this model", "word")
+        seed = parameters.integer("seed", None, 0, LARGEST_SEED)
         options = replace(
             options,
             temperature=self._read_temperature(parameters, options),
-            seed=parameters.integer("seed", secrets.randbits(63), 0, LARGEST_SEED),
+            seed=secrets.randbits(63) if seed is None else seed,
             prompt=parameters.text("prompt", "", _LONGEST_PROMPT).strip(),
             beam_groups=parameters.integer("num_beam_groups", 1, 1, self._most_beams),
             retries=parameters.flag("retries", False),

@@ -36,7 +36,7 @@ class TransformersModel(LanguageModel):
         self.width = self.embed.embedding_dim
         self.description = f"transformers in {self.runtime.precision}"
         positions = getattr(config, "max_position_embeddings", _UNSTATED_POSITIONS)
-        self.plan = CachePlan(1, max_sequences=1, position_bytes=0, max_positions=positions)
+        self.plan = CachePlan(0, max_sequences=1, position_bytes=0, max_positions=positions)
         accepted = inspect.signature(self._model.forward).parameters
         self._cache_name = "cache" if "cache" in accepted else "past_key_values"
         self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}

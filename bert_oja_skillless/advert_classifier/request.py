@@ -38,24 +38,19 @@ class Options:
     split_sentences: bool
 
     @classmethod
-    def read(
-        cls, data: Any, checkpoint: Checkpoint, *, label_names: bool, strict: bool
-    ) -> "Options":
-        given = Parameters(data)
+    def read(cls, given: Parameters, checkpoint: Checkpoint, *, label_names: bool) -> "Options":
         labels = checkpoint.labels
         if not given.flag("label_names", label_names):
             labels = tuple(f"LABEL_{number}" for number in range(len(labels)))
         function = given.choice("function_to_apply", "default", ("default", *FUNCTIONS))
         shortest, longest = checkpoint.tokenizer.shortest, checkpoint.longest
-        options = cls(
+        return cls(
             labels=labels,
             function=checkpoint.function if function == "default" else function,
             top_k=given.integer("top_k", None, 1, 1_000_000),
             max_length=given.integer("max_length", min(_MAX_LENGTH, longest), shortest, longest),
             split_sentences=given.flag("split_sentences", False),
         )
-        given.finish(strict=strict)
-        return options
 
 
 def _read_text(item: Any, name: str, pairs: bool) -> Text:

@@ -12,12 +12,13 @@ from shared import values
 from shared.errors import RequestError, TooLargeError
 from shared.generation.sequence import LARGEST_SEED, SamplingParams
 from shared.generation.stopping import Stopping
-from shared.options import Parameters
+from shared.options import Parameters, one_or_more
 from shared.settings import env_integer
 
 _DEFAULT_LENGTH = 32
 _MOST_STOPS = 32
 _LONGEST_STOP = 256
+_STOP_SCHEMA = one_or_more({"type": "string", "maxLength": _LONGEST_STOP}, maxItems=_MOST_STOPS)
 _HUGE = 2**31
 
 
@@ -84,10 +85,9 @@ class Prompt:
         return list(seen)
 
 
-def parse_options(data: Any, limits: Limits, *, strict: bool) -> GenerationOptions:
-    given = Parameters(data)
+def read_options(given: Parameters, limits: Limits) -> GenerationOptions:
     temperature = given.number("temperature", 1.0, 0, 100)
-    options = GenerationOptions(
+    return GenerationOptions(
         SamplingParams(
             max_new_tokens=0,
             ignore_eos=given.flag("ignore_eos", False),
@@ -105,11 +105,9 @@ def parse_options(data: Any, limits: Limits, *, strict: bool) -> GenerationOptio
         ),
         max_length=given.integer("max_length", None, 1, _HUGE),
         max_new_tokens=given.integer("max_new_tokens", None, 1, limits.new_tokens),
-        stop=_stop_strings(given.raw("stop")),
+        stop=_stop_strings(given.raw("stop", _STOP_SCHEMA)),
         return_full_text=given.flag("return_full_text", True),
     )
-    given.finish(strict=strict)
-    return options
 
 
 def _stop_strings(value: Any) -> tuple[str, ...]:

@@ -20,8 +20,8 @@ class Pool:
 
     def shapes(self) -> list[tuple[int, int]]:
         """The slots and positions of each step that a captured pool can run, the cheapest first."""
-        lengths = list(_growing(_SHORTEST_CAPTURE, self.capacity, 2))
-        return [(slots, length) for slots in _growing(1, self.slots, 2) for length in lengths]
+        lengths = list(_growing(max(_SHORTEST_CAPTURE, self.capacity // 4), self.capacity, 2))
+        return [(slots, length) for slots in _growing(1, self.slots, 4) for length in lengths]
 
 
 def _growing(first: int, last: int, factor: int) -> Iterator[int]:
@@ -49,7 +49,7 @@ class CachePlan:
         return self.position_bytes * (beams * positions + encoder_positions)
 
     def captured_pools(self) -> list[Pool]:
-        """A few length classes for each beam width. They share the budget, the cheapest first."""
+        """A few length classes for each beam width. Each may take half of the budget that is left."""
         window = self.encoder_positions
         # Beside an encoder's keys, a shorter class would save little.
         shortest = self.max_positions if window else 2 * _SHORTEST_CAPTURE
@@ -60,7 +60,8 @@ class CachePlan:
         )
         pools, left = [], self.cache_bytes
         for number, (size, beams, capacity) in enumerate(classes):
-            slots = min(self.max_sequences, left // (len(classes) - number) // size)
+            share = left if number == len(classes) - 1 else left // 2
+            slots = min(self.max_sequences, share // size)
             if slots:  # what fits no pool steps eagerly, in memory of its own
                 pools.append(Pool(slots, capacity, capacity + 1, beams, 1, window, captured=True))
                 left -= slots * size

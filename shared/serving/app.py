@@ -52,7 +52,7 @@ def _add_model_routes(app: FastAPI, model: str) -> None:
 
 def create_app(handler: Any, model: str, settings: ServerSettings) -> FastAPI:
     app = FastAPI(title=model, redoc_url=None, exception_handlers={HTTPException: _refuse})
-    metrics = Metrics()
+    metrics = Metrics(handler)
     app.state.settings, app.state.queue = settings, Queue(settings)
     app.add_middleware(Gate, queue=app.state.queue, metrics=metrics)
     if settings.cors_origins:

@@ -11,8 +11,9 @@ from fastapi import FastAPI, Request, Response
 from shared import values
 from shared.completion import Completer, Completion
 from shared.errors import RequestError
+from shared.options import describe, one_or_more
 from shared.serving.calls import Call
-from shared.serving.schemas import completion_schema
+from shared.serving.schemas import ANY_MODEL, TEXT, request_body
 
 _RENAMED = {"max_tokens": "max_new_tokens", "n": "num_return_sequences", "echo": "return_full_text"}
 _OPENAI_NAMES = {ours: theirs for theirs, ours in _RENAMED.items()} | {"inputs": "prompt"}
@@ -80,8 +81,19 @@ def _events(choices: _Choices, head: dict[str, Any], usage: bool) -> Iterator[di
         yield head | {"choices": [], "usage": choices.usage()}
 
 
+def _schema(handler: Completer) -> dict[str, Any]:
+    own = describe(getattr(handler, "read_options", None))
+    properties = {_OPENAI_NAMES.get(name, name): schema for name, schema in own.items()}
+    for name, default in _DEFAULTS.items():
+        properties[name] = properties.get(name, {}) | {"default": default}
+    properties.get("seed", {}).pop("default", None)  # on this route it is random
+    route = {"prompt": one_or_more(TEXT), "model": ANY_MODEL}
+    route["stream"] = {"type": "boolean", "default": False}
+    return request_body("application/json", route | properties)
+
+
 def add_completion_routes(app: FastAPI, handler: Completer, model: str) -> None:
-    @app.post("/v1/completions", openapi_extra=completion_schema())
+    @app.post("/v1/completions", openapi_extra=_schema(handler))
     async def complete(request: Request) -> Response:
         """Continue one prompt or several. The handler's own parameters are taken too."""
         call = Call(request)

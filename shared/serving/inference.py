@@ -8,8 +8,9 @@ from starlette.responses import PlainTextResponse
 
 from shared.errors import RequestError
 from shared.lazy import laziest_call
+from shared.options import describe, one_or_more
 from shared.serving.calls import Call
-from shared.serving.schemas import inference_schema
+from shared.serving.schemas import FILE, TEXT, request_body
 
 
 def _read(call: Call, body: IO[bytes], content_type: str, takes_audio: bool) -> dict[str, Any]:
@@ -25,6 +26,16 @@ def _read(call: Call, body: IO[bytes], content_type: str, takes_audio: bool) -> 
         return call.read_json(body, SampleReader)
     body.seek(0)
     return {"inputs": body.read()}
+
+
+def _schema(handler: Any, takes_audio: bool) -> dict[str, Any]:
+    """`read_parameters` is for a handler whose call reads more than its `read_options` does."""
+    read = getattr(handler, "read_parameters", getattr(handler, "read_options", None))
+    parameters = {"type": "object", "properties": describe(read)}
+    body = request_body("application/json", {"inputs": one_or_more(TEXT), "parameters": parameters})
+    if takes_audio:
+        body["requestBody"]["content"]["application/octet-stream"] = {"schema": FILE}
+    return body
 
 
 def add_inference_routes(app: FastAPI, handler: Callable[[Any], Any], takes_audio: bool) -> None:
@@ -43,5 +54,5 @@ def add_inference_routes(app: FastAPI, handler: Callable[[Any], Any], takes_audi
 
         return await call.run(answer)
 
-    app.post("/", openapi_extra=inference_schema(takes_audio))(predict)
+    app.post("/", openapi_extra=_schema(handler, takes_audio))(predict)
     app.post("/predict", include_in_schema=False)(predict)

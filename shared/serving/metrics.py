@@ -1,14 +1,55 @@
 """What Prometheus scrapes from /metrics."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+import itertools
+from collections.abc import Iterator
+from typing import Any
 
-_SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+
+from shared.stats import SECONDS_BUCKETS, EngineStats
+
+
+class _ModelCollector(Collector):
+    """Reads the `stats` of a handler, or of its speech engine, if it has them."""
+
+    def __init__(self, handler: Any) -> None:
+        self._handler = handler
+
+    def collect(self) -> Iterator[Metric]:
+        source = self._handler
+        if pipeline := getattr(source, "pipeline", None):
+            source, seconds = pipeline.engine, getattr(pipeline, "audio_seconds", 0)
+            yield CounterMetricFamily("endpoint_audio_seconds", "Audio transcribed", seconds)
+        if not isinstance(stats := getattr(source, "stats", None), EngineStats):
+            return
+        yield GaugeMetricFamily("endpoint_sequences_running", "In the batch", stats.running)
+        yield GaugeMetricFamily("endpoint_sequences_waiting", "Waiting for a slot", stats.waiting)
+        if budget := stats.cache_budget_bytes:
+            yield GaugeMetricFamily("endpoint_cache_bytes", "KV cache reserved", stats.cache_bytes)
+            yield GaugeMetricFamily("endpoint_cache_budget_bytes", "Its limit", budget)
+        yield CounterMetricFamily("endpoint_prompt_tokens", "Prefilled", stats.prompt_tokens)
+        yield CounterMetricFamily("endpoint_generated_tokens", "Generated", stats.generated_tokens)
+        bounds = [*(str(float(bound)) for bound in SECONDS_BUCKETS), "+Inf"]
+        yield HistogramMetricFamily(
+            "endpoint_time_to_first_token_seconds",
+            "From handing a prompt or a chunk to the engine until its first token",
+            list(zip(bounds, itertools.accumulate(stats.first_token_counts), strict=True)),
+            stats.first_token_seconds,
+        )
 
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, handler: Any) -> None:
         registry = self.registry = CollectorRegistry()
         ProcessCollector(registry=registry)
+        registry.register(_ModelCollector(handler))
         self.requests = Counter(
             "endpoint_requests", "Requests answered", ["route", "status"], registry=registry
         )
@@ -16,7 +57,7 @@ class Metrics:
             "endpoint_request_seconds",
             "From a request's headers to the end of its reply",
             ["route"],
-            buckets=_SECONDS,
+            buckets=SECONDS_BUCKETS,
             registry=registry,
         )
         self.open_requests = Gauge(

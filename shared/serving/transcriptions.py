@@ -10,11 +10,11 @@ from starlette.datastructures import UploadFile
 from starlette.types import Message, Scope
 
 from shared.errors import RequestError
-from shared.options import Parameters
+from shared.options import Parameters, describe
 from shared.serving.calls import Call
-from shared.serving.schemas import transcription_schema
+from shared.serving.schemas import ANY_MODEL, FILE, request_body
 from shared.speech.engine import SpeechOptions
-from shared.speech.formats import FORMATS, read_format, render
+from shared.speech.formats import read_format, render
 from shared.speech.pipeline import SpeechPipeline, Transcription
 
 _MEDIA_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
@@ -64,15 +64,20 @@ def _events(transcription: Transcription) -> Iterator[dict[str, Any]]:
     yield {"type": "transcript.text.done", **render(transcript, "json", SpeechOptions())}
 
 
+def _read_fields(handler: Transcriber, parameters: Parameters) -> tuple[bool, str, SpeechOptions]:
+    """Whether to stream, the response format, and the options."""
+    stream = parameters.flag("stream", False)
+    kind, word_times = read_format(parameters)
+    return stream, kind, replace(handler.read_options(parameters), word_times=word_times)
+
+
 async def _respond(request: Request, handler: Transcriber, translate: bool) -> Response:
     call = Call(request)
 
     def answer(body: IO[bytes]) -> Response:
         audio, fields = asyncio.run(_read_form(request.scope, body))
         parameters = Parameters({"parameters": fields})
-        stream = parameters.flag("stream", False)
-        kind, word_times = read_format(parameters)
-        options = handler.read_options(parameters)
+        stream, kind, options = _read_fields(handler, parameters)
         parameters.finish(strict=request.app.state.strict_parameters)
         if stream and kind not in ("json", "text"):
             raise RequestError("A stream needs response_format json or text", parameter="stream")
@@ -81,7 +86,6 @@ async def _respond(request: Request, handler: Transcriber, translate: bool) -> R
             options,
             translate=translate or options.translate,
             segment_times=handler.pipeline.engine.abilities.segment_times,
-            word_times=word_times,
         )
         try:
             transcription = handler.pipeline.start(audio, options)
@@ -101,13 +105,17 @@ async def _respond(request: Request, handler: Transcriber, translate: bool) -> R
 
 
 def add_transcription_routes(app: FastAPI, handler: Transcriber) -> None:
+    fields = describe(lambda parameters: _read_fields(handler, parameters))
+    fields[f"{_GRANULARITIES}[]"] = fields.pop(_GRANULARITIES)
+    schema = request_body("multipart/form-data", {"file": FILE, "model": ANY_MODEL} | fields)
+
     @app.post("/api/v1/audio/transcriptions", include_in_schema=False)
-    @app.post("/v1/audio/transcriptions", openapi_extra=transcription_schema(FORMATS))
+    @app.post("/v1/audio/transcriptions", openapi_extra=schema)
     async def transcribe(request: Request) -> Response:
         """Speech to text in its own language. Also served under /api/v1."""
         return await _respond(request, handler, translate=False)
 
-    @app.post("/v1/audio/translations", openapi_extra=transcription_schema(FORMATS))
+    @app.post("/v1/audio/translations", openapi_extra=schema)
     async def translate(request: Request) -> Response:
         """Speech to English text."""
         return await _respond(request, handler, translate=True)

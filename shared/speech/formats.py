@@ -13,6 +13,7 @@ from shared.speech.subtitles import build_cues, to_srt, to_vtt
 
 FORMATS = ("json", "text", "verbose_json", "srt", "vtt")
 
+_GRANULARITIES = ("segment", "word")
 _UNDETERMINED = "und"  # ISO 639's code for it
 _SEEK_UNITS_A_SECOND = 100
 
@@ -21,9 +22,9 @@ def read_format(parameters: Parameters) -> tuple[str, bool]:
     """The response format, and whether it needs word times."""
     kind = parameters.choice("response_format", "json", FORMATS)
     name = "timestamp_granularities"
-    given = parameters.raw(name) or []
+    given = parameters.raw(name, {"type": "array", "items": {"enum": list(_GRANULARITIES)}}) or []
     listed = given if isinstance(given, list) else [given]
-    words = "word" in {values.to_choice(name, one, ("segment", "word")) for one in listed}
+    words = "word" in {values.to_choice(name, one, _GRANULARITIES) for one in listed}
     if words and kind not in ("verbose_json", "srt", "vtt"):
         raise RequestError(f"{name} needs response_format verbose_json, srt or vtt", parameter=name)
     return kind, words

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -65,7 +65,9 @@ class Transcription:
         chunker: Chunker,
         recordings: Sequence[Recording],
         options: SpeechOptions,
+        on_finish: Callable[[float], None] | None = None,
     ) -> None:
+        self._on_finish = on_finish  # is told the seconds of audio
         self.transcripts = [Transcript(one.seconds, options.language) for one in recordings]
         self._engine, self._chunker = engine, chunker
         self._recordings, self._options = recordings, options
@@ -107,7 +109,7 @@ class Transcription:
                 feed.put(tasks)
                 yield from finished
                 if not in_flight:
-                    return
+                    break
                 has_chunks(2)  # cut the next ones while the engine works
                 task, result = feed.take()
                 work, tasks = in_flight.pop(id(task)), []
@@ -119,6 +121,8 @@ class Transcription:
         finally:
             feed.close()
             chunks.close()
+        if self._on_finish:
+            self._on_finish(sum(transcript.seconds for transcript in self.transcripts))
 
     def _rewritten(self, result: Any, task: Task) -> Any:
         """An engine's optional `rewrite_text` runs here, so that the model's thread is free."""
@@ -152,12 +156,14 @@ class SpeechPipeline:
     def __init__(self, engine: SpeechEngine, limits: AudioLimits) -> None:
         self.engine = engine
         self.limits = limits
-        self.audio_seconds = 0.0  # of all the recordings that were started
+        self.audio_seconds = 0.0  # of all the requests that have finished
         self._chunker = Chunker()
 
     def start(self, inputs: Any, options: SpeechOptions) -> Transcription:
         """Refuses at once bad audio and what the engine cannot do. The work begins on iterating."""
         check_abilities(options, self.engine.abilities)
         recordings = read_audio(inputs, self.limits)
-        self.audio_seconds += sum(recording.seconds for recording in recordings)
-        return Transcription(self.engine, self._chunker, recordings, options)
+        return Transcription(self.engine, self._chunker, recordings, options, self._count)
+
+    def _count(self, seconds: float) -> None:
+        self.audio_seconds += seconds

@@ -11,7 +11,7 @@ Timestamps = Literal["segment", "word"] | None
 
 
 def read_timestamps(parameters: Parameters) -> Timestamps:
-    value = parameters.raw("return_timestamps")
+    value = parameters.raw("return_timestamps", {"enum": [True, False, "word"], "default": False})
     if isinstance(value, str) and value[:100].strip().lower() == "word":
         return "word"
     try:
