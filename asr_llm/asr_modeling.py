@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from speech_llm.checkpoint import Checkpoint
+from speech_llm.checkpoint import ASRCheckpoint
 from speech_llm.config import ConfigFile
 from speech_llm.encoders import WINDOW_FRAMES, load_encoder
 from speech_llm.generation import ClipRequest, LanguageModel, Llama
@@ -33,7 +33,7 @@ from shared.settings import Settings
 class ASRModel:
     """Takes whole clips of at most 30 s, on one thread at a time. `ASRPipeline` takes any audio."""
 
-    def __init__(self, checkpoint: Checkpoint, runtime: Runtime) -> None:
+    def __init__(self, checkpoint: ASRCheckpoint, runtime: Runtime) -> None:
         self.config, self.runtime = checkpoint.config, runtime
         self.read_options = OptionReader(self.config.generation)
         self.encoder = load_encoder(checkpoint.base_model("encoder"), checkpoint.folder, runtime)
@@ -56,7 +56,7 @@ class ASRModel:
         cls, path: str | os.PathLike[str], settings: Settings | None = None
     ) -> "ASRModel":
         """From a folder or a Hub id. `settings` default to the environment's."""
-        checkpoint = Checkpoint(os.fspath(path))
+        checkpoint = ASRCheckpoint(os.fspath(path))
         expand_gpu_segments()
         runtime = choose_runtime(settings or Settings.from_env())
         if runtime.on_gpu:

@@ -12,11 +12,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-from advert_classifier.checkpoint import Checkpoint
+from advert_classifier.checkpoint import ClassifierCheckpoint
 from advert_classifier.engine import BACKENDS, Engine, Piece
 from advert_classifier.plan import memory_groups, plan
 from advert_classifier.reply import Scores, format_adverts, format_scores
-from advert_classifier.request import Limits, Options, read_texts
+from advert_classifier.request import ClassificationOptions, Limits, read_texts
 from advert_classifier.sentences import split_adverts
 from advert_classifier.tokens import Text
 
@@ -37,7 +37,9 @@ class EndpointHandler:
         self._limits = Limits.from_env()
         self._label_names = env_flag("LABEL_NAMES")
         backend = env_choice("BACKEND", "auto", BACKENDS)
-        checkpoint = self._checkpoint = Checkpoint.open(path, with_graph=backend == "onnx")
+        checkpoint = self._checkpoint = ClassifierCheckpoint.open(
+            path, with_graph=backend == "onnx"
+        )
         self._worker = Worker(lambda: Engine(checkpoint, settings, backend))
         assert isinstance(self._worker.model, Engine)
         self._engine = self._worker.model
@@ -50,8 +52,10 @@ class EndpointHandler:
     def stats(self) -> EngineStats:
         return self._worker.stats
 
-    def read_options(self, parameters: Parameters) -> Options:
-        return Options.read(parameters, self._checkpoint, label_names=self._label_names)
+    def read_options(self, parameters: Parameters) -> ClassificationOptions:
+        return ClassificationOptions.read(
+            parameters, self._checkpoint, label_names=self._label_names
+        )
 
     def __call__(self, data: dict[str, Any]) -> list[Any]:
         return materialize(self.lazy_reply(data))
@@ -68,11 +72,11 @@ class EndpointHandler:
         sentences = (Text(sentence.text) for advert in adverts for sentence in advert)
         return format_adverts(adverts, self._score(sentences, options))
 
-    def _score(self, texts: Iterable[Text], options: Options) -> Iterator[Scores]:
+    def _score(self, texts: Iterable[Text], options: ClassificationOptions) -> Iterator[Scores]:
         logits = [self._logits(group, options) for group in memory_groups(texts)]
         return (scores for group in logits for scores in format_scores(group, options))
 
-    def _logits(self, texts: list[Text], options: Options) -> np.ndarray:
+    def _logits(self, texts: list[Text], options: ClassificationOptions) -> np.ndarray:
         tokens = self._checkpoint.tokenizer.encode(texts, options.max_length)
         batches, places = plan(tokens, self._engine.token_budget)
         natural = options.function == self._checkpoint.function

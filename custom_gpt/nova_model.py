@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from gpt_serving.checkpoint import Checkpoint
+from gpt_serving.checkpoint import GPTCheckpoint
 from gpt_serving.config import MODEL_TYPE, SPELLINGS, GPTConfig
 from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
@@ -175,7 +175,7 @@ class HuggingFaceGPT(PreTrainedModel):
         torch_dtype: torch.dtype | None = None,
     ) -> "HuggingFaceGPT":
         """Load any checkpoint that the endpoint serves, as strictly."""
-        checkpoint = Checkpoint(locate(source, revision))
+        checkpoint = GPTCheckpoint(locate(source, revision))
         with torch.device("meta"):
             model = cls(CustomGPTConfig(**dataclasses.asdict(checkpoint.config)))
         # The checkpoint is known to be whole: all that it can lack is the tied head.

@@ -46,7 +46,7 @@ class StagingRecord:
         (folder / _RECORD).write_text(f"{text}\n", encoding="utf-8")
 
 
-class Checkpoint:
+class ASRCheckpoint:
     """`folder` holds a copy of the weights of `source`, where there already is one."""
 
     def __init__(self, source: str, folder: Path | None = None) -> None:

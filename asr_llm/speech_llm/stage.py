@@ -12,7 +12,7 @@ from huggingface_hub import hf_hub_download
 from shared.checkpoint import weight_files
 from shared.conversion import convert_pickles
 from shared.errors import StartupError
-from speech_llm.checkpoint import Checkpoint
+from speech_llm.checkpoint import ASRCheckpoint
 
 _COMPANIONS = (
     *("config.json", "preprocessor_config.json", "tokenizer.json", "tokenizer_config.json"),
@@ -39,7 +39,7 @@ def _copy_model(source: Path, out: Path) -> None:
 
 def stage(source: str, out: Path, *, bundle: bool) -> None:
     """Weights that were staged before keep their pins."""
-    checkpoint = Checkpoint(source, out)
+    checkpoint = ASRCheckpoint(source, out)
     pinned, names = checkpoint.record.revisions, checkpoint.base_ids
     earlier = {role for role in names if Path(source, role, "config.json").exists()}
     revisions = {

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from shared.checkpoint import Tensors, read_json
 from shared.errors import StartupError
-from speech_llm.checkpoint import Checkpoint
+from speech_llm.checkpoint import ASRCheckpoint
 
 _TUNED = "language_model."
 _UNSUPPORTED = ("use_dora", "rank_pattern", "alpha_pattern", "lora_bias")
 
 
-def tuned_tensors(checkpoint: Checkpoint, base: Path) -> Tensors | None:
+def tuned_tensors(checkpoint: ASRCheckpoint, base: Path) -> Tensors | None:
     """The language model's tensors under their usual names, or None if it was not trained."""
     stored = checkpoint.tensors
     stored.renamed(lambda n: None if n.startswith((_TUNED, "projector.")) else n).refuse_leftovers()

@@ -22,7 +22,7 @@ FOREIGN_GRAPHS = tuple(
 )
 GRAPH_FOLDER = "graph"  # the container's downloader skips any path with "onnx" in it
 
-_USUAL_LONGEST = 512
+_DEFAULT_LONGEST = 512
 _PROBES = (
     Text("Apply now"),
     Text("We offer a great salary, and a friendly team."),
@@ -66,12 +66,12 @@ def _longest(config: Any, tokenizer: Tokenizer) -> int:
     if "roberta" in config.model_type or config.model_type in ("camembert", "mpnet"):
         positions -= config.pad_token_id + 1
     return int(
-        min(tokenizer.stock.model_max_length, positions if positions > 0 else _USUAL_LONGEST)
+        min(tokenizer.pretrained.model_max_length, positions if positions > 0 else _DEFAULT_LONGEST)
     )
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class ClassifierCheckpoint:
     folder: Path
     config: Any
     tokenizer: Tokenizer
@@ -80,7 +80,7 @@ class Checkpoint:
     longest: int  # tokens in a text
 
     @classmethod
-    def open(cls, source: str, *, with_graph: bool = False) -> "Checkpoint":
+    def open(cls, source: str, *, with_graph: bool = False) -> "ClassifierCheckpoint":
         folder = locate(source)
         if not os.path.exists(source or ".") and (with_graph or not _holds_weights(folder)):
             _download_graphs(source, revision=folder.name)
@@ -101,14 +101,14 @@ class Checkpoint:
 
     @property
     def pad_id(self) -> int:
-        return self.tokenizer.stock.pad_token_id or 0
+        return self.tokenizer.pretrained.pad_token_id or 0
 
     def padding_allowed(self, on_gpu: bool) -> int:
         """The padding tokens that cost as much as one more call, if the model ignores padding."""
-        stock = self.tokenizer.stock
+        pretrained = self.tokenizer.pretrained
         harmless = (
-            stock.padding_side == "right"
-            and "attention_mask" in stock.model_input_names
+            pretrained.padding_side == "right"
+            and "attention_mask" in pretrained.model_input_names
             and getattr(self.config, "pad_token_id", None) == self.pad_id
         )
         return (4096 if on_gpu else 48) if harmless else 0

@@ -9,7 +9,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from advert_classifier.checkpoint import Checkpoint
+from advert_classifier.checkpoint import ClassifierCheckpoint
 from advert_classifier.weights import Affine, Layer, Weights
 from shared.checkpoint import read_json, weight_files
 from shared.kernels.step_graph import CONTRIB, GraphBuilder
@@ -23,7 +23,7 @@ _INT32, _INT64 = 6, 7  # ONNX's type codes
 _CONFIG_KEYS = ("model_type", "num_attention_heads", "layer_norm_eps", "pad_token_id")
 
 
-def fingerprint(checkpoint: Checkpoint) -> str:
+def fingerprint(checkpoint: ClassifierCheckpoint) -> str:
     facts = [_FORMAT, *(getattr(checkpoint.config, key, None) for key in _CONFIG_KEYS)]
     for file in weight_files(checkpoint.folder):
         with file.open("rb") as content:
@@ -94,7 +94,7 @@ class _Description:
         return self._add_and_norm(change, x, layer.norm, bias)
 
 
-def export(checkpoint: Checkpoint, folder: Path, source: str) -> None:
+def export(checkpoint: ClassifierCheckpoint, folder: Path, source: str) -> None:
     """Write the graph into `folder`. The record, of fingerprint `source`, appears last."""
     folder.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as name:

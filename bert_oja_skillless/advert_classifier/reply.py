@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from advert_classifier.request import Options
+from advert_classifier.request import ClassificationOptions
 from advert_classifier.sentences import Advert
 
 Scores = list[dict[str, Any]]
@@ -23,7 +23,7 @@ def _apply(function: str, logits: np.ndarray) -> np.ndarray:
     return logits
 
 
-def format_scores(all_logits: np.ndarray, options: Options) -> Iterator[Scores]:
+def format_scores(all_logits: np.ndarray, options: ClassificationOptions) -> Iterator[Scores]:
     rows = max(1, _SCORES_AT_ONCE // all_logits.shape[1])
     for start in range(0, len(all_logits), rows):
         logits = all_logits[start : start + rows]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from advert_classifier.checkpoint import FUNCTIONS, Checkpoint
+from advert_classifier.checkpoint import FUNCTIONS, ClassifierCheckpoint
 from advert_classifier.tokens import Text
 from shared.errors import RequestError, TooLargeError
 from shared.options import Parameters
@@ -30,7 +30,7 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Options:
+class ClassificationOptions:
     labels: tuple[str, ...]
     function: str
     top_k: int | None
@@ -38,7 +38,9 @@ class Options:
     split_sentences: bool
 
     @classmethod
-    def read(cls, given: Parameters, checkpoint: Checkpoint, *, label_names: bool) -> "Options":
+    def read(
+        cls, given: Parameters, checkpoint: ClassifierCheckpoint, *, label_names: bool
+    ) -> "ClassificationOptions":
         labels = checkpoint.labels
         if not given.flag("label_names", label_names):
             labels = tuple(f"LABEL_{number}" for number in range(len(labels)))

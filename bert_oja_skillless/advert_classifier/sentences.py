@@ -168,11 +168,11 @@ def split(advert: str, most: int | None = None) -> Advert:
 
 def split_adverts(adverts: Sequence[str], limit: int) -> list[Advert]:
     result = []
-    room = limit
+    budget = limit
     for advert in adverts:
-        result.append(split(advert, room + 1))
-        room -= len(result[-1])
-        if room < 0:
+        result.append(split(advert, budget + 1))
+        budget -= len(result[-1])
+        if budget < 0:
             message = f"A request may hold {limit:,} sentences (MAX_SENTENCES), and this has more"
             raise TooLargeError(message, parameter="inputs")
     return result

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from loguru import logger
 
-from advert_classifier.checkpoint import GRAPH_FOLDER, Checkpoint
+from advert_classifier.checkpoint import GRAPH_FOLDER, ClassifierCheckpoint
 from advert_classifier.export import GRAPH_FILE, export, fingerprint, recorded_fingerprint
 from advert_classifier.plan import padding_groups
 from advert_classifier.tokens import Tokens, padded
@@ -26,7 +26,7 @@ _CUDA_TOLERANCE = 2e-2  # its products round to TF32
 
 
 class GraphModel:
-    def __init__(self, file: Path, checkpoint: Checkpoint, runtime: Runtime) -> None:
+    def __init__(self, file: Path, checkpoint: ClassifierCheckpoint, runtime: Runtime) -> None:
         import onnxruntime  # after torch, whose CUDA libraries it then finds
 
         options = onnxruntime.SessionOptions()
@@ -78,13 +78,13 @@ def _recorded_graph(folder: Path, source: str) -> Path:
     return folder / GRAPH_FILE
 
 
-def _new_graph(checkpoint: Checkpoint, folder: Path, source: str) -> Path:
+def _new_graph(checkpoint: ClassifierCheckpoint, folder: Path, source: str) -> Path:
     logger.info("Exporting a graph to {}", folder)
     export(checkpoint, folder, source)
     return folder / GRAPH_FILE
 
 
-def _candidates(checkpoint: Checkpoint) -> Iterator[tuple[Path, Callable[[], Path]]]:
+def _candidates(checkpoint: ClassifierCheckpoint) -> Iterator[tuple[Path, Callable[[], Path]]]:
     """Places to look, best first, each with a function that gives its graph or raises."""
     ours = not checkpoint.is_graph_only and is_known(checkpoint.config)
     source = fingerprint(checkpoint) if ours else ""
@@ -100,7 +100,7 @@ def _candidates(checkpoint: Checkpoint) -> Iterator[tuple[Path, Callable[[], Pat
         yield cached, functools.partial(_new_graph, checkpoint, cached, source)
 
 
-def probe_logits(checkpoint: Checkpoint, runtime: Runtime) -> np.ndarray | None:
+def probe_logits(checkpoint: ClassifierCheckpoint, runtime: Runtime) -> np.ndarray | None:
     """What the weights make of the probes in float32, if there are weights."""
     if checkpoint.is_graph_only:
         return None
@@ -108,7 +108,9 @@ def probe_logits(checkpoint: Checkpoint, runtime: Runtime) -> np.ndarray | None:
     return load_torch(checkpoint, exact)(checkpoint.probes())
 
 
-def check_graph(model: GraphModel, checkpoint: Checkpoint, expected: np.ndarray | None) -> None:
+def check_graph(
+    model: GraphModel, checkpoint: ClassifierCheckpoint, expected: np.ndarray | None
+) -> None:
     logits = model(checkpoint.probes())
     if logits.shape[1:] != (len(checkpoint.labels),):
         raise ValueError(f"it does not give config.json's {len(checkpoint.labels)} labels")
@@ -117,7 +119,7 @@ def check_graph(model: GraphModel, checkpoint: Checkpoint, expected: np.ndarray 
         raise ValueError("it disagrees with the weights on the probe sentences")
 
 
-def load_graph(checkpoint: Checkpoint, runtime: Runtime) -> GraphModel:
+def load_graph(checkpoint: ClassifierCheckpoint, runtime: Runtime) -> GraphModel:
     try:
         import onnxruntime  # noqa: F401
     except ImportError as error:

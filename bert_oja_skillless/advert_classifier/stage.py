@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from advert_classifier.checkpoint import GRAPH_FOLDER, Checkpoint
+from advert_classifier.checkpoint import GRAPH_FOLDER, ClassifierCheckpoint
 from advert_classifier.export import GRAPH_FILE, export, fingerprint
 from advert_classifier.session import GraphModel, check_graph, probe_logits
 from advert_classifier.weights import is_known
@@ -13,7 +13,7 @@ from shared.settings import Settings
 
 
 def add_graph(out: Path) -> None:
-    checkpoint = Checkpoint.open(str(out))
+    checkpoint = ClassifierCheckpoint.open(str(out))
     if checkpoint.is_graph_only or not is_known(checkpoint.config):
         return
     runtime = choose_runtime(Settings(device="cpu", dtype="float32"))

@@ -91,22 +91,22 @@ class _Slot(NamedTuple):
     type: bytes
 
 
-def _share(room: int, first: int, second: int) -> list[int]:
-    """Divide the room between a pair. The longer text loses tokens first."""
-    shorter = min(first, second, room // 2)
-    return [room - shorter, shorter] if first > second else [shorter, room - shorter]
+def _share(budget: int, first: int, second: int) -> list[int]:
+    """Divide the budget between a pair. The longer text loses tokens first."""
+    shorter = min(first, second, budget // 2)
+    return [budget - shorter, shorter] if first > second else [shorter, budget - shorter]
 
 
 class Tokenizer:
     def __init__(self, folder: Path, vocabulary: int | None) -> None:
         try:
-            self.stock = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self.pretrained = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:
             raise StartupError(
                 f"{folder} has no usable tokenizer.json or vocabulary: {error}"
             ) from error
-        size = len(self.stock)
-        if size <= len(self.stock.all_special_ids):  # transformers 5 makes up an empty one
+        size = len(self.pretrained)
+        if size <= len(self.pretrained.all_special_ids):  # transformers 5 makes up an empty one
             raise StartupError(f"{folder} has no tokenizer: tokenizer.json is missing")
         if vocabulary is not None and size > vocabulary:
             raise StartupError(
@@ -114,13 +114,13 @@ class Tokenizer:
             )
         self._templates = {1: self._template("a"), 2: self._template("a", "b")}
         self.shortest = len(self._templates[2])  # a pair, with one token of each text
-        self._keeps_end = self.stock.truncation_side == "left"
+        self._keeps_end = self.pretrained.truncation_side == "left"
         # With no special tokens, as in GPT-2, an empty text would give the model nothing to read.
-        self._blank = [self.stock.eos_token_id or 0]
+        self._blank = [self.pretrained.eos_token_id or 0]
 
     def _template(self, *sides: str) -> list[_Slot]:
         """Where the tokenizer puts special tokens around one text or two, read from a sample."""
-        sample = self.stock(*sides, return_special_tokens_mask=True)
+        sample = self.pretrained(*sides, return_special_tokens_mask=True)
         ids = sample["input_ids"]
         types = sample.get("token_type_ids", [0] * len(ids))
         owners = iter([side for side, part in enumerate(self._ids(sides)) for _ in part])
@@ -133,7 +133,7 @@ class Tokenizer:
 
     def _ids(self, texts: Sequence[str]) -> list[list[int]]:
         # Never truncating leaves the tokenizer's state alone, so that threads can share it.
-        encoded = self.stock(
+        encoded = self.pretrained(
             [well_formed(text) for text in texts],
             add_special_tokens=False,
             return_attention_mask=False,
@@ -196,8 +196,8 @@ class Tokenizer:
 
     def _assemble(self, sides: list[_Read], max_length: int) -> Tokens:
         template = self._templates[len(sides)]
-        room = max_length - len(template) + len(sides)
-        counts = [room] if len(sides) == 1 else _share(room, sides[0].total, sides[1].total)
+        budget = max_length - len(template) + len(sides)
+        counts = [budget] if len(sides) == 1 else _share(budget, sides[0].total, sides[1].total)
         ids: list[int] = []
         types = b""
         for side, id_, kind in template:

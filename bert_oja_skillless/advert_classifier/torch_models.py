@@ -1,4 +1,4 @@
-"""Load a checkpoint on torch: packed where we know the architecture, and stock otherwise."""
+"""Load a checkpoint on torch: packed where we know the architecture, and through transformers otherwise."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from advert_classifier.checkpoint import Checkpoint
+from advert_classifier.checkpoint import ClassifierCheckpoint
 from advert_classifier.packed import PackedModel
 from advert_classifier.plan import Model, padding_groups
 from advert_classifier.tokens import Tokens, padded
@@ -16,10 +16,10 @@ from shared.errors import StartupError
 from shared.runtime.device import Runtime
 
 
-class StockModel:
+class TransformersModel:
     """Any sequence classifier that transformers has."""
 
-    def __init__(self, checkpoint: Checkpoint, runtime: Runtime) -> None:
+    def __init__(self, checkpoint: ClassifierCheckpoint, runtime: Runtime) -> None:
         from transformers import AutoModelForSequenceClassification  # slow, and seldom needed
 
         file = weight_files(checkpoint.folder)[0]
@@ -41,7 +41,7 @@ class StockModel:
         self._device = runtime.device
         self._pad_id = checkpoint.pad_id
         self._padding = checkpoint.padding_allowed(runtime.on_gpu)
-        self._input_names = checkpoint.tokenizer.stock.model_input_names
+        self._input_names = checkpoint.tokenizer.pretrained.model_input_names
 
     def __call__(self, batch: Sequence[Tokens]) -> np.ndarray:
         return np.concatenate([self._run(group) for group in padding_groups(batch, self._padding)])
@@ -59,7 +59,7 @@ def in_float32(runtime: Runtime) -> Runtime:
     return replace(runtime, dtype=torch.float32, int8=False)
 
 
-def load_torch(checkpoint: Checkpoint, runtime: Runtime) -> Model:
+def load_torch(checkpoint: ClassifierCheckpoint, runtime: Runtime) -> Model:
     if is_known(checkpoint.config):
         return PackedModel(Weights(checkpoint), runtime)
-    return StockModel(checkpoint, runtime)
+    return TransformersModel(checkpoint, runtime)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from advert_classifier.checkpoint import Checkpoint
+from advert_classifier.checkpoint import ClassifierCheckpoint
 from shared.checkpoint import Tensors
 from shared.errors import StartupError
 
@@ -86,7 +86,7 @@ def _current_name(name: str) -> str | None:
 class Weights:
     """Float32 tensors. Layers are read one at a time, so that only their converted form stays."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: ClassifierCheckpoint) -> None:
         config = checkpoint.config
         self._names = names = _NAMES[config.model_type]
         self._tensors = Tensors.open(checkpoint.folder).renamed(_current_name)

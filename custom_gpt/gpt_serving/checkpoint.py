@@ -20,7 +20,7 @@ _STATE_KEYS = ("model", "model_state_dict", "state_dict")
 _EMBEDDING, _HEAD = "wte.weight", "lm_head.weight"
 
 
-class Checkpoint:
+class GPTCheckpoint:
     """Checked whole when opened. Tensors are then read on demand, to keep start-up memory low."""
 
     def __init__(self, path: Path) -> None:

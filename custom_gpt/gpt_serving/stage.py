@@ -8,7 +8,7 @@ from pathlib import Path
 
 from safetensors.torch import save_file
 
-from gpt_serving.checkpoint import Checkpoint
+from gpt_serving.checkpoint import GPTCheckpoint
 from gpt_serving.config import MODEL_TYPE
 from gpt_serving.tokenizer import load_tokenizer
 from shared.checkpoint import locate
@@ -16,7 +16,7 @@ from shared.errors import StartupError
 
 
 def convert(source: str, out: Path) -> None:
-    checkpoint = Checkpoint(locate(source))
+    checkpoint = GPTCheckpoint(locate(source))
     load_tokenizer(checkpoint).save(out)
     save_file(checkpoint.state_dict(), out / "model.safetensors", {"format": "pt"})
     config = {"model_type": MODEL_TYPE, **dataclasses.asdict(checkpoint.config)}

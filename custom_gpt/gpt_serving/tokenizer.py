@@ -9,7 +9,7 @@ import tokenizers
 from huggingface_hub import hf_hub_download
 
 from gpt_serving import windows
-from gpt_serving.checkpoint import Checkpoint
+from gpt_serving.checkpoint import GPTCheckpoint
 from shared.checkpoint import read_json
 from shared.errors import RequestError, StartupError
 from shared.pickles import read_plain_pickle
@@ -101,7 +101,7 @@ class Subwords:
         (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2))
 
 
-def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
+def load_tokenizer(checkpoint: GPTCheckpoint) -> Tokenizer:
     vocab_size = checkpoint.config.vocab_size
     file = next((file for file in _candidates(checkpoint) if file.is_file()), None)
     if file is None and vocab_size < _FALLBACK_SIZE:
@@ -123,7 +123,7 @@ def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
     return tokenizer
 
 
-def _candidates(checkpoint: Checkpoint) -> list[Path]:
+def _candidates(checkpoint: GPTCheckpoint) -> list[Path]:
     names = (_CHARACTERS_FILE, "meta.pkl", "tokenizer.json", "vocab.json", "tokenizer.model")
     files = [checkpoint.folder / name for name in names]
     if checkpoint.dataset:  # nanoGPT keeps data/ beside the folder that it trains into

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from gpt_serving.checkpoint import Checkpoint
+from gpt_serving.checkpoint import GPTCheckpoint
 from shared.models.decoder import Decoder
 from shared.models.spec import Affine, DecoderSpec, LayerWeights
 from shared.runtime.device import Runtime
@@ -16,7 +16,7 @@ _LAYER_PARTS = ("ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c
 class GPTWeights:
     """Only the first `vocabulary` ids are embedded and scored."""
 
-    def __init__(self, checkpoint: Checkpoint, vocabulary: int) -> None:
+    def __init__(self, checkpoint: GPTCheckpoint, vocabulary: int) -> None:
         self._checkpoint, self._vocabulary, config = checkpoint, vocabulary, checkpoint.config
         self.spec = DecoderSpec(
             layers=config.n_layer,
@@ -45,6 +45,6 @@ class GPTWeights:
         return self._checkpoint.layer("ln_f"), self._checkpoint.head()[: self._vocabulary]
 
 
-def load_decoder(checkpoint: Checkpoint, vocabulary: int, runtime: Runtime) -> Decoder:
+def load_decoder(checkpoint: GPTCheckpoint, vocabulary: int, runtime: Runtime) -> Decoder:
     weights = GPTWeights(checkpoint, vocabulary)
     return Decoder(weights, runtime, prefill="long", embedding_dtype=torch.float32)

@@ -112,7 +112,7 @@ def run(
 
     parameters = options.parse_parameters(parameter or [])
     source = (weights, url, token, concurrency, wait)
-    chosen = options.Options(
+    chosen = options.BulkOptions(
         out, format, parameters, *source, column, sheet, encoding, references, restart
     )
     raise typer.Exit(command.run(find_folder(model), files, chosen))
@@ -156,7 +156,7 @@ def publish(
     """
     from endpoint_handlers.hub import publishing
 
-    options = publishing.Options(repo, weights, bundle, dry_run, force, public, create_pr)
+    options = publishing.PublishOptions(repo, weights, bundle, dry_run, force, public, create_pr)
     _for_each(model, lambda folder: publishing.publish(folder, options), repo=repo, weights=weights)
 
 
@@ -204,9 +204,9 @@ def deploy(
 ) -> None:
     """Create the endpoint, or move it to the published commit. This costs money."""
     from endpoint_handlers.hub import deploying
-    from endpoint_handlers.hub.endpoint_settings import Options
+    from endpoint_handlers.hub.endpoint_settings import DeployOptions
 
-    options = Options(
+    options = DeployOptions(
         repo=repo,
         name=name,
         namespace=namespace,

@@ -257,7 +257,7 @@ class BoundStep:
         lengths = np.asarray(lengths, np.int32)
         longest = lengths.max()
         if longest > self._capacity:
-            raise IndexError(f"The cache has room for {self._capacity} positions")
+            raise IndexError(f"The cache holds only {self._capacity} positions")
         use_threads(1)
         arrays = {name: tensor.contiguous().numpy() for name, tensor in inputs.items()}
         arrays["last_positions"] = lengths - 1

@@ -89,12 +89,12 @@ def test_a_broken_base_model_stops_start_up(write, tmp_path, language_model):
 
 
 def test_each_layout_has_its_own_defaults(write):
-    from speech_llm.checkpoint import Checkpoint
+    from speech_llm.checkpoint import ASRCheckpoint
     from speech_llm.options import OptionReader
 
     def defaults(layout):
         saved = {"max_new_tokens": 256, "repetition_penalty": 1.05, "top_k": None}
-        config = Checkpoint(str(write(layout, inference_diversity_penalty=0.5, **saved))).config
+        config = ASRCheckpoint(str(write(layout, inference_diversity_penalty=0.5, **saved))).config
         one = OptionReader(config.generation)(Parameters({}))
         assert (one.diversity_penalty, one.temperature, one.beams) == (0.5, 0, 1)
         return one.max_new_tokens, one.min_new_tokens, one.repetition_penalty, one.normalize
@@ -211,11 +211,11 @@ def test_staging_keeps_the_instruction_and_base_models_that_are_only_local(
 
 
 def test_staging_pins_the_revisions_that_start_up_then_asks_for(tmp_path, monkeypatch):
-    from speech_llm.checkpoint import Checkpoint
+    from speech_llm.checkpoint import ASRCheckpoint
 
     revisions = stage(asr.SMOKE, tmp_path / "out")["revisions"]
     assert [len(revision) for revision in revisions.values()] == [40, 40]
-    checkpoint = Checkpoint(str(tmp_path / "out"))
+    checkpoint = ASRCheckpoint(str(tmp_path / "out"))
     monkeypatch.setattr("speech_llm.checkpoint.locate", lambda *asked: asked)
     assert dict(map(checkpoint.base_model, checkpoint.base_ids)) == revisions
     monkeypatch.undo()

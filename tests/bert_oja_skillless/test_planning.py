@@ -27,7 +27,7 @@ LONG_TEXTS = st.lists(
 @functools.cache
 def tokenizer(kind, side="right"):
     made = Tokenizer(tiny(kind), None)
-    made.stock.truncation_side, made._keeps_end = side, side == "left"
+    made.pretrained.truncation_side, made._keeps_end = side, side == "left"
     return made
 
 
@@ -62,7 +62,7 @@ def test_groups_waste_no_more_than_allowed(texts, waste):
 @example(text="sql " * 100 + " " * 1600 + "x" * 150, length=128)
 def test_capping_changes_no_token(kind, side, text, length):
     ours = tokenizer(kind, side)
-    expected = ours.stock(text, truncation=True, max_length=length)["input_ids"]
+    expected = ours.pretrained(text, truncation=True, max_length=length)["input_ids"]
     assert joined(ours.encode([Text(text)], length))[0].tolist() == expected
 
 
@@ -71,7 +71,7 @@ def test_capping_changes_no_token(kind, side, text, length):
 def test_pairs_are_cut_as_transformers_cuts_them(kind, side, first, second, length):
     ours = tokenizer(kind, side)
     pair = Text(" ".join(ascii_letters[:first]), " ".join(ascii_letters[-second:]))
-    expected = ours.stock(*pair, truncation=True, max_length=length)
+    expected = ours.pretrained(*pair, truncation=True, max_length=length)
     ids, types, _ = joined(ours.encode([pair], length))
     assert ids.tolist() == expected["input_ids"]
     assert types.tolist() == expected.get("token_type_ids", [0] * len(ids))

@@ -111,7 +111,7 @@ def test_the_same_weights_twice_make_one_commit(folder, smoke_files, cli, no_reh
 
 def test_it_has_default_weights_and_recommended_hardware(folder):
     assert hub_client.is_repo_id(folder.weights("default"))
-    settings = endpoint_settings.for_creation(folder, endpoint_settings.Options())
+    settings = endpoint_settings.for_creation(folder, endpoint_settings.DeployOptions())
     assert settings["accelerator"] in ("cpu", "gpu")
 
 
@@ -129,7 +129,7 @@ def test_what_it_adds_to_a_container_stops_below_the_next_major_version(folder, 
 def test_its_card_has_the_recipe_that_deploy_sends(folder):
     card = (folder.path / "README.md").read_text()
     for instance in ("nvidia-l4", "intel-spr"):
-        options = endpoint_settings.Options(server=True, instance_type=instance)
+        options = endpoint_settings.DeployOptions(server=True, instance_type=instance)
         settings = endpoint_settings.for_creation(folder, options)
         image, variables = settings["custom_image"], settings["env"].items()
         fields = [*image.values(), " ".join(settings["container_command"])]

@@ -97,14 +97,14 @@ def save_tokenizer(folder):
 
 
 def decoder(path, vocabulary, dtype="float32", device="cpu"):
-    from gpt_serving.checkpoint import Checkpoint
+    from gpt_serving.checkpoint import GPTCheckpoint
     from gpt_serving.weights import load_decoder
 
     from shared.runtime.device import choose_runtime
     from shared.settings import Settings
 
     settings = dataclasses.replace(Settings.from_env(), device=device, dtype=dtype)
-    return load_decoder(Checkpoint(path), vocabulary, choose_runtime(settings))
+    return load_decoder(GPTCheckpoint(path), vocabulary, choose_runtime(settings))
 
 
 def engine_of(handler):

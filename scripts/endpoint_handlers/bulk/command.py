@@ -7,7 +7,7 @@ from pathlib import Path
 from endpoint_handlers.bulk.job import Job, carry_out
 from endpoint_handlers.bulk.models import LocalModel, Model
 from endpoint_handlers.bulk.notes import note
-from endpoint_handlers.bulk.options import Options
+from endpoint_handlers.bulk.options import BulkOptions
 from endpoint_handlers.console import Failure, complain
 from endpoint_handlers.project.folders import MANIFEST, Folder
 
@@ -22,7 +22,7 @@ def _batch(folder: Folder) -> int | None:
     return batch
 
 
-def _job(folder: Folder, files: list[Path], options: Options) -> Job:
+def _job(folder: Folder, files: list[Path], options: BulkOptions) -> Job:
     if "audio" in folder.table("smoke"):
         from endpoint_handlers.bulk.speech import SpeechJob
 
@@ -35,7 +35,7 @@ def _job(folder: Folder, files: list[Path], options: Options) -> Job:
     return TextJob(folder, files, options, _batch(folder))
 
 
-def _model(folder: Folder, options: Options) -> Model:
+def _model(folder: Folder, options: BulkOptions) -> Model:
     if options.url is None:
         return LocalModel(folder, options.weights)
     from endpoint_handlers.bulk.remote import RemoteModel
@@ -44,7 +44,7 @@ def _model(folder: Folder, options: Options) -> Model:
     return RemoteModel(folder, options)
 
 
-def run(folder: Folder, files: list[Path], options: Options) -> int:
+def run(folder: Folder, files: list[Path], options: BulkOptions) -> int:
     """The exit status."""
     # A staged folder has its own shared/, and one outside the checkout has none beside it.
     sys.path[:0] = [str(path) for path in (folder.path, folder.root) if str(path) not in sys.path]

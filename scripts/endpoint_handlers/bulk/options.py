@@ -10,7 +10,7 @@ from endpoint_handlers.console import Failure
 
 
 @dataclass(frozen=True)
-class Options:
+class BulkOptions:
     out: str | None = None
     format: str | None = None
     parameters: dict[str, Any] = field(default_factory=dict)
@@ -61,7 +61,7 @@ class Destination:
     format: str | None
 
     @classmethod
-    def choose(cls, options: Options, formats: Collection[str]) -> "Destination":
+    def choose(cls, options: BulkOptions, formats: Collection[str]) -> "Destination":
         allowed = ", ".join(formats)
         wanted = options.format and options.format.lower().removeprefix(".")
         if wanted and wanted not in formats:

@@ -20,7 +20,7 @@ from endpoint_handlers.bulk.header import (
     matching,
 )
 from endpoint_handlers.bulk.notes import note
-from endpoint_handlers.bulk.options import Options, kind_of
+from endpoint_handlers.bulk.options import BulkOptions, kind_of
 from endpoint_handlers.bulk.table import Row, Table, from_grid, no_header, no_such_column
 from endpoint_handlers.console import Failure, warn
 
@@ -148,7 +148,7 @@ def _records(file: TextFile, column: str) -> Iterator[Row]:
             yield number, record, record[keys[0]] if keys else None, None
 
 
-def _read(path: Path, column: str | None, options: Options) -> Table:
+def _read(path: Path, column: str | None, options: BulkOptions) -> Table:
     kind = kind_of(path)
     if kind == "xlsx":
         from endpoint_handlers.bulk.workbooks import read_workbook
@@ -173,7 +173,7 @@ def _read(path: Path, column: str | None, options: Options) -> Table:
     return _delimited(file, _layout(file, _SEPARATORS, column), column)
 
 
-def read_table(path: Path, column: str | None, options: Options) -> Table:
+def read_table(path: Path, column: str | None, options: BulkOptions) -> Table:
     if kind_of(path) not in FORMATS or not path.is_file():
         raise Failure(f"{path} must be a file that ends in one of .{', .'.join(FORMATS)}.")
     table = _read(path, column, options)

@@ -10,7 +10,7 @@ import jiwer
 
 from endpoint_handlers.bulk.header import matching
 from endpoint_handlers.bulk.notes import note
-from endpoint_handlers.bulk.options import Options
+from endpoint_handlers.bulk.options import BulkOptions
 from endpoint_handlers.bulk.reading import TextFile, read_table
 from endpoint_handlers.console import Failure
 
@@ -31,7 +31,7 @@ def _keys(name: str) -> list[str]:
     return [key for tail in tails for key in (tail, os.path.splitext(tail)[0])]
 
 
-def _listed(source: Path, options: Options) -> list[tuple[str, str]]:
+def _listed(source: Path, options: BulkOptions) -> list[tuple[str, str]]:
     table = read_table(source, "text", options)
     columns = [column for name in _FILE_COLUMNS for column in matching(table.columns, name)]
     if not columns:
@@ -43,7 +43,7 @@ def _listed(source: Path, options: Options) -> list[tuple[str, str]]:
 
 
 class References:
-    def __init__(self, source: Path, recordings: Mapping[Path, str], options: Options) -> None:
+    def __init__(self, source: Path, recordings: Mapping[Path, str], options: BulkOptions) -> None:
         """`source` is a table, a folder of .txt files, or the .txt file of a lone recording."""
         self._errors = self._words = self._scored = 0
         self.files = [source]
@@ -79,7 +79,7 @@ class References:
         )
 
 
-def _read(file: Path, options: Options) -> str:
+def _read(file: Path, options: BulkOptions) -> str:
     return "".join(TextFile.open(file, options.encoding).lines())
 
 

@@ -10,7 +10,7 @@ from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_ran
 
 from endpoint_handlers.bulk.models import Refused, checked
 from endpoint_handlers.bulk.notes import note
-from endpoint_handlers.bulk.options import Options
+from endpoint_handlers.bulk.options import BulkOptions
 from endpoint_handlers.console import Failure, redacted, warn
 from endpoint_handlers.project.folders import Folder
 
@@ -64,7 +64,7 @@ def _pause(state: RetryCallState) -> float:
 
 
 class RemoteModel:
-    def __init__(self, folder: Folder, options: Options) -> None:
+    def __init__(self, folder: Folder, options: BulkOptions) -> None:
         self._folder, self._url = folder, parse_url(str(options.url))
         self._shown = str(self._url.copy_with(userinfo=b"", query=None))
         self._token = choose_token(self._url, options.token)

@@ -10,7 +10,7 @@ from typing import Any
 from endpoint_handlers.bulk.blocks import Item
 from endpoint_handlers.bulk.journal import Result
 from endpoint_handlers.bulk.notes import note
-from endpoint_handlers.bulk.options import Destination, Options, kind_of
+from endpoint_handlers.bulk.options import BulkOptions, Destination, kind_of
 from endpoint_handlers.bulk.places import output_names, protect, short_names
 from endpoint_handlers.bulk.references import References
 from endpoint_handlers.bulk.writers import TABLE_FORMATS, to_json, write_table, write_text
@@ -71,7 +71,7 @@ class SpeechJob:
     unit = "file"
 
     def __init__(
-        self, folder: Folder, given: list[Path], options: Options, batch: int | None
+        self, folder: Folder, given: list[Path], options: BulkOptions, batch: int | None
     ) -> None:
         self.batch = batch
         self.sample = (folder.path / folder.table("smoke")["audio"]).read_bytes()

@@ -11,7 +11,7 @@ from endpoint_handlers.bulk.blocks import Item
 from endpoint_handlers.bulk.columns import new_names, to_columns
 from endpoint_handlers.bulk.journal import Result
 from endpoint_handlers.bulk.notes import note
-from endpoint_handlers.bulk.options import Destination, Options, kind_of
+from endpoint_handlers.bulk.options import BulkOptions, Destination, kind_of
 from endpoint_handlers.bulk.places import output_names, protect, short_names
 from endpoint_handlers.bulk.reading import read_table
 from endpoint_handlers.bulk.table import Table
@@ -35,7 +35,7 @@ class TextJob:
     unit = "row"
 
     def __init__(
-        self, folder: Folder, files: list[Path], options: Options, batch: int | None
+        self, folder: Folder, files: list[Path], options: BulkOptions, batch: int | None
     ) -> None:
         self.batch, self.parameters = batch, options.parameters
         sample = folder.table("smoke")["inputs"]

@@ -15,7 +15,7 @@ from rich.console import Console
 from endpoint_handlers.console import Failure, say, warn
 from endpoint_handlers.hub import endpoint_settings
 from endpoint_handlers.hub.commits import CONSOLE
-from endpoint_handlers.hub.endpoint_settings import Options
+from endpoint_handlers.hub.endpoint_settings import DeployOptions
 from endpoint_handlers.project import hub_client, record
 from endpoint_handlers.project.folders import Folder
 from endpoint_handlers.project.hub_client import Snapshot
@@ -34,7 +34,7 @@ _CALLERS = {
 }
 
 
-def _published(folder: Folder, options: Options) -> Snapshot:
+def _published(folder: Folder, options: DeployOptions) -> Snapshot:
     snapshot = Snapshot.read(hub_client.full_name(options.repo or folder.name), options.revision)
     model = Record.parse(snapshot.content(record.NAME), snapshot.repo).model
     if "handler.py" not in snapshot.files or model not in (None, folder.name):
@@ -72,7 +72,7 @@ def _require_start_script(snapshot: Snapshot, settings: dict[str, Any]) -> None:
 
 
 def _create(
-    folder: Folder, snapshot: Snapshot, name: str, namespace: str, options: Options
+    folder: Folder, snapshot: Snapshot, name: str, namespace: str, options: DeployOptions
 ) -> InferenceEndpoint:
     settings = endpoint_settings.for_creation(folder, options)
     _require_start_script(snapshot, settings)
@@ -122,7 +122,7 @@ def _describe_changes(changes: dict[str, Any]) -> str:
 
 
 def _update(
-    folder: Folder, snapshot: Snapshot, endpoint: InferenceEndpoint, options: Options
+    folder: Folder, snapshot: Snapshot, endpoint: InferenceEndpoint, options: DeployOptions
 ) -> InferenceEndpoint:
     title = f"the endpoint {endpoint.namespace}/{endpoint.name}"
     if endpoint.repository.lower() != snapshot.repo.lower():
@@ -203,7 +203,7 @@ def _try(folder: Folder, endpoint: InferenceEndpoint) -> None:
     say(f"The sample request gave {json.dumps(reply, ensure_ascii=False)}")
 
 
-def deploy(folder: Folder, options: Options) -> None:
+def deploy(folder: Folder, options: DeployOptions) -> None:
     hub_client.require_token()
     snapshot = _published(folder, options)
     plain = re.sub("[^a-z0-9]+", "-", snapshot.repo.partition("/")[2].lower())

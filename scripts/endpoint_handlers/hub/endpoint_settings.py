@@ -23,7 +23,7 @@ _HARDWARE = ("accelerator", "instance_type", "instance_size")
 
 
 @dataclass(frozen=True)
-class Options:
+class DeployOptions:
     repo: str | None = None
     name: str | None = None
     namespace: str | None = None
@@ -47,7 +47,7 @@ def _recommended_hardware(folder: Folder) -> dict[str, Any]:
     return {key: table[key] for key in _HARDWARE}
 
 
-def _chosen_hardware(options: Options) -> dict[str, Any]:
+def _chosen_hardware(options: DeployOptions) -> dict[str, Any]:
     asked = {key: getattr(options, key) for key in ("region", "instance_type", "instance_size")}
     if options.instance_type:
         asked["accelerator"] = "gpu" if options.instance_type.startswith("nvidia") else "cpu"
@@ -70,7 +70,7 @@ def _container(folder: Folder, accelerator: str, *, server: bool) -> dict[str, A
     return {"custom_image": image, "container_command": table.get("command", []), "env": env}
 
 
-def _replicas(options: Options, low: int, high: int) -> dict[str, int]:
+def _replicas(options: DeployOptions, low: int, high: int) -> dict[str, int]:
     """The range that is asked for. An end that is not given moves only to stay in order."""
     asked_low, asked_high = options.min_replicas, options.max_replicas
     if asked_high is None:
@@ -86,14 +86,14 @@ def _with_idle_time(replicas: dict[str, int]) -> dict[str, int]:
     return replicas | ({} if replicas["min_replica"] else {"scale_to_zero_timeout": IDLE_MINUTES})
 
 
-def recommended(folder: Folder, options: Options) -> dict[str, Any]:
+def recommended(folder: Folder, options: DeployOptions) -> dict[str, Any]:
     """The folder's hardware, container and scaling, but for what the options change."""
     hardware = _recommended_hardware(folder) | _chosen_hardware(options)
     container = _container(folder, hardware["accelerator"], server=options.server)
     return hardware | container | _with_idle_time(_replicas(options, 0, 1))
 
 
-def for_creation(folder: Folder, options: Options) -> dict[str, Any]:
+def for_creation(folder: Folder, options: DeployOptions) -> dict[str, Any]:
     settings = {"region": "us", "type": options.access or "private"} | recommended(folder, options)
     return {key: value for key, value in settings.items() if value not in ([], {})}
 
@@ -116,7 +116,7 @@ def _replace_container(
     return container | changes | ({"container_args": []} if model.get("args") else {})
 
 
-def for_update(folder: Folder, options: Options, present: dict[str, Any]) -> dict[str, Any]:
+def for_update(folder: Folder, options: DeployOptions, present: dict[str, Any]) -> dict[str, Any]:
     """`present` is the endpoint as the platform describes it."""
     model, compute = present["model"], present["compute"]
     if options.reset:

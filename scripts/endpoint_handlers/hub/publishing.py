@@ -33,7 +33,7 @@ _OVERRIDING = ("adapter_*", "config.json", "meta.pkl", "tokenizer.json")
 
 
 @dataclass(frozen=True)
-class Options:
+class PublishOptions:
     repo: str | None = None
     weights: str | None = None
     bundle: bool = False
@@ -81,7 +81,7 @@ class Target:
         return Weights(self.head.repo, files, credit or Credit())
 
 
-def _find_target(folder: Folder, options: Options) -> Target:
+def _find_target(folder: Folder, options: PublishOptions) -> Target:
     repo = options.repo or folder.name
     if not options.dry_run:
         hub_client.require_token()
@@ -109,7 +109,9 @@ def _rescue_settings(staged: Staged, target: Target, kept: Weights) -> Staged:
     return staged
 
 
-def _choose_weights(staged: Staged, target: Target, options: Options) -> tuple[Staged, Weights]:
+def _choose_weights(
+    staged: Staged, target: Target, options: PublishOptions
+) -> tuple[Staged, Weights]:
     folder, repo = staged.folder, target.head.repo
     if not options.weights and target.holds_weights(staged.code):
         if options.bundle:
@@ -179,7 +181,7 @@ def _create(repo: str, *, public: bool) -> Snapshot:
 
 
 def _push(
-    folder: Folder, head: Snapshot, plan: Plan, files: dict[str, File], options: Options
+    folder: Folder, head: Snapshot, plan: Plan, files: dict[str, File], options: PublishOptions
 ) -> None:
     if head.revision is None:
         head = _create(head.repo, public=options.public)
@@ -192,7 +194,7 @@ def _push(
         commits.say_how_to_deploy(folder.name, head.repo, made)
 
 
-def publish(folder: Folder, options: Options) -> None:
+def publish(folder: Folder, options: PublishOptions) -> None:
     target = _find_target(folder, options)
     head = target.head
     if target.earlier.model not in (None, folder.name) and not options.force:

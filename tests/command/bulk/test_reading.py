@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from endpoint_handlers.bulk.options import Options
+from endpoint_handlers.bulk.options import BulkOptions
 from endpoint_handlers.bulk.reading import read_table
 from support.bulk import rows_of
 from support.toy import write
@@ -111,7 +111,7 @@ def test_a_lone_column_keeps_its_commas_and_a_plain_tsv_its_quotes(run, toy, tmp
 def test_an_accent_far_into_a_windows_file(tmp_path):
     text = "id;text\n" + "1;plain words\n" * 30_000 + "2;café crème\n"
     write(tmp_path, {"a.csv": text.encode("cp1252")})
-    assert list(read_table(tmp_path / "a.csv", None, Options()))[-1][2] == "café crème"
+    assert list(read_table(tmp_path / "a.csv", None, BulkOptions()))[-1][2] == "café crème"
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,7 @@ def test_an_accent_far_into_a_windows_file(tmp_path):
 )
 def test_a_short_or_odd_text_is_not_taken_for_another_encoding(tmp_path, text, encoding):
     write(tmp_path, {"a.txt": text.encode(encoding)})
-    assert [row[2] for row in read_table(tmp_path / "a.txt", None, Options())] == [text]
+    assert [row[2] for row in read_table(tmp_path / "a.txt", None, BulkOptions())] == [text]
 
 
 def test_encoding_settles_doubt(run, toy, tmp_path):
@@ -211,5 +211,5 @@ cells = st.text('ab é,;\t|"\n=', max_size=8).map(lambda text: f"x{text}")
 def test_whatever_csv_writes_is_read_back(tmp_path_factory, rows, separator):
     file = tmp_path_factory.getbasetemp() / "written.csv"
     file.write_text(table(rows, separator=separator), encoding="utf-8")
-    read = read_table(file, None, Options(encoding="utf-8"))
+    read = read_table(file, None, BulkOptions(encoding="utf-8"))
     assert [tuple(values.values()) for _, values, _, _ in read] == rows

@@ -111,7 +111,7 @@ def test_equal_prompts_share_a_pass_and_the_cache_cannot_be_overrun():
     step = StepGraph(toy.describe, threads=1).bind(torch.empty(SPEC.cache_shape(3, 4)))
     logits = step([4] * 3, embedded=toy.table[torch.tensor(texts)])
     assert_close(logits, torch.stack([toy.uncached(text) for text in texts]))
-    with pytest.raises(IndexError, match="room for 4"):
+    with pytest.raises(IndexError, match="holds only 4"):
         step([5] * 3, embedded=toy.table[:3, None])
 
 
