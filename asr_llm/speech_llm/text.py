@@ -22,9 +22,10 @@ def normalizer() -> Callable[[str], str]:
 def _load() -> Callable[[str], str]:
     from nltk.tokenize import word_tokenize
     from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
-    from truecase import TrueCaser
 
-    standardize, caser = EnglishTextNormalizer(read_json(_SPELLINGS)), TrueCaser()
+    from speech_llm.casing import CompactTrueCaser
+
+    standardize, caser = EnglishTextNormalizer(read_json(_SPELLINGS)), CompactTrueCaser()
 
     def normalize(text: str) -> str:
         # No full stop is left by now, so the sentence splitter, which is a download, has no work.
