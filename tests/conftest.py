@@ -29,3 +29,11 @@ def logged():
     sink = logger.add(messages.append, format="{level} {message}", diagnose=False)
     yield messages
     logger.remove(sink)
+
+
+@pytest.fixture(autouse=True)
+def no_fallback_on_a_gpu(request):
+    """A `gpu` test would pass on the eager fallback too, so the warning of one fails it."""
+    messages = request.getfixturevalue("logged") if request.node.get_closest_marker("gpu") else []
+    yield
+    assert not [message for message in messages if "Running without a CUDA graph" in message]

@@ -41,9 +41,10 @@ class ASROptions(SpeechOptions):
     def sampling_params(self, new_tokens: int) -> SamplingParams:
         """The fields that the two classes have in common mean the same."""
         names = {field.name for field in fields(SamplingParams)} & vars(self).keys()
-        given = {name: getattr(self, name) for name in names}
+        given: dict[str, Any] = {name: getattr(self, name) for name in names}
         given |= {"max_new_tokens": new_tokens, "beams": self.rows, "logprobs": True}
-        return SamplingParams(**given | ({} if self.rows > 1 else {"beam_groups": 1}))
+        given["beam_groups"] = self.beam_groups if self.rows > 1 else 1
+        return SamplingParams(**given)
 
     def token_budget(self, seconds: float) -> int:
         """More than could be said in the time, and no more than the request allows."""

@@ -1,4 +1,4 @@
-"""Load a checkpoint on torch: packed where we know the architecture, and through transformers otherwise."""
+"""Load a checkpoint on torch: packed if we know the architecture, or else by transformers."""
 
 from collections.abc import Sequence
 from dataclasses import replace

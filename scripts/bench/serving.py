@@ -132,7 +132,9 @@ def _near_free_gpt(vocabulary: int) -> Path:
 def host(setup: Setup) -> None:
     prompts, rows = [f"Prompt {number}" for number in range(64)], []
     for vocabulary, rule in ((96, {}), (50257, {}), (50257, {"top_k": 0, "top_p": 0.9})):
-        generate = functools.partial(_generate, tokens=_NEAR_FREE_STEPS, **rule)
+        generate: Callable[..., bytes] = functools.partial(
+            _generate, tokens=_NEAR_FREE_STEPS, **rule
+        )
         varied = [
             generate(prompt, seed=n, temperature=0.5 + n / 64, **{"top_k": 20 + n} | rule)
             for n, prompt in enumerate(prompts)

@@ -49,7 +49,7 @@ class CachePlan:
         return self.position_bytes * (beams * positions + encoder_positions)
 
     def captured_pools(self) -> list[Pool]:
-        """A few length classes for each beam width. Each may take half of the budget that is left."""
+        """A few length classes for each beam width. Each may take half of what is left."""
         window = self.encoder_positions
         # Beside an encoder's keys, a shorter class would save little.
         shortest = self.max_positions if window else 2 * _SHORTEST_CAPTURE

@@ -1,5 +1,6 @@
 """A `SpeechEngine` over the generation engine, for the models that this project decodes itself."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -11,6 +12,7 @@ from shared.audio.chunks import Chunk
 from shared.generation.engine import Engine
 from shared.generation.engine_thread import EngineThread
 from shared.generation.scheduler import OPEN_SHARE
+from shared.generation.sequence import Request
 from shared.speech.engine import Task
 
 
@@ -18,15 +20,18 @@ def warm_up_chunk() -> Chunk:
     return Chunk(0, np.random.default_rng(0).normal(0, 0.01, SAMPLE_RATE).astype(np.float32))
 
 
-class GeneratingEngine:
-    """`load` is called on the model's thread. Its model's `request` turns a task into a request."""
+class GeneratingEngine(ABC):
+    """`load` is called on the model's thread."""
 
     def __init__(self, load: Callable[[], Engine]) -> None:
         self._thread = EngineThread(load)
-        self.model: Any = self._thread.engine.model
-        self._request = self.model.request
         self.stats = self._thread.stats
-        self.chunks_in_flight = max(1, int(self.model.plan.max_sequences * OPEN_SHARE))
+        self.chunks_in_flight = max(
+            1, int(self._thread.engine.model.plan.max_sequences * OPEN_SHARE)
+        )
+
+    @abstractmethod
+    def _request(self, task: Task) -> Request: ...
 
     @property
     def alive(self) -> bool:

@@ -2,7 +2,9 @@
 
 import base64
 import copy
+import re
 import socket
+from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
@@ -150,3 +152,17 @@ def test_inference_client_reads_the_reply(smoke):
         assert transcribe(FILES[2]).text == "thank you"
         (chunk,) = transcribe(FILES[2], extra_body={"return_timestamps": True}).chunks
     assert (chunk.text.strip(), chunk.timestamp) == ("thank you", [0, 0.96])
+
+
+@pytest.mark.long
+def test_the_compact_casing_tables_give_truecases_own_text():
+    from speech_llm.casing import CompactTrueCaser
+    from truecase import TrueCaser
+
+    ours, original = CompactTrueCaser(), TrueCaser()
+    # truecase breaks a tie by the order of a set, which differs from one process to the next.
+    spellings = original.word_casing_lookup.items()
+    original.word_casing_lookup = {word: sorted(forms, reverse=True) for word, forms in spellings}
+    for line in " ".join(topics.values()).lower().splitlines():
+        words = re.findall(r"\w+", line)
+        assert ours.get_true_case_from_tokens(words) == original.get_true_case_from_tokens(words)

@@ -258,3 +258,25 @@ def test_all_publishes_every_folder_and_goes_on_past_a_broken_one(cli, hub, tmp_
     assert hub.repos.keys() == {"alice/b_fine", REPO}
     assert len(hub.called("whoami")) == 1
     assert "belongs to one model" in cli("publish", "all", "--repo", REPO, ok=False).output
+
+
+def test_republishing_over_the_released_layout_leaves_none_of_its_modules(cli, hub, tmp_path):
+    record = json.loads((ROOT / "tests/released/stored" / RECORD).read_bytes())
+    old = {name: f"# {name}".encode() for name in record["files"] if name.endswith(".py")}
+    record["files"] = {
+        name: {
+            "sha256": hashlib.sha256(content).hexdigest(),
+            "git_blob": hashlib.sha1(b"blob %d\0%s" % (len(content), content)).hexdigest(),
+        }
+        for name, content in old.items()
+    }
+    assert {"gpt_engine.py", "shared/runtime/stepping.py"} <= old.keys()
+    weights = toy_weights() | {"config.json": '{"model_type": "gpt2"}'}
+    hub.push(REPO, weights | old | {RECORD: json.dumps(record)})
+    cli("publish", ROOT / "custom_gpt", "--repo", REPO)
+    cli("stage", ROOT / "custom_gpt", "--out", tmp_path / "now")
+    published, staged = (
+        {name for name in files if name.endswith(".py")}
+        for files in (hub.files(REPO), read(tmp_path / "now"))
+    )
+    assert published == staged

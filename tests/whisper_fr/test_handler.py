@@ -4,7 +4,9 @@ import itertools
 import json
 import random
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,8 @@ import pytest
 import soundfile
 
 from shared.errors import RequestError
+from shared.options import Parameters
+from shared.runtime.feed import Feed
 from support import audio
 from support.audio import FORMATS, FRENCH, RATE, SAMPLE, SAMPLE_TEXT, samples, silence, words
 from support.handlers import make_handler
@@ -207,3 +211,28 @@ def test_an_hour_adds_under_a_gigabyte(ask, tmp_path):
     print(f"An hour of audio added {added:.0f} MB")
     assert added < 1000
     assert words(reply["text"]).count("responsable") == 3 * repeats
+
+
+def test_a_lone_long_file_gives_the_same_bytes_however_late_its_chunks_come(monkeypatch):
+    handler = make_handler("whisper_fr", folder(TINY))
+    recording, _ = audio.joined(list(FRENCH) * 4, 1.0)
+    options = handler.read_options(Parameters({"parameters": {"num_beams": 2, "fast": True}}))
+    options, put, delays = replace(options, word_times=True), Feed.put, random.Random(0)
+
+    def transcribe():
+        return repr(handler.pipeline.start(recording, options).result())
+
+    def late(feed, tasks):
+        time.sleep(delays.choice([0, 0.02, 0.3]))
+        put(feed, tasks)
+
+    expected = transcribe()
+    monkeypatch.setattr(Feed, "put", late)
+    assert len(recording) > 60 * RATE and transcribe() == expected
+
+
+@pytest.mark.parametrize("preload", ["", "0"])
+def test_the_aligner_is_ready_at_start_up_unless_told_otherwise(preload):
+    handler = make_handler("whisper_fr", folder(TINY), PRELOAD_ALIGNER=preload)
+    assert ("torch_decoder" in vars(handler.pipeline.engine.model.decoder)) == (not preload)
+    assert handler({"inputs": samples(), "parameters": {"return_timestamps": "word"}})["chunks"]

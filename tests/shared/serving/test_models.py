@@ -3,12 +3,13 @@
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import openai
 import pytest
 from huggingface_hub import InferenceClient
 
 from shared.entry import matches, sample_request
-from support.audio import SAMPLE, SAMPLE_TEXT
+from support.audio import RATE, SAMPLE, SAMPLE_TEXT, samples
 from support.handlers import ROOT
 from support.server import wait_until
 
@@ -102,3 +103,55 @@ def test_leaving_a_completion_stream_frees_the_model(served, complete):
         next(stream)
     wait_until(lambda: served("custom_gpt").metric("endpoint_open_requests") == 0)
     assert complete("1, 2,", temperature=0, max_tokens=1).choices[0].text == " 3"
+
+
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_the_schema_gives_the_limits_that_requests_meet(served, folder):
+    server = served(folder)
+    body = server.http.get("/openapi.json").json()["paths"]["/"]["post"]["requestBody"]
+    schemas = body["content"]["application/json"]["schema"]["properties"]["parameters"]
+    limited = {name: one for name, one in schemas["properties"].items() if "maximum" in one}
+    assert limited
+    for name, schema in limited.items():
+        for value in (schema["minimum"] - 1, 2 * schema["maximum"]):
+            reply = server.http.post("/", json={"inputs": "a", "parameters": {name: value}})
+            assert reply.status_code == 400 and f"{name} must be" in reply.json()["error"]
+
+
+@pytest.mark.parametrize(
+    ("folder", "route", "highest"),
+    [("custom_gpt", "/v1/completions", 100), ("asr_llm", "/v1/audio/transcriptions", 10)],
+)
+def test_openais_routes_describe_the_handlers_own_temperature(served, folder, route, highest):
+    paths = served(folder).http.get("/openapi.json").json()["paths"]
+    (content,) = paths[route]["post"]["requestBody"]["content"].values()
+    assert content["schema"]["properties"]["temperature"]["maximum"] == highest
+
+
+def test_metrics_follow_the_engine(served, complete):
+    server = served("custom_gpt")
+
+    def read(*names):
+        return np.array([server.metric(f"endpoint_{name}") for name in names])
+
+    wait_until(lambda: server.metric("endpoint_sequences_running") == 0)
+    counters = "prompt_tokens_total", "generated_tokens_total", "time_to_first_token_seconds_count"
+    before = read(*counters)
+    complete("1, 2,", n=3, max_tokens=5, extra_body={"ignore_eos": True})
+    assert (read(*counters) - before).tolist() == [4, 15, 1]
+    endless = {"max_tokens": 900, "n": 30, "stream": True, "extra_body": {"ignore_eos": True}}
+    with complete("Hello", **endless):
+        wait_until(lambda: server.metric("endpoint_sequences_running"))
+        running, waiting = read("sequences_running", "sequences_waiting")
+        assert waiting and running + waiting == 30
+        used, budget = read("cache_bytes", "cache_budget_bytes")
+        assert budget / 2 < used <= budget == 2**30
+    wait_until(lambda: server.metric("endpoint_cache_bytes") == 0)
+
+
+def test_metrics_count_seconds_of_audio(served):
+    server = served("whisper_fr")
+    before = server.metric("endpoint_audio_seconds_total")
+    server.http.post("/", content=SAMPLE.read_bytes())
+    added = server.metric("endpoint_audio_seconds_total") - before
+    assert added == pytest.approx(len(samples()) / RATE, abs=0.01)

@@ -108,3 +108,28 @@ def test_a_cancelled_request_submits_no_more():
     with pytest.raises(CancelledError):
         request.run(lambda: list(segments))
     assert len(engine.waves) == 2
+
+
+def test_a_continuous_engine_gets_a_retry_while_other_chunks_still_run():
+    class FirstChunkOnly(Scripted):
+        """Holds the other chunks until the first has been split, and its first half has come."""
+
+        abilities = replace(Scripted.abilities, continuous=True)
+
+        def submit(self, tasks, owner):
+            self.waves.append(tasks)
+            futures = [Future() for _ in tasks]
+            held.extend(zip(tasks, futures, strict=True))
+            for task, future in held:
+                if task is self.tasks[0] and not future.done():
+                    future.set_result(said(" Cut short", finished=False))
+                elif len(self.waves) > 1 and not future.done():
+                    future.set_result(plenty(task))
+            return futures
+
+    engine, held = FirstChunkOnly(), []
+    transcript = run(engine, np.tile(LONG, 6), language="en")
+    assert [len(tasks) for tasks in engine.waves[:2]] == [3, 1]
+    assert engine.waves[1][0].chunk.start == 0
+    starts = [segment.start for segment in transcript.segments]
+    assert starts == sorted(starts) and len(starts) == len(engine.tasks) - 1

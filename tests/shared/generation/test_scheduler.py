@@ -1,0 +1,104 @@
+"""The scheduler and the plan of the cache, on plain values."""
+
+from collections import Counter
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shared.generation.pools import CachePlan, Pool, can_hold
+from shared.generation.scheduler import Scheduler, Ticket
+
+SMALL, LARGE = Pool(6, 16, 17), Pool(2, 64, 65)
+SEQUENCES, BUDGET = 7, 100
+POOLS = st.sampled_from([(SMALL, LARGE), (LARGE,), ()])
+TICKETS = st.tuples(st.integers(0, 4), st.integers(1, 130), POOLS, st.integers(1, 6), st.booleans())
+EVENTS = st.lists(st.one_of(TICKETS, st.integers(0, 99), st.none()), max_size=60)
+
+
+def admit_all(scheduler):
+    started = []
+    while prompts := scheduler.admit():
+        started += [ticket for prompt in prompts for ticket in prompt]
+    return started
+
+
+def assert_within_limits(scheduler):
+    running = [ticket for ticket in scheduler.running if ticket.pools]
+    reserved = sum(ticket.cache_bytes for ticket in running)
+    assert reserved == scheduler.used["bytes"]
+    assert len(running) <= SEQUENCES and (reserved <= BUDGET or len(running) == 1)
+    assert all(ticket.pool in ticket.pools for ticket in running)
+    assert all(n <= pool.slots for pool, n in Counter(ticket.pool for ticket in running).items())
+    assert len({ticket.alone for ticket in scheduler.running}) <= 1
+
+
+@given(EVENTS, st.sampled_from([0, 40]))
+def test_limits_hold_and_nothing_leaks(events, batch_tokens):
+    """An event is an arrival, the ending or cancelling of some ticket, or a step."""
+    scheduler, alive, started = Scheduler(SEQUENCES, BUDGET, batch_tokens), [], []
+    for number, event in enumerate(events):
+        if isinstance(event, tuple):
+            owner, size, pools, count, alone = event
+            for _ in range(count):
+                alive.append(Ticket(owner, number, 10, size, pools, (alone and (number,)) or None))
+                scheduler.add(alive[-1])
+        elif event is None:
+            started += admit_all(scheduler)
+        elif alive:
+            scheduler.remove(alive.pop(event % len(alive)))
+        assert_within_limits(scheduler)
+        assert len(scheduler.running) + scheduler.waiting == len(alive)
+    while alive:
+        started += admit_all(scheduler)
+        assert_within_limits(scheduler)
+        oldest = next(iter(scheduler.running))
+        scheduler.remove(oldest)
+        alive.remove(oldest)
+    assert len(started) == len(set(started))
+    assert not (scheduler.used or scheduler.waiting or scheduler.owners)
+
+
+@given(st.integers(1, 130), POOLS, st.lists(st.tuples(st.integers(1, 30), POOLS), min_size=1))
+def test_no_stream_of_others_starves_a_request(size, pools, others):
+    scheduler, waiting = Scheduler(SEQUENCES, BUDGET), Ticket("patient", 0, 1, size, pools)
+    for step in range(60):
+        if step == 10:
+            scheduler.add(waiting)
+        other_size, other_pools = others[step % len(others)]
+        scheduler.add(Ticket(step % 5, step, 1, other_size, other_pools))
+        scheduler.add(Ticket(step % 3, step, 1, other_size, other_pools))
+        if waiting in admit_all(scheduler):
+            return
+        scheduler.remove(next(iter(scheduler.running)))
+    raise AssertionError("It never started")
+
+
+def test_large_requests_take_turns_and_leave_slots_for_a_short_one():
+    scheduler, pool = Scheduler(80, 10**6), Pool(80, 8, 9)
+    for owner in "ab":
+        for number in range(500):
+            scheduler.add(Ticket(owner, (owner, number), 1, 1, (pool,)))
+    assert [ticket.owner for ticket in admit_all(scheduler)] == ["a", "b"] * 32
+    for _ in range(4):
+        scheduler.add(Ticket("short", "its prompt", 1, 1, (pool,)))
+    ((*shared_prefill,),) = scheduler.admit()
+    assert [ticket.owner for ticket in shared_prefill] == ["short"] * 4
+
+
+def test_prompts_share_a_prefill_while_their_padded_size_fits():
+    scheduler = Scheduler(80, 10**6, batch_tokens=100)
+    for number, tokens in enumerate([10, 20, 10, 50, 500, 5]):
+        scheduler.add(Ticket("a", number, tokens, 1, (Pool(80, 8, 9),)))
+    assert [len(scheduler.admit()) for _ in range(5)] == [3, 1, 1, 1, 0]
+
+
+@given(st.integers(1, 10**7), st.integers(1, 8192), st.sampled_from([0, 1500]), st.integers(1, 16))
+def test_captured_pools_keep_the_budget_and_have_few_shapes(budget, positions, window, beams):
+    plan = CachePlan(budget, 40, 3, positions, window, (1, beams, 16), lazy=False)
+    pools = plan.captured_pools()
+    sizes = (one.slots * plan.slot_bytes(one.beams, one.capacity, window) for one in pools)
+    assert sum(sizes) <= budget
+    for pool in pools:
+        assert len(pool.shapes()) <= 16 and pool.shapes()[-1] == (pool.slots, pool.capacity)
+    needs = Pool(1, positions, 3 * positions, beams, 1, window)
+    assert can_hold(plan.eager_pool(needs), needs)

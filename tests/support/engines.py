@@ -1,0 +1,59 @@
+"""Each model on an engine of its own, run as a CPU runs it or as a GPU would."""
+
+import contextlib
+from dataclasses import replace
+from unittest import mock
+
+import torch
+
+from shared.generation.engine import Engine
+from shared.generation.sequence import Request, SamplingParams
+from shared.runtime.device import Runtime, choose_runtime
+from shared.settings import Settings
+from support import gpt
+
+
+@contextlib.contextmanager
+def as_on_a_gpu():
+    """Fixed shapes, padded prefills and late reads, on a CPU. Gives the steps that are captured."""
+    steps = []
+
+    def capturer(runtime):
+        return lambda step: steps.append(step) or step
+
+    with (
+        mock.patch.object(Runtime, "host_bound", True),
+        mock.patch("shared.generation.engine.GraphCapturer", capturer),
+        mock.patch("shared.kernels.linear.kernel_works", lambda kind, dtype: False),
+    ):
+        yield steps
+
+
+def save_gpt(folder):
+    gpt.save_bare(folder, gpt.nano_state(gpt.reference()), n_head=4)
+    gpt.save_tokenizer(folder)
+    return folder
+
+
+@torch.inference_mode()
+def gpt_engine(folder, dtype="float32", device="cpu", **plan):
+    """With the shared sampler in float32 too, and with beams, which the handler does not offer."""
+    from gpt_serving.checkpoint import GPTCheckpoint
+    from gpt_serving.engine import GPTModel
+
+    runtime = choose_runtime(Settings(device, dtype, threads=1))
+    model = GPTModel(GPTCheckpoint(folder), runtime)
+    model.choose = None
+    model.plan = replace(model.plan, beam_widths=(1, 4) if runtime.host_bound else (), **plan)
+    return Engine(model)
+
+
+class Tokens(Request):
+    """A GPT request in token ids. Its result is the tokens of each sequence."""
+
+    def __init__(self, tokens, new_tokens, sequences=1, **params):
+        super().__init__(SamplingParams(new_tokens, **params), len(tokens), tokens, sequences)
+        self.prompt, self.resumes = mock.Mock(tokens=tokens), self.params.beams == 1
+
+    def result(self):
+        return [sequence.tokens for sequence in self.sequences]
