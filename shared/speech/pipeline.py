@@ -99,7 +99,7 @@ class Transcription:
 
         try:
             while True:
-                finished = list(_collect(begun))
+                finished = list(_take_finished(begun))
                 while len(in_flight) < size and len(begun) < size * _MOST_AHEAD and has_chunks(1):
                     if self._awaits_language(ready[0][0], begun):
                         break
@@ -107,7 +107,9 @@ class Transcription:
                     tasks.append(next(begun[-1].steps))
                     in_flight[id(tasks[-1])] = begun[-1]
                 feed.put(tasks)
-                yield from finished
+                for transcript, segment in finished:
+                    transcript.segments.append(segment)
+                    yield segment
                 if not in_flight:
                     break
                 has_chunks(2)  # cut the next ones while the engine works
@@ -142,14 +144,13 @@ class Transcription:
         return _Work(transcript, self._recovery.decode_with_fallback(chunk, options))
 
 
-def _collect(begun: deque[_Work]) -> Iterator[Segment]:
+def _take_finished(begun: deque[_Work]) -> Iterator[tuple[Transcript, Segment]]:
     while begun and (outcome := begun[0].outcome):
         transcript = begun.popleft().transcript
         transcript.truncated |= outcome.truncated
         transcript.language = transcript.language or outcome.language
         for segment in outcome.segments:
-            transcript.segments.append(segment)
-            yield segment
+            yield transcript, segment
 
 
 class SpeechPipeline:

@@ -27,14 +27,14 @@ def test_a_staged_folder_answers_from_its_own_weights(cli, toy, tmp_path):
     assert host.answer(tmp_path / "out")["label"] == "negative"
 
 
-def test_only_the_named_parts_of_shared_are_vendored(cli, toy, tmp_path):
+def test_only_the_named_parts_of_shared_and_their_imports_are_vendored(cli, toy, tmp_path):
     swap(toy / "endpoint.toml", "shared = []", 'shared = ["runtime/device.py"]')
     write(toy, {".env": "A=1", "__pycache__/handler.pyc": "", ".git/config": ""})
     cli("stage", "toy", "--out", "out")
     names = read(tmp_path / "out").keys()
     runtime = {name for name in names if name.startswith("shared/runtime")}
-    assert runtime == {"shared/runtime/__init__.py", "shared/runtime/device.py"}
-    assert not [name for name in names if name.startswith((".", "__pycache__", "shared/whisper"))]
+    assert runtime == {f"shared/runtime/{name}.py" for name in ("__init__", "device", "memory")}
+    assert not [name for name in names if name.startswith((".", "__pycache__", "shared/speech"))]
 
 
 @pytest.mark.parametrize(

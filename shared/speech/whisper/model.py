@@ -122,7 +122,7 @@ class WhisperModel(Model):
         bound = runtime.host_bound
         sequences = _GPU_SEQUENCES if bound else _CPU_SEQUENCES
         self.plan: CachePlan = plan_cache(
-            self.decoder, cache_budget(runtime, 1024), sequences, beam_widths
+            self.decoder, cache_budget(runtime, 1536), sequences, beam_widths
         )
         self.prefill_tokens = _GPU_PREFILL_TOKENS if bound else _CPU_PREFILL_TOKENS
 

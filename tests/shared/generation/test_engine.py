@@ -86,7 +86,7 @@ def failing(engine, fates):
 def test_arrivals_cancellations_and_failures_change_no_other_request(
     gpt_folder, alone, device_style
 ):
-    budget = 700 * 1024  # 700 positions
+    budget = 700 * 1024  # 700 positions, so that some sequences fit no captured pool
     engine = gpt_engine(gpt_folder, cache_bytes=budget, max_sequences=5)
     engine.model.prefill_tokens = 48
 

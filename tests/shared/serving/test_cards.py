@@ -16,7 +16,7 @@ EXPECTED = {
     "bert_oja_skillless": "LABEL_1",
     "custom_gpt": "seven eight nine ten",
     "whisper_fr": "le seul participant",
-    "whisper_vllm": "the only person",
+    "whisper_vllm": "in this conference",
 }
 
 

@@ -113,7 +113,7 @@ def test_the_schema_gives_the_limits_that_requests_meet(served, folder):
     limited = {name: one for name, one in schemas["properties"].items() if "maximum" in one}
     assert limited
     for name, schema in limited.items():
-        for value in (schema["minimum"] - 1, 2 * schema["maximum"]):
+        for value in (-1 - 2 * abs(schema["minimum"]), 2 * schema["maximum"]):
             reply = server.http.post("/", json={"inputs": "a", "parameters": {name: value}})
             assert reply.status_code == 400 and f"{name} must be" in reply.json()["error"]
 

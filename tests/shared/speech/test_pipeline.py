@@ -133,3 +133,9 @@ def test_a_continuous_engine_gets_a_retry_while_other_chunks_still_run():
     assert engine.waves[1][0].chunk.start == 0
     starts = [segment.start for segment in transcript.segments]
     assert starts == sorted(starts) and len(starts) == len(engine.tasks) - 1
+
+
+def test_the_transcript_grows_by_one_segment_at_a_time():
+    engine = Scripted(said(" Cut short", finished=False))
+    work = SpeechPipeline(engine, AudioLimits()).start(np.tile(LONG, 3), SpeechOptions("en"))
+    assert [work.transcripts[0].segments[-1] is segment for segment in work] == [True] * 4
