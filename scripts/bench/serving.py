@@ -25,7 +25,7 @@ Measure = Callable[[int], float]  # from a server's port to seconds
 
 _GPT2, _WHISPER = "openai-community/gpt2", "openai/whisper-base"
 _CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-_NEAR_FREE_STEPS = 512
+_NEAR_FREE_STEPS = {96: 512, 50257: 64}  # by the size of the vocabulary
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,7 @@ def host(setup: Setup) -> None:
     prompts, rows = [f"Prompt {number}" for number in range(64)], []
     for vocabulary, rule in ((96, {}), (50257, {}), (50257, {"top_k": 0, "top_p": 0.9})):
         generate: Callable[..., bytes] = functools.partial(
-            _generate, tokens=_NEAR_FREE_STEPS, **rule
+            _generate, tokens=_NEAR_FREE_STEPS[vocabulary], **rule
         )
         varied = [
             generate(prompt, seed=n, temperature=0.5 + n / 64, **{"top_k": 20 + n} | rule)
@@ -143,7 +143,7 @@ def host(setup: Setup) -> None:
         with setup.serving("custom_gpt", _near_free_gpt(vocabulary)) as ports:
             found = _ratio_rows(setup, ports, _timed([generate(prompts[0])]), cases)
         rows += [{"Vocabulary": str(vocabulary), "Sampling": str(rule or "")} | r for r in found]
-    print_table(f"A near-free GPT: {_NEAR_FREE_STEPS} steps, over one sequence's time", rows)
+    print_table("A near-free GPT, over one sequence's time", rows)
 
 
 def _clip_requests(clips: Sequence[speech.Clip], **parameters: Any) -> list[bytes]:
