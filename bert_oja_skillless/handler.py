@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from advert_classifier.checkpoint import ClassifierCheckpoint
 from advert_classifier.engine import BACKENDS, Engine, Piece
-from advert_classifier.plan import memory_groups, plan
+from advert_classifier.plan import Planner, memory_groups
 from advert_classifier.reply import Scores, format_adverts, format_scores
 from advert_classifier.request import ClassificationOptions, Limits, read_texts
 from advert_classifier.sentences import split_adverts
@@ -26,6 +26,8 @@ from shared.options import Parameters
 from shared.runtime.worker import Worker
 from shared.settings import Settings, env_choice, env_flag
 from shared.stats import EngineStats
+
+_TEXTS_AT_ONCE = 4096
 
 
 class EndpointHandler:
@@ -77,11 +79,23 @@ class EndpointHandler:
         return (scores for group in logits for scores in format_scores(group, options))
 
     def _logits(self, texts: list[Text], options: ClassificationOptions) -> np.ndarray:
-        tokens = self._checkpoint.tokenizer.encode(texts, options.max_length)
-        batches, places = plan(tokens, self._engine.token_budget)
-        natural = options.function == self._checkpoint.function
-        logits = self._worker.map(Piece(batch, exact=not natural) for batch in batches)
-        return np.concatenate(logits)[places]
+        """The model starts on the first texts while the later ones are tokenized."""
+        # In order of size, so that a batch's texts are nearly alike in length.
+        distinct = sorted(dict.fromkeys(texts), key=lambda text: len(text.first) + len(text.second))
+        planner, futures = Planner(self._engine.token_budget), []
+        exact = options.function != self._checkpoint.function
+        try:
+            for start in range(0, len(distinct), _TEXTS_AT_ONCE):
+                some = distinct[start : start + _TEXTS_AT_ONCE]
+                tokens = self._checkpoint.tokenizer.encode(some, options.max_length)
+                batches = planner.add(tokens, last=some[-1] is distinct[-1])
+                futures += self._worker.submit((Piece(one, exact) for one in batches), planner)
+            logits = np.concatenate([future.result() for future in futures])
+        finally:
+            for future in futures:
+                future.cancel()
+        rows = dict(zip(distinct, planner.places(), strict=True))
+        return logits[list(map(rows.__getitem__, texts))]
 
 
 if __name__ == "__main__":

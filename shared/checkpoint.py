@@ -8,9 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import hf_hub_download, snapshot_download
-from huggingface_hub.errors import LocalEntryNotFoundError
-from huggingface_hub.utils import HFValidationError, validate_repo_id
 from safetensors import safe_open
 
 from shared import pickles
@@ -26,6 +23,11 @@ def locate(source: str | os.PathLike[str], revision: str | None = None) -> Path:
     name = os.fspath(source)
     if os.path.exists(name or "."):
         return Path(os.path.abspath(name))
+    # An endpoint's weights are local, and it starts sooner without these imports.
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import LocalEntryNotFoundError
+    from huggingface_hub.utils import HFValidationError, validate_repo_id
+
     try:
         validate_repo_id(name)
     except HFValidationError:
@@ -44,6 +46,8 @@ def locate(source: str | os.PathLike[str], revision: str | None = None) -> Path:
 
 
 def _download(repo: str, revision: str | None) -> Path:
+    from huggingface_hub import snapshot_download
+
     download = functools.partial(snapshot_download, repo, revision=revision, ignore_patterns="*/*")
     folder = Path(download(allow_patterns=_SMALL_FILES + _SAFETENSORS))
     if not any(folder.glob("model*.safetensors")):

@@ -44,7 +44,7 @@ class Settings:
 
     device: str = "auto"
     dtype: str = "auto"
-    compile: bool = True  # on a GPU only
+    compile: bool = False  # torch.compile for encoders, on a GPU only
     compile_mode: str = "reduce-overhead"
     threads: int = 0  # 0 follows the container's CPU quota
     strict_parameters: bool = False

@@ -12,7 +12,7 @@ from torch import Tensor
 from shared.audio.decode import Samples
 from shared.checkpoint import Tensors, read_json
 from shared.errors import StartupError
-from shared.kernels.cuda_graph import compiled
+from shared.kernels.cuda_graph import fast_encoder
 from shared.models.whisper.config import WhisperConfig, open_tensors
 from shared.models.whisper.encoder import Encoder
 from shared.models.whisper.features import LogMel
@@ -65,14 +65,12 @@ class GlmEncoder:
         self.width: int = config.hidden_size
         self._dtype = runtime.dtype
         self._log_mel = LogMel(config.num_mel_bins, runtime.device)
-        self._forward = lambda features: tower(features).last_hidden_state
-        self._compiled = compiled(self._forward, runtime)
+        silence = runtime.place(torch.zeros(config.num_mel_bins, 2 * WINDOW_FRAMES))
+        self._forward = fast_encoder(lambda mels: tower(mels).last_hidden_state, silence, runtime)
 
     def __call__(self, clips: Sequence[Samples]) -> Work[Sequence[Tensor]]:
         mels = [self._log_mel(torch.from_numpy(clip), 2 * WINDOW_FRAMES).T for clip in clips]
-        # Only the shape that start-up warms is compiled, so that no request waits for a compiler.
-        forward = self._compiled if len(clips) == 1 else self._forward
-        frames = list(forward(torch.stack(mels).to(self._dtype)))
+        frames = list(self._forward(torch.stack(mels).to(self._dtype)))
         yield len(clips) * WINDOW_FRAMES
         return frames
 

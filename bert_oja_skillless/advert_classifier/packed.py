@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -16,53 +17,47 @@ from shared.runtime.device import Runtime
 _MANY_TEXTS = 3
 
 
+class Attention(Protocol):
+    """Knows which tokens belong to one text."""
+
+    def attend(self, qkv: Tensor, heads: int) -> Tensor: ...
+
+
 class Layout:
     """Where each text lies among the rows."""
 
-    def __init__(self, lengths: np.ndarray, device: torch.device) -> None:
+    def __init__(self, lengths: np.ndarray) -> None:
         self.runs = [(len(list(run)), size) for size, run in itertools.groupby(lengths.tolist())]
         starts, columns = lengths.cumsum() - lengths, np.arange(lengths.max())
         real = columns < lengths[:, None]
-        self.starts = torch.from_numpy(starts).to(device)
-        self.real = torch.from_numpy(real[:, None]).to(device)  # [texts, 1, longest]
-        self._padded_rows = torch.from_numpy(starts[:, None] + columns * real).to(device)
-        self._real_rows = torch.from_numpy(np.flatnonzero(real)).to(device)
+        self.starts = torch.from_numpy(starts)
+        self.real = torch.from_numpy(real[:, None])  # [texts, 1, longest]
+        self._padded_rows = torch.from_numpy(starts[:, None] + columns * real)
 
     def pad(self, rows: Tensor) -> Tensor:
         """[texts, longest, width]. Padding repeats a text's first row."""
         return F.embedding(self._padded_rows, rows)
 
-    def unpad(self, padded: Tensor) -> Tensor:
-        return padded.flatten(0, 1).index_select(0, self._real_rows)
+    def attend(self, qkv: Tensor, heads: int) -> Tensor:
+        """One call for each run of equally long texts: the least arithmetic, for a CPU."""
+        mixed = qkv.new_empty(len(qkv), qkv.shape[1] // 3)
+        sizes = [texts * length for texts, length in self.runs]
+        for shape, run, out in zip(self.runs, qkv.split(sizes), mixed.split(sizes), strict=True):
+            parts = split_heads(run.unflatten(0, shape), heads)
+            if qkv.dtype == torch.bfloat16 and shape[0] >= _MANY_TEXTS:
+                # On short texts, batched products are twice as fast as the fused kernel.
+                query, key, value = parts.contiguous()
+                result = (query @ key.mT).softmax(-1) @ value
+            else:
+                query, key, value = parts
+                result = F.scaled_dot_product_attention(query, key, value, scale=1.0)
+            out.view(*shape, heads, -1).copy_(result.transpose(1, 2))
+        return mixed
 
 
-def _by_head(qkv: Tensor, heads: int) -> Tensor:
+def split_heads(qkv: Tensor, heads: int) -> Tensor:
     """[texts, length, 3 * width] as [3, texts, heads, length, head width], without a copy."""
     return qkv.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
-
-
-def attend_by_length(qkv: Tensor, layout: Layout, heads: int) -> Tensor:
-    """One call for each run of equally long texts: the least arithmetic, for a CPU."""
-    mixed = qkv.new_empty(len(qkv), qkv.shape[1] // 3)
-    sizes = [texts * length for texts, length in layout.runs]
-    for shape, run, out in zip(layout.runs, qkv.split(sizes), mixed.split(sizes), strict=True):
-        parts = _by_head(run.unflatten(0, shape), heads)
-        if qkv.dtype == torch.bfloat16 and shape[0] >= _MANY_TEXTS:
-            # On short texts, batched products are twice as fast as the fused kernel.
-            query, key, value = parts.contiguous()
-            result = (query @ key.mT).softmax(-1) @ value
-        else:
-            query, key, value = parts
-            result = F.scaled_dot_product_attention(query, key, value, scale=1.0)
-        out.view(*shape, heads, -1).copy_(result.transpose(1, 2))
-    return mixed
-
-
-def attend_padded(qkv: Tensor, layout: Layout, heads: int) -> Tensor:
-    """One call, padded for attention alone: the fewest launches, for a GPU."""
-    query, key, value = _by_head(layout.pad(qkv), heads)
-    mixed = F.scaled_dot_product_attention(query, key, value, layout.real[:, None], scale=1.0)
-    return layout.unpad(mixed.transpose(1, 2).flatten(2))
 
 
 def _scaled_qkv(qkv: Affine, heads: int) -> list[Affine]:
@@ -78,11 +73,10 @@ class _Attention:
     def __init__(self, qkv: Affine, heads: int, runtime: Runtime) -> None:
         self._heads, self._dtype = heads, runtime.dtype
         self._project = make_linear(*Affine.stacked(_scaled_qkv(qkv, heads)), runtime)
-        self._attend = attend_padded if runtime.on_gpu else attend_by_length
 
-    def __call__(self, x: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+    def __call__(self, x: Tensor, layout: Attention) -> tuple[Tensor, Tensor]:
         """The rows that go on, and what each of them attended to."""
-        return x, self._attend(self._project(x.to(self._dtype)), layout, self._heads)
+        return x, layout.attend(self._project(x.to(self._dtype)), self._heads)
 
 
 class _FirstTokenAttention:
@@ -100,7 +94,8 @@ class _FirstTokenAttention:
         self._value = value.weight.unflatten(0, (heads, -1)).to(runtime.device, copy=True)
         self._value_bias = value.bias.to(runtime.device)
 
-    def __call__(self, x: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+    def __call__(self, x: Tensor, layout: Attention) -> tuple[Tensor, Tensor]:
+        assert isinstance(layout, Layout)
         first, rows = x.index_select(0, layout.starts), layout.pad(x)
         query = self._query(first.to(self._dtype)).float().unflatten(1, (len(self._key), -1))
         sought = (query.transpose(0, 1) @ self._key).transpose(0, 1)  # [texts, heads, width]
@@ -131,7 +126,7 @@ class _Block:
         self._attention_norm = _Norm(layer.attention_norm, weights.epsilon, runtime.device)
         self._norm = _Norm(layer.norm, weights.epsilon, runtime.device)
 
-    def __call__(self, x: Tensor, layout: Layout) -> Tensor:
+    def __call__(self, x: Tensor, layout: Attention) -> Tensor:
         x, mixed = self._attention(x, layout)
         x = self._attention_norm(x.add_(self._out(mixed)))
         return self._norm(x.add_(self._down(self._up(x.to(self._dtype)))))
@@ -145,30 +140,36 @@ def _positions(ids: np.ndarray, lengths: np.ndarray, pad: int | None) -> np.ndar
 
 
 class PackedModel:
-    def __init__(self, weights: Weights, runtime: Runtime) -> None:
-        device = self._device = runtime.device
+    def __init__(
+        self, weights: Weights, runtime: Runtime, *, first_token_only: bool = True
+    ) -> None:
+        device = runtime.device
         self._position_pad = weights.position_pad
         tables = (weights.words, weights.positions, weights.types)
         self._tables = [table.to(device) for table in tables if table is not None]
         self._norm = _Norm(weights.embedding_norm, weights.epsilon, device)
         self._blocks = [
-            _Block(layer, weights, runtime, last=number == weights.depth)
+            _Block(layer, weights, runtime, last=first_token_only and number == weights.depth)
             for number, layer in enumerate(weights.layers(), 1)
         ]
         self._pooler = [tensor.to(device) for tensor in weights.pooler]
         self._activation = getattr(torch, weights.head_activation)
         self._classifier = [tensor.to(device) for tensor in weights.classifier]
 
-    def __call__(self, batch: Sequence[Tokens]) -> np.ndarray:
+    def indices(self, batch: Sequence[Tokens]) -> tuple[np.ndarray, np.ndarray]:
+        """Ids, positions and types [3, tokens], and each text's length."""
         ids, types, lengths = joined(batch)
-        positions = _positions(ids, lengths, self._position_pad)
-        indices = torch.from_numpy(np.stack([ids, positions, types])).to(self._device)
+        return np.stack([ids, _positions(ids, lengths, self._position_pad), types]), lengths
+
+    def forward(self, indices: Tensor, layout: Attention) -> Tensor:
         x = F.embedding(indices[0], self._tables[0])
         for index, table in zip(indices[1:], self._tables[1:], strict=False):
             x += F.embedding(index, table)
         x = self._norm(x)
-        layout = Layout(lengths, self._device)
         for block in self._blocks:
             x = block(x, layout)
-        pooled = self._activation(F.linear(x, *self._pooler))
-        return F.linear(pooled, *self._classifier).cpu().numpy()
+        return F.linear(self._activation(F.linear(x, *self._pooler)), *self._classifier)
+
+    def __call__(self, batch: Sequence[Tokens]) -> np.ndarray:
+        indices, lengths = self.indices(batch)
+        return self.forward(torch.from_numpy(indices), Layout(lengths)).numpy()

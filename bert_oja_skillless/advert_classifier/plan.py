@@ -1,5 +1,6 @@
 """Decide which texts are computed together."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
@@ -20,15 +21,34 @@ def memory_groups(texts: Iterable[Text]) -> Iterator[list[Text]]:
     )
 
 
-def plan(texts: Sequence[Tokens], budget: int) -> tuple[list[list[Tokens]], list[int]]:
-    """Batches of distinct texts, shortest first, and each text's place among them all.
+class Planner:
+    """Cuts texts into batches as they are tokenized, with each distinct text in only one.
 
-    A batch holds at most `budget` tokens, unless it is a single text.
+    A batch is in order of length, and holds at most `budget` tokens unless it is a single text.
     """
-    distinct = sorted(dict.fromkeys(texts), key=lambda tokens: tokens.length)
-    batches = list(runs_within(distinct, budget, lambda tokens: tokens.length))
-    places = {tokens: place for place, tokens in enumerate(distinct)}
-    return batches, [places[tokens] for tokens in texts]
+
+    def __init__(self, budget: int) -> None:
+        self._budget = budget
+        self._texts: list[Tokens] = []
+        self._rows: dict[Tokens, int] = {}
+        self._held: list[Tokens] = []
+
+    def add(self, texts: Sequence[Tokens], *, last: bool) -> list[list[Tokens]]:
+        """The batches that are full by now, and after the `last` texts the rest too."""
+        self._texts += texts
+        new = [one for one in dict.fromkeys([*self._held, *texts]) if one not in self._rows]
+        batches = list(runs_within(sorted(new, key=_length), self._budget, _length))
+        self._held = batches.pop() if batches and not last else []
+        self._rows.update(zip(itertools.chain(*batches), itertools.count(len(self._rows))))
+        return batches
+
+    def places(self) -> list[int]:
+        """For each text that was added, its row among those of all the batches."""
+        return list(map(self._rows.__getitem__, self._texts))
+
+
+def _length(tokens: Tokens) -> int:
+    return len(tokens.types)
 
 
 def padding_groups(batch: Sequence[Tokens], waste: int) -> Iterator[Sequence[Tokens]]:

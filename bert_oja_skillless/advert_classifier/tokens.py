@@ -66,7 +66,7 @@ def joined(batch: Sequence[Tokens]) -> tuple[np.ndarray, np.ndarray, np.ndarray]
     """Ids and types end to end, and each text's length, all int64."""
     ids = np.frombuffer(b"".join(tokens.ids for tokens in batch), np.int32)
     types = np.frombuffer(b"".join(tokens.types for tokens in batch), np.uint8)
-    lengths = np.array([tokens.length for tokens in batch], np.int64)
+    lengths = np.array([len(tokens.types) for tokens in batch], np.int64)
     return ids.astype(np.int64), types.astype(np.int64), lengths
 
 
@@ -112,6 +112,7 @@ class Tokenizer:
             raise StartupError(
                 f"{folder}: the tokenizer has {size} tokens, but config.json has {vocabulary}"
             )
+        self._backend = getattr(self.pretrained, "backend_tokenizer", None)
         self._templates = {1: self._template("a"), 2: self._template("a", "b")}
         self.shortest = len(self._templates[2])  # a pair, with one token of each text
         self._keeps_end = self.pretrained.truncation_side == "left"
@@ -133,8 +134,13 @@ class Tokenizer:
 
     def _ids(self, texts: Sequence[str]) -> list[list[int]]:
         # Never truncating leaves the tokenizer's state alone, so that threads can share it.
+        texts = [text if text.isascii() else well_formed(text) for text in texts]
+        if self._backend is not None:  # several times as fast, since it tracks no offsets
+            return [
+                one.ids for one in self._backend.encode_batch_fast(texts, add_special_tokens=False)
+            ]
         encoded = self.pretrained(
-            [well_formed(text) for text in texts],
+            texts,
             add_special_tokens=False,
             return_attention_mask=False,
             return_token_type_ids=False,
@@ -144,21 +150,45 @@ class Tokenizer:
 
     def encode(self, texts: Sequence[Text], max_length: int) -> list[Tokens]:
         """What transformers gives with `truncation=True`, which is slow on two long texts."""
-        distinct = list(dict.fromkeys(texts))
-        known: dict[Text, Tokens] = {}
-        for start in range(0, len(distinct), _TEXTS_PER_CALL):
-            some = distinct[start : start + _TEXTS_PER_CALL]
-            read = self._read({side for text in some for side in text.sides}, max_length)
+        size = (max_length + _SPARE_TOKENS) * _CHARACTERS_PER_TOKEN
+        short = [text.first for text in texts if not text.second and len(text.first) <= size]
+        plain = self._encode_short(short, max_length)
+        if len(short) == len(texts):
+            return plain
+        known = dict(zip(map(Text, short), plain, strict=True))
+        others = [text for text in dict.fromkeys(texts) if text not in known]
+        for start in range(0, len(others), _TEXTS_PER_CALL):
+            some = others[start : start + _TEXTS_PER_CALL]
+            read = self._read({side for text in some for side in text.sides}, size, max_length)
             for text in some:
                 known[text] = self._assemble([read[side] for side in text.sides], max_length)
         return [known[text] for text in texts]
 
-    def _read(self, texts: set[str], max_length: int) -> dict[str, _Read]:
+    def _encode_short(self, texts: list[str], max_length: int) -> list[Tokens]:
+        """Most texts: those with no pair that are read whole. They all have the same frame."""
+        template = self._templates[1]
+        middle = next(place for place, slot in enumerate(template) if slot.side == 0)
+        before, after = (
+            Tokens(array("i", [s.id for s in slots]).tobytes(), b"".join(s.type for s in slots))
+            for slots in (template[:middle], template[middle + 1 :])
+        )
+        budget, kind = max_length - len(template) + 1, template[middle].type
+        return [
+            Tokens(
+                before.ids + array("i", ids).tobytes() + after.ids,
+                before.types + kind * len(ids) + after.types,
+            )
+            if 0 < len(ids) <= budget
+            else self._assemble([_Read(ids, len(ids))], max_length)
+            for some in runs_within(texts, _CHARACTERS_PER_CALL, len)
+            for ids in self._ids(some)
+        ]
+
+    def _read(self, texts: set[str], size: int, max_length: int) -> dict[str, _Read]:
         """Tokenize a part of each text, and more of those whose part gave too few tokens.
 
         No fixed size will do: any number of spaces or control characters can give no token.
         """
-        size = (max_length + _SPARE_TOKENS) * _CHARACTERS_PER_TOKEN
         read: dict[str, _Read] = {}
         for some in runs_within(texts, _CHARACTERS_PER_CALL, lambda text: min(len(text), size)):
             for text, ids in zip(some, self._ids([self._keep(t, size) for t in some]), strict=True):

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from advert_classifier.checkpoint import ClassifierCheckpoint
+from advert_classifier.fixed_rows import FixedRowsModel
 from advert_classifier.packed import PackedModel
 from advert_classifier.plan import Model, padding_groups
 from advert_classifier.tokens import Tokens, padded
@@ -60,6 +61,8 @@ def in_float32(runtime: Runtime) -> Runtime:
 
 
 def load_torch(checkpoint: ClassifierCheckpoint, runtime: Runtime) -> Model:
+    if is_known(checkpoint.config) and runtime.host_bound:
+        return FixedRowsModel(Weights(checkpoint), runtime, checkpoint.longest)
     if is_known(checkpoint.config):
         return PackedModel(Weights(checkpoint), runtime)
     return TransformersModel(checkpoint, runtime)

@@ -1,5 +1,6 @@
 """CUDA graphs and compilation, each of which warns and steps aside when it fails."""
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -7,6 +8,8 @@ from loguru import logger
 from torch import Tensor
 
 from shared.runtime.device import Runtime
+
+_ENCODER_CLIPS = 8
 
 
 class GraphCapturer:
@@ -52,25 +55,51 @@ class HostCopy:
         return self._copy.tolist()
 
 
-def compiled(function: Callable[..., Tensor], runtime: Runtime) -> Callable[..., Tensor]:
-    """`torch.compile` on a GPU, unless it is turned off, until the first time that it fails."""
-    if not (runtime.on_gpu and runtime.settings.compile):
+class CapturedBatches:
+    """`function` on any number of independent rows, as replays of 1, 2, 4 and so on.
+
+    `largest` is a valid input with the most rows that one replay takes.
+    """
+
+    def __init__(
+        self, function: Callable[[Tensor], Tensor], largest: Tensor, runtime: Runtime
+    ) -> None:
+        self._input = largest
+        one = function(largest[:1])
+        self._output = one.new_empty(len(largest), *one.shape[1:])
+
+        def step(rows: int) -> None:
+            self._output[:rows] = function(self._input[:rows])
+
+        capture, most = GraphCapturer(runtime), len(largest)
+        sizes = sorted({most, *(1 << n for n in range(most.bit_length()))}, reverse=True)
+        self._replays = {rows: capture(functools.partial(step, rows)) for rows in sizes}
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        outputs = []
+        for part in inputs.split(len(self._input)):
+            self._input[: len(part)] = part  # the other rows keep earlier, valid inputs
+            self._replays[min(rows for rows in self._replays if rows >= len(part))]()
+            outputs.append(self._output[: len(part)].clone())
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+
+def fast_encoder(
+    function: Callable[[Tensor], Tensor], clip: Tensor, runtime: Runtime
+) -> Callable[[Tensor], Tensor]:
+    """An encoder for batches of inputs like `clip`. All that it runs is prepared here."""
+    if not runtime.host_bound:
         return function
-    fast: Callable[..., Tensor] | None = None
-    failed = False
-
-    def call(*arguments: object) -> Tensor:
-        nonlocal fast, failed
-        if not failed:
-            try:
-                fast = fast or torch.compile(function, mode=runtime.settings.compile_mode)
-                # In reduce-overhead mode the next call overwrites the result.
-                return fast(*arguments).clone()
-            except torch.cuda.OutOfMemoryError:
-                raise
-            except Exception as error:
-                logger.warning("Running without compilation, which failed: {}", error)
-                failed = True
-        return function(*arguments)
-
-    return call
+    captured = CapturedBatches(function, torch.stack([clip] * _ENCODER_CLIPS), runtime)
+    if not (runtime.on_gpu and runtime.settings.compile):
+        return captured
+    try:
+        # Only for one clip, which gains the most, since compiling each size takes a minute.
+        compiled = torch.compile(function, mode=runtime.settings.compile_mode)
+        for _ in range(3):  # reduce-overhead mode records its own graph in a later call
+            compiled(clip[None])
+    except Exception as error:
+        logger.warning("Running without compilation, which failed: {}", error)
+        return captured
+    # In reduce-overhead mode the next call overwrites the result.
+    return lambda clips: compiled(clips).clone() if len(clips) == 1 else captured(clips)

@@ -188,10 +188,10 @@ def test_a_broken_adapter_stops_start_up(write, language_model):
 
 
 def stage(source, out, bundle=False):
-    from speech_llm import stage as asr_stage
+    from speech_llm.stage import stage as hook
 
     shutil.copytree(source, out, ignore=shutil.ignore_patterns("*.py", "encoder", "language_model"))
-    asr_stage.stage(str(source), out, bundle=bundle)
+    hook(str(source), out, bundle=bundle)
     return json.loads((out / "endpoint_config.json").read_bytes())
 
 

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from advert_classifier import packed as oja_packed
 from numpy.testing import assert_allclose
+from torch._subclasses import FakeTensorMode
 
 from support.classifier import (
     KNOWN,
@@ -20,6 +20,7 @@ from support.classifier import (
     start,
     tiny,
 )
+from support.engines import as_on_a_gpu
 
 INPUTS = [*SENTENCES, *PAIRS]
 ADVERT_LINES = [
@@ -72,9 +73,18 @@ def test_lower_precisions_stay_close(kind, dtype):
     assert_allclose(got, reference(tiny(kind), INPUTS), atol=0.02)
 
 
-def test_the_attention_that_a_gpu_uses_matches_on_a_cpu(monkeypatch):
-    monkeypatch.setattr(oja_packed, "attend_by_length", oja_packed.attend_padded)
-    assert_allclose(scores(start(tiny()), INPUTS), reference(tiny(), INPUTS), atol=1e-4)
+@pytest.mark.parametrize("kind", KNOWN)
+def test_the_shapes_that_a_gpu_captures_match_on_a_cpu(kind, monkeypatch):
+    monkeypatch.setattr("advert_classifier.fixed_rows.GPU_TOKENS", 1024)
+    inputs = [*INPUTS, *(f"sql {n} " * (n % 9 + 1) for n in range(150))]
+    with as_on_a_gpu() as steps:
+        handler = start(tiny(kind))
+        prepared = len(steps)
+        found = scores(handler, inputs)
+    assert_allclose(found, reference(tiny(kind), inputs), atol=1e-4)
+    assert 0 < prepared == len(steps)
+    with torch.inference_mode(), FakeTensorMode(allow_non_fake_inputs=True):
+        steps[0]()
 
 
 @pytest.mark.gpu

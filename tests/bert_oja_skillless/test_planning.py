@@ -6,10 +6,12 @@ from string import ascii_letters
 import numpy as np
 import pytest
 from advert_classifier.engine import uncertain
-from advert_classifier.plan import padding_groups, plan
+from advert_classifier.fixed_rows import place_in_rows
+from advert_classifier.plan import Planner, padding_groups
 from advert_classifier.tokens import Text, Tokenizer, Tokens, joined
 from hypothesis import example, given
 from hypothesis import strategies as st
+from transformers import AutoTokenizer
 
 from support.classifier import tiny
 
@@ -31,9 +33,16 @@ def tokenizer(kind, side="right"):
     return made
 
 
+@functools.cache
+def reference(kind, side):
+    """Apart from ours, since a call that truncates changes a tokenizer's state."""
+    return AutoTokenizer.from_pretrained(tiny(kind), truncation_side=side)
+
+
 @given(st.lists(TOKENS), st.integers(1, 40))
 def test_a_plan_computes_each_text_once_in_full_batches(texts, budget):
-    batches, places = plan(texts, budget)
+    planner = Planner(budget)
+    batches, places = planner.add(texts, last=True), planner.places()
     flat = [tokens for batch in batches for tokens in batch]
     assert [flat[place] for place in places] == texts
     assert len(flat) == len(set(texts))
@@ -41,6 +50,25 @@ def test_a_plan_computes_each_text_once_in_full_batches(texts, budget):
     sizes = [sum(tokens.length for tokens in batch) for batch in batches]
     assert all(size <= budget or len(b) == 1 for size, b in zip(sizes, batches, strict=True))
     assert all(size + b[0].length > budget for size, b in zip(sizes, batches[1:], strict=False))
+
+
+@given(st.lists(st.lists(TOKENS), min_size=1), st.integers(1, 40))
+def test_texts_that_come_in_parts_are_still_computed_once(parts, budget):
+    planner, texts = Planner(budget), [tokens for part in parts for tokens in part]
+    batches = [
+        b for n, part in enumerate(parts, 1) for b in planner.add(part, last=n == len(parts))
+    ]
+    flat = [tokens for batch in batches for tokens in batch]
+    assert [flat[place] for place in planner.places()] == texts and len(flat) == len(set(texts))
+    assert all(sum(tokens.length for tokens in b) <= budget or len(b) == 1 for b in batches)
+
+
+@given(st.lists(st.integers(1, 16), min_size=1))
+def test_no_text_straddles_two_rows_or_overlaps_another(lengths):
+    starts = place_in_rows(lengths, 16)
+    ends = starts + lengths
+    assert (starts // 16 == (ends - 1) // 16).all() and (starts[1:] >= ends[:-1]).all()
+    assert ends[-1] < 2 * sum(lengths) + 16
 
 
 @given(st.lists(TOKENS, min_size=1), st.integers(0, 20))
@@ -62,7 +90,7 @@ def test_groups_waste_no_more_than_allowed(texts, waste):
 @example(text="sql " * 100 + " " * 1600 + "x" * 150, length=128)
 def test_capping_changes_no_token(kind, side, text, length):
     ours = tokenizer(kind, side)
-    expected = ours.pretrained(text, truncation=True, max_length=length)["input_ids"]
+    expected = reference(kind, side)(text, truncation=True, max_length=length)["input_ids"]
     assert joined(ours.encode([Text(text)], length))[0].tolist() == expected
 
 
@@ -71,10 +99,17 @@ def test_capping_changes_no_token(kind, side, text, length):
 def test_pairs_are_cut_as_transformers_cuts_them(kind, side, first, second, length):
     ours = tokenizer(kind, side)
     pair = Text(" ".join(ascii_letters[:first]), " ".join(ascii_letters[-second:]))
-    expected = ours.pretrained(*pair, truncation=True, max_length=length)
+    expected = reference(kind, side)(*pair, truncation=True, max_length=length)
     ids, types, _ = joined(ours.encode([pair], length))
     assert ids.tolist() == expected["input_ids"]
     assert types.tolist() == expected.get("token_type_ids", [0] * len(ids))
+
+
+def test_truncation_and_padding_that_training_saved_change_no_token(tmp_path):
+    saved, texts = AutoTokenizer.from_pretrained(tiny("bert")), [Text("sql " * 20), Text("sql")]
+    saved("sql", truncation=True, max_length=4, padding="max_length")
+    saved.save_pretrained(tmp_path)
+    assert Tokenizer(tmp_path, None).encode(texts, 128) == tokenizer("bert").encode(texts, 128)
 
 
 def test_little_of_a_huge_text_is_tokenized(monkeypatch):

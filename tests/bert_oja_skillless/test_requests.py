@@ -8,8 +8,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import torch
-from advert_classifier import packed as oja_packed
-from advert_classifier import tokens as oja_tokens
+from advert_classifier import packed
+from advert_classifier import tokens as tokenizing
 from huggingface_hub import InferenceClient
 from numpy.testing import assert_allclose
 
@@ -33,9 +33,9 @@ def handler():
 @pytest.fixture
 def batches(monkeypatch):
     """The batches that reach the model."""
-    seen, run = [], oja_packed.PackedModel.__call__
+    seen, run = [], packed.PackedModel.__call__
     monkeypatch.setattr(
-        oja_packed.PackedModel, "__call__", lambda self, b: seen.append(b) or run(self, b)
+        packed.PackedModel, "__call__", lambda self, b: seen.append(b) or run(self, b)
     )
     return seen
 
@@ -146,7 +146,7 @@ def test_limits_are_checked_before_tokenizing(handler, monkeypatch):
     small = start(tiny(), MAX_TEXTS="2", MAX_CHARACTERS="10", MAX_SENTENCES="3")
     assert len(small({"inputs": ["12345", "67890"]})) == 2
     assert len(small({"inputs": "a\nb\nc", "parameters": {"split_sentences": True}})[0]) == 3
-    monkeypatch.delattr(oja_tokens.Tokenizer, "encode")
+    monkeypatch.delattr(tokenizing.Tokenizer, "encode")
     for one, data, message in (
         (handler, {"inputs": ["a"] * 100_001}, "100,000 texts"),
         (handler, {"inputs": ["a" * 1000] * 50_001}, "50,000,000 characters"),
@@ -167,10 +167,10 @@ def test_texts_with_the_same_tokens_are_computed_once(handler, batches):
 
 def test_waiting_requests_share_a_batch(handler, batches, monkeypatch):
     queued, submit = threading.Semaphore(0), handler._worker.submit
-    run = oja_packed.PackedModel.__call__
+    run = packed.PackedModel.__call__
 
-    def submit_and_tell(items):
-        futures = submit(items)
+    def submit_and_tell(items, owner):
+        futures = submit(items, owner)
         queued.release()
         return futures
 
@@ -179,7 +179,7 @@ def test_waiting_requests_share_a_batch(handler, batches, monkeypatch):
         return run(model, batch)
 
     monkeypatch.setattr(handler._worker, "submit", submit_and_tell)
-    monkeypatch.setattr(oja_packed.PackedModel, "__call__", run_once_all_are_queued)
+    monkeypatch.setattr(packed.PackedModel, "__call__", run_once_all_are_queued)
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(handler, [{"inputs": str(number)} for number in range(8)]))
     assert len(batches) <= 2 and sum(map(len, batches)) == 8
@@ -188,7 +188,7 @@ def test_waiting_requests_share_a_batch(handler, batches, monkeypatch):
 def test_a_failed_request_leaves_the_next_unaffected(handler, monkeypatch):
     before = handler({"inputs": SENTENCES})
     with monkeypatch.context() as patch, pytest.raises(ArithmeticError, match="DTYPE=float32"):
-        patch.setattr(oja_packed._Norm, "__call__", lambda self, x: x * torch.inf)
+        patch.setattr(packed._Norm, "__call__", lambda self, x: x * torch.inf)
         handler({"inputs": SENTENCES})
     assert handler.alive and handler({"inputs": SENTENCES}) == before
 

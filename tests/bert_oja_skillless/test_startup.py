@@ -6,8 +6,7 @@ import time
 
 import pytest
 import torch
-from advert_classifier import packed as oja_packed
-from advert_classifier import session as oja_session
+from advert_classifier import packed, session
 from advert_classifier.stage import add_graph
 from numpy.testing import assert_allclose
 from safetensors.torch import load_file, save_file
@@ -102,7 +101,7 @@ def test_a_graph_with_no_weights_runs_as_it_is(repo):
 
 @pytest.mark.parametrize(
     ("slow", "winner"),
-    [(oja_packed.PackedModel, "ONNX Runtime"), (oja_session.GraphModel, "packed torch")],
+    [(packed.PackedModel, "ONNX Runtime"), (session.GraphModel, "packed torch")],
 )
 def test_auto_takes_the_quicker_in_float32(slow, winner, monkeypatch, logged):
     run, clock, delay = slow.__call__, time.perf_counter, []

@@ -32,10 +32,10 @@ def torchscript(file):
 
 
 def stock_language_model(folder):
-    from speech_llm import transformers_models as asr_stock
+    from speech_llm import transformers_models
     from transformers import AutoModelForCausalLM
 
-    asr_stock.load_pretrained(
+    transformers_models.load_pretrained(
         AutoModelForCausalLM, folder, choose_runtime(Settings("cpu", "float32"))
     )
 

@@ -8,7 +8,7 @@ import torch
 
 from shared.errors import StartupError
 from shared.runtime.device import choose_runtime
-from shared.settings import Settings, env_choice, env_integer
+from shared.settings import Settings, env_choice, env_flag, env_integer
 
 _FP8_CAPABILITY = (8, 9)
 _CPU_CACHE_BYTES_A_CHUNK = 4 * 2 * 2048  # float32 keys and values, times layers and width
@@ -34,7 +34,7 @@ def engine_arguments(folder: Path, settings: Settings, cache_width: int) -> dict
             "KV_CACHE_DTYPE", "fp8" if has_fp8 else "auto", ("auto", "fp8")
         ),
         "max_num_seqs": chunks,
-        "enforce_eager": not (runtime.on_gpu and settings.compile),
+        "enforce_eager": not (runtime.on_gpu and env_flag("ENABLE_TORCH_COMPILE", True)),
         "enable_prefix_caching": False,  # with cross-attention it kills the engine
         "logits_processors": [_processor(runtime.on_gpu)],
         "disable_log_stats": True,

@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shared.audio import SAMPLE_RATE
 from shared.audio.decode import Samples
-from shared.kernels.cuda_graph import compiled
+from shared.kernels.cuda_graph import fast_encoder
 from shared.kernels.linear import Linear, can_pack, make_linear, product
 from shared.models.spec import Affine, LayerWeights
 from shared.models.whisper.features import LogMel
@@ -28,18 +29,22 @@ def _neighbours(x: Tensor, stride: int) -> Tensor:
     return torch.cat([padded[:, shift : shift + x.shape[1] : stride] for shift in range(3)], -1)
 
 
-def _has_avx512() -> bool:
-    return torch.backends.cpu.get_cpu_capability() == "AVX512"
+def _products_beat_sdpa() -> bool:
+    """With AVX-512 on AMD, oneDNN's products are twice as fast as SDPA's.
+
+    With AVX2 they are no faster, and with Intel's AMX slower, so SDPA's fused softmax wins.
+    """
+    amx = getattr(torch.cpu, "_is_amx_tile_supported", bool)()
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and not amx
 
 
 def _attend(qkv: Tensor) -> Tensor:
     """[clips, positions, 3, heads, width] to [clips, positions, heads * width]."""
     queries, keys, values = qkv.permute(2, 0, 3, 1, 4)
-    if qkv.is_cuda or not (_has_avx512() and can_pack(qkv.device, qkv.dtype)):
+    if qkv.is_cuda or not (_products_beat_sdpa() and can_pack(qkv.device, qkv.dtype)):
         mixed = F.scaled_dot_product_attention(queries, keys, values, scale=1.0)
         return mixed.transpose(1, 2).flatten(2)
-    # One head's scores stay in cache, and with AVX-512 oneDNN's products are twice as fast as
-    # SDPA's. With AVX2 they are no faster, and SDPA's fused softmax wins.
+    # One head at a time, so that its scores stay in the processor's cache.
     heads = (part.contiguous().flatten(0, 1) for part in (queries, keys, values.mT))
     outputs = [product(product(q, k).softmax(-1), v) for q, k, v in zip(*heads, strict=True)]
     return torch.stack(outputs).view(queries.shape).transpose(1, 2).flatten(2)
@@ -89,17 +94,26 @@ class Encoder:
         layers = weights.stack("encoder", config.encoder)
         self._layers = [_Layer(layer, config.encoder.heads, runtime) for layer in layers]
         self._norm = _layer_norm(weights.norm("encoder.layer_norm"), runtime)
-        self._compiled = compiled(self._forward, runtime)
+        self._silence = runtime.place(torch.zeros(2 * config.audio_positions, config.mel_bins))
+        self._whole_windows = fast_encoder(self._forward, self._silence, runtime)
+
+    def warm_up(self) -> Tensor:
+        """A stand-in for one clip's output. One layer prepares the kernels that all of them use."""
+        use_threads(self._runtime.threads)
+        self._log_mel(torch.zeros(SAMPLE_RATE), len(self._silence))
+        x = self._embed(self._silence[None])
+        self._layers[0].add_to(x)
+        return self._norm(x)[0]
 
     def __call__(self, clips: Sequence[Samples], positions: int) -> Work[Tensor]:
         """[clips, positions, width]. The window that the model was trained on has 1,500."""
         use_threads(self._runtime.threads)
         mels = [self._log_mel(torch.from_numpy(clip), 2 * positions) for clip in clips]
         features = torch.stack(mels).to(self._runtime.dtype)
-        # Compiling for each new shape would stall requests. One whole window is the common case,
-        # is warmed at start-up, and gains the most, since launching kernels is much of its time.
-        if self._runtime.on_gpu and len(clips) == 1 and positions == len(self._positions):
-            return self._compiled(features)
+        if self._runtime.host_bound and positions == len(self._positions):
+            encoded = self._whole_windows(features)
+            yield len(clips) * positions
+            return encoded
         x = self._embed(features)
         for layer in self._layers:
             use_threads(self._runtime.threads)

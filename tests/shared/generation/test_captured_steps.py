@@ -102,6 +102,10 @@ class HostReads(TorchFunctionMode):
         return function(*arguments, **keywords or {})
 
 
+def batch_of(step):
+    return getattr(step.func, "__self__", None)
+
+
 def tokens_of(requests, engine):
     engine.run(requests)
     return [request.sequences[0].tokens for request in requests]
@@ -144,8 +148,8 @@ def test_a_cpus_step_does_not_grow_either(captured, search):
 
 def test_every_captured_step_runs_on_fake_tensors(captured):
     """They have no values, so a branch on data or a shape that depends on it fails."""
-    steps = {step.func.__self__._pool.beams: step for step in captured[2]}
-    assert len(steps) > 1
+    steps = {batch._pool.beams if (batch := batch_of(step)) else 0: step for step in captured[2]}
+    assert len(steps) > 1  # one for each width of beam, and one of the encoder's
     for step in steps.values():
         with torch.inference_mode():
             step()
@@ -160,7 +164,7 @@ def test_every_captured_step_runs_on_fake_tensors(captured):
 def test_only_prepared_shapes_run_and_they_give_the_same_tokens(captured):
     engine, make, steps, (plain, make_plain) = captured
     kinds = [(SEARCHES[n % 3], n // 2) for n in range(18)]
-    prepared, seen, run = {(step.func.__self__, *step.args) for step in steps}, set(), Batch._run
+    prepared, seen, run = {(batch_of(step), *step.args) for step in steps}, set(), Batch._run
 
     def watched(batch, slots, length, history):
         seen.add((batch, slots, length))

@@ -37,7 +37,7 @@ def test_each_cpu_path_agrees_with_float32(dtype, decoder):
 
 @pytest.mark.parametrize("avx512", [False, True])
 def test_either_processors_attention_matches_the_definition(monkeypatch, avx512):
-    monkeypatch.setattr(encoder, "_has_avx512", lambda: avx512)
+    monkeypatch.setattr(encoder, "_products_beat_sdpa", lambda: avx512)
     qkv = torch.randn(2, 50, 3, 4, 64, generator=torch.Generator().manual_seed(0)) / 3
     queries, keys, values = qkv.unbind(2)
     weights = torch.einsum("bqhw,bkhw->bhqk", queries, keys).softmax(-1)
