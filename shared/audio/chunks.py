@@ -1,6 +1,7 @@
 """Walk a recording and give its speech as chunks that a model can take whole."""
 
-from collections.abc import Iterable, Iterator
+import contextlib
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,13 +9,16 @@ import numpy as np
 
 from shared.audio import SAMPLE_RATE, cuts
 from shared.audio.cuts import FRAME_SECONDS
-from shared.audio.decode import Recording, Samples
+from shared.audio.decode import Samples
 from shared.audio.levels import leveled, loudness
+from shared.audio.prefetch import prefetched
+from shared.audio.recordings import Recording
 from shared.audio.silero import FRAME, Listener, load_model
 
 CHUNK_SECONDS = 30
 _CHUNK_SAMPLES = CHUNK_SECONDS * SAMPLE_RATE
 _LISTENING_BLOCK = 128 * FRAME  # each gets a gain of its own, so a quiet speaker is heard too
+_BLOCKS_AHEAD = 8  # about a chunk, which is decoded while the voice detector works
 
 
 def _nothing() -> Samples:
@@ -58,7 +62,7 @@ class Chunk:
         return Chunk(self.start + start * FRAME, samples, self.voice[start:end])
 
 
-def _regroup(blocks: Iterable[Samples], size: int) -> Iterator[Samples]:
+def _regroup(blocks: Iterable[Samples], size: int) -> Generator[Samples, None, None]:
     held = _nothing()
     for block in blocks:
         held = np.concatenate([held, block])
@@ -77,10 +81,14 @@ class Chunker:
         """A recording that fits stays whole, as a reference implementation would take it."""
         listener = Listener(self._detector)
         blocks = _regroup(recording.blocks(), _LISTENING_BLOCK)
-        heard = ((block, listener.listen(leveled(block))) for block in blocks)
+
+        def listen(block: Samples) -> tuple[Samples, Samples]:
+            return block, listener.listen(leveled(block))
+
         if recording.seconds > CHUNK_SECONDS:
-            yield from cut_stream(heard)
-        elif parts := list(heard):
+            with contextlib.closing(prefetched(blocks, _BLOCKS_AHEAD)) as decoded:
+                yield from cut_stream(map(listen, decoded))
+        elif parts := list(map(listen, blocks)):
             samples, voice = map(np.concatenate, zip(*parts, strict=True))
             if cuts.speech_spans(voice):
                 yield Chunk(0, leveled(samples[:_CHUNK_SAMPLES]), voice)

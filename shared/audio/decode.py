@@ -1,9 +1,9 @@
 """Bytes or arrays to 16 kHz mono, a block at a time so that memory stays bounded."""
 
+import contextlib
 import io
 import itertools
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 import av
@@ -12,7 +12,7 @@ import soxr
 from numpy.typing import NDArray
 
 from shared.audio import SAMPLE_RATE
-from shared.errors import RequestError, TooLargeError
+from shared.errors import RequestError
 
 Samples = NDArray[np.float32]
 Block = tuple[Samples, int]  # [frames, channels] and their rate
@@ -27,9 +27,12 @@ _ANY_TAGS: dict[str, Any] = (
     {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
 )
 _OPPOSITE_PHASE = -0.5  # correlation
+_PHASE_STRIDE = 7  # the correlation needs only some of the samples
 _BLOCK_VALUES = 2_000_000  # a second of 64 channels at the highest rate would be 25 times that
-_KEPT_VALUES = 4_000_000  # anything longer is decoded again when its turn comes
-_LARGEST_SAMPLE = 2.0**32
+# These store floats as they are, so only decoding them shows whether one is NaN.
+_FLOAT_CODECS = ("pcm_f", "wavpack", "als")
+# PyAV raises built-in errors for a stream that appears midway, or a seek before the start.
+_DAMAGE = (av.FFmpegError, IndexError, OSError, ValueError)
 
 
 class EmptyAudioError(RequestError):
@@ -42,24 +45,44 @@ class AudioError(RequestError):
         super().__init__(message, parameter="inputs")
 
 
+@contextlib.contextmanager
+def _audio_stream(content: bytes) -> Iterator[tuple[av.AudioStream, Iterator[av.Packet]]]:
+    with av.open(io.BytesIO(content), "r", container_options=_SEALED, **_ANY_TAGS) as container:
+        stream = container.streams.best("audio")
+        if not isinstance(stream, av.AudioStream) or stream.codec_context is None:
+            raise AudioError("The file has no audio track that can be decoded")
+        yield stream, container.demux(stream)
+
+
+def packet_seconds(content: bytes) -> float | None:
+    """The length by the packets' durations, since headers lie. None if only decoding can tell."""
+    try:
+        with _audio_stream(content) as (stream, packets):
+            if stream.codec_context.name.startswith(_FLOAT_CODECS) or not stream.time_base:
+                return None
+            total = 0
+            for packet in packets:
+                if not (duration := packet.duration) and packet.size:
+                    return None
+                total += duration or 0
+            return float(total * stream.time_base)
+    except _DAMAGE:
+        return None
+
+
 def _frames(content: bytes) -> Iterator[av.AudioFrame]:
     """Every frame that decodes. Damage is an error only if nothing does."""
     decoded, failure = False, None
     try:
-        source = io.BytesIO(content)
-        with av.open(source, "r", container_options=_SEALED, **_ANY_TAGS) as container:
-            stream = container.streams.best("audio")
-            if not isinstance(stream, av.AudioStream) or stream.codec_context is None:
-                raise AudioError("The file has no audio track that can be decoded")
-            for packet in container.demux(stream):
+        with _audio_stream(content) as (stream, packets):
+            for packet in packets:
                 try:
                     for frame in stream.decode(packet):
                         decoded = True
                         yield frame
                 except av.FFmpegError as error:
                     failure = error.strerror
-    # PyAV raises built-in errors for a stream that appears midway, or a seek before the start.
-    except (av.FFmpegError, IndexError, OSError, ValueError) as error:
+    except _DAMAGE as error:
         if isinstance(error, RequestError):
             raise
         failure = getattr(error, "strerror", None) or "it is damaged"
@@ -67,17 +90,31 @@ def _frames(content: bytes) -> Iterator[av.AudioFrame]:
         raise AudioError(f"The file cannot be decoded as audio: {failure}")
 
 
-def file_blocks(content: bytes) -> Iterator[Block]:
+def _form(frame: av.AudioFrame) -> tuple[int, int, str, str]:
+    layout = frame.layout
+    return frame.rate, layout.nb_channels, layout.name, frame.format.name
+
+
+def _join(frames: Iterable[av.AudioFrame], size: int) -> Iterator[av.AudioFrame]:
+    """Frames of `size` samples, since converting each small one costs as much as decoding it."""
+    queue = av.AudioFifo()
+    for frame in frames:
+        frame.pts = None  # or the queue refuses a gap
+        queue.write(frame)
+        while queue.samples >= size and (joined := queue.read(size)):
+            yield joined
+    if rest := queue.read():
+        yield rest
+
+
+def file_blocks(content: bytes) -> Generator[Block, None, None]:
     """About a second at a time. The rate and channels may change midway, as in joined files."""
-    runs = itertools.groupby(
-        _frames(content), lambda f: (f.rate, f.layout.nb_channels, f.layout.name, f.format.name)
-    )
-    for (rate, channels, *_), frames in runs:
+    for (rate, channels, *_), frames in itertools.groupby(_frames(content), _form):
         _check_rate(rate)
-        converter = av.AudioResampler(format="flt", frame_size=_block_frames(rate, channels))
+        converter = av.AudioResampler(format="flt")
         try:
-            for frame in itertools.chain(frames, [None]):
-                for second in converter.resample(frame):
+            for joined in itertools.chain(_join(frames, _block_frames(rate, channels)), [None]):
+                for second in converter.resample(joined):
                     yield second.to_ndarray().reshape(second.samples, -1).astype(np.float32), rate
         except av.FFmpegError as error:
             raise AudioError(f"The file's samples cannot be read: {error.strerror}") from None
@@ -109,12 +146,16 @@ def downmix(blocks: Iterable[Samples]) -> Iterator[Samples]:
             yield block[:, 0]
             continue
         # Remembering earlier blocks keeps the signs steady through pauses.
-        covariance = covariance / 2 + np.einsum("ti,tj->ij", block, block, dtype=np.float64)
+        some = block[::_PHASE_STRIDE].T.astype(np.float64, order="C")
+        covariance = covariance / 2 + np.einsum("it,jt->ij", some, some)
         power = covariance.diagonal()
         loudest = power.argmax()
         opposite = covariance[loudest] < _OPPOSITE_PHASE * np.sqrt(power * power[loudest])
         weights = np.where(opposite == opposite[0], 1, -1).astype(np.float32) / channels
-        yield np.einsum("ti,i->t", block, weights)
+        mono = block[:, 0] * weights[0]
+        for channel in range(1, channels):
+            mono += block[:, channel] * weights[channel]
+        yield mono
 
 
 def to_mono_16k(blocks: Iterable[Block]) -> Iterator[Samples]:
@@ -127,43 +168,3 @@ def to_mono_16k(blocks: Iterable[Block]) -> Iterator[Samples]:
         for samples in mono:
             yield resampler.resample_chunk(np.ascontiguousarray(samples))
         yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
-
-
-@dataclass(frozen=True)
-class Recording:
-    """Audio that is known to decode and to be within the limit."""
-
-    seconds: float
-    source: Callable[[], Iterable[Block]]
-
-    def blocks(self) -> Iterator[Samples]:
-        return to_mono_16k(self.source())
-
-    def samples(self) -> Samples:
-        return np.concatenate(list(self.blocks()))
-
-
-def read_recordings(
-    sources: Iterable[Callable[[], Iterable[Block]]], max_seconds: float
-) -> Iterator[Recording]:
-    """Go through each once, so that a fault or an excess is refused before any inference."""
-    total_seconds, values = 0.0, 0
-    for source in sources:
-        seconds = 0.0
-        kept: list[Block] = []
-        for frames, rate in source():
-            seconds += len(frames) / rate
-            if total_seconds + seconds > max_seconds:
-                raise TooLargeError(
-                    f"The audio is longer than the limit of {max_seconds:g} seconds a request",
-                    parameter="inputs",
-                )
-            if not np.abs(frames).max(initial=0) < _LARGEST_SAMPLE:
-                raise AudioError("The audio has samples that are NaN, infinite or out of range")
-            values += frames.size
-            if values <= _KEPT_VALUES:
-                kept.append((frames, rate))
-        if not seconds:
-            raise EmptyAudioError
-        total_seconds += seconds
-        yield Recording(seconds, kept.copy if values <= _KEPT_VALUES else source)

@@ -3,7 +3,7 @@
 import binascii
 import functools
 import io
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -12,7 +12,7 @@ import numpy as np
 
 from shared import values
 from shared.audio import SAMPLE_RATE, decode
-from shared.audio.decode import Block, Recording
+from shared.audio.recordings import Recording, Source, read_recordings
 from shared.errors import RequestError, TooLargeError
 from shared.settings import MEBIBYTE, env_integer
 
@@ -125,20 +125,18 @@ def _frames(value: Any) -> decode.Samples:
     return frames
 
 
-def _source(clip: Any, megabytes: int) -> Callable[[], Iterable[Block]]:
+def _source(clip: Any, megabytes: int) -> bytes | Source:
     if isinstance(clip, Mapping):
         samples = next((clip[key] for key in SAMPLE_KEYS if clip.get(key) is not None), None)
         if samples is None:
-            return functools.partial(
-                decode.file_blocks, _file_content(clip.get("bytes"), megabytes)
-            )
+            return _file_content(clip.get("bytes"), megabytes)
         rate = values.to_integer(
             "sampling_rate", clip.get("sampling_rate"), decode.LOWEST_RATE, decode.HIGHEST_RATE
         )
         return functools.partial(decode.array_blocks, _frames(samples), rate)
     if isinstance(clip, list | tuple) or hasattr(clip, "__array__"):
         return functools.partial(decode.array_blocks, _frames(clip), SAMPLE_RATE)
-    return functools.partial(decode.file_blocks, _file_content(clip, megabytes))
+    return _file_content(clip, megabytes)
 
 
 def is_clip_list(inputs: Any) -> bool:
@@ -155,7 +153,7 @@ def read_audio(inputs: Any, limits: AudioLimits) -> list[Recording]:
     sources = (_source(clip, limits.file_megabytes) for clip in clips)
     recordings: list[Recording] = []
     try:
-        for recording in decode.read_recordings(sources, limits.seconds):
+        for recording in read_recordings(sources, limits.seconds):
             recordings.append(recording)
     except RequestError as error:
         if clips is inputs:

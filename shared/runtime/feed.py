@@ -20,13 +20,15 @@ class Feed(Generic[Task]):
     """
 
     def __init__(self, submit: Submit[Task]) -> None:
-        self.closed = False
+        self.closed = self.promised_more = False
         self._submit = submit
         self._tasks: dict[Future[Any], Task] = {}
         self._watched: set[Future[Any]] = set()
         self._finished: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
 
-    def put(self, tasks: Sequence[Task]) -> None:
+    def put(self, tasks: Sequence[Task], *, more: bool = False) -> None:
+        """With `more`, another `put` must follow before the next `take`."""
+        self.promised_more = more
         futures = self._submit(tasks, self)
         self._tasks.update(zip(futures, tasks, strict=True))
         self.watch(futures)
@@ -59,7 +61,7 @@ class WaveFeed(Feed[Task]):
         super().__init__(submit)
         self._next_wave: list[Task] = []
 
-    def put(self, tasks: Sequence[Task]) -> None:
+    def put(self, tasks: Sequence[Task], *, more: bool = False) -> None:
         self._next_wave += tasks
 
     def take(self) -> tuple[Task, Any]:

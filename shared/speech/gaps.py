@@ -12,6 +12,8 @@ Aligned = Sequence[Sequence[Word]]  # one list for each passage
 
 _UTTERANCE_PAUSE_SECONDS = 0.15
 _MOST_COVERED = 0.25  # of an utterance that was skipped whole
+_LEAST_COVERED = 0.7  # of one that was transcribed whole
+_CRAMMED_WORDS, _CRAMMED_SECONDS = 4, 0.2
 _SHORTEST_GAP_SECONDS = 0.8
 # Inside an utterance no pause marks the edges, so only a long hole is sure to be one.
 SHORTEST_HOLE_SECONDS = 2.0
@@ -39,11 +41,16 @@ def _said(word: Word) -> Span:
     return max(word.start, word.end - longest), word.end
 
 
+def _covered(utterance: Span, said: Sequence[Span]) -> float:
+    start, end = utterance
+    return sum(max(0.0, min(end, b) - max(start, a)) for a, b in said) / (end - start)
+
+
 def _stretches(utterance: Span, said: Sequence[Span]) -> list[tuple[Span, bool]]:
     """The utterance in parts, each with whether it was skipped."""
     start, end = utterance
     inside = [(max(start, a), min(end, b)) for a, b in said if a < end and b > start]
-    if sum(b - a for a, b in inside) < _MOST_COVERED * (end - start):
+    if end > start and _covered(utterance, said) < _MOST_COVERED:
         return [(utterance, True)]
     edges = itertools.pairwise([start, *itertools.chain(*inside), end])
     return [
@@ -69,6 +76,23 @@ def find_gaps(aligned: Aligned, speech: Sequence[Span]) -> list[Gap]:
             start, end = spans[0][0] - _MARGIN_SECONDS, spans[-1][1] + _MARGIN_SECONDS
             gaps.append(Gap(max(before, start), min(after, end), before))
     return gaps
+
+
+def is_miscounted(aligned: Aligned, speech: Sequence[Span]) -> bool:
+    """Whether the words fit the speech as badly as a repeat too many or too few makes them.
+
+    One too many is crammed into no time. With one too few, words straddle two utterances.
+    """
+    words = [word for passage in aligned for word in passage]
+    runs = zip(words, words[_CRAMMED_WORDS - 1 :], strict=False)
+    if any(last.end - first.start < _CRAMMED_SECONDS for first, last in runs):
+        return True
+    said = [_said(word) for word in words]
+    return any(
+        end - start >= _SHORTEST_GAP_SECONDS
+        and _MOST_COVERED <= _covered((start, end), said) < _LEAST_COVERED
+        for start, end in utterances(speech)
+    )
 
 
 def divide(

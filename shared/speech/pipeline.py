@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from shared import values
-from shared.audio.chunks import Chunk, Chunker
-from shared.audio.decode import Recording
+from shared.audio.chunks import CHUNK_SECONDS, Chunk, Chunker
 from shared.audio.inputs import AudioLimits, read_audio
+from shared.audio.prefetch import prefetched
+from shared.audio.recordings import Recording
 from shared.errors import RequestError
 from shared.runtime.feed import Feed, WaveFeed
 from shared.speech.engine import Abilities, Decoding, SpeechEngine, SpeechOptions, Task
@@ -82,37 +83,43 @@ class Transcription:
         for transcript, recording in zip(self.transcripts, self._recordings, strict=True):
             for chunk in self._chunker.chunks(recording):
                 yield transcript, chunk
+            transcript.seconds = recording.seconds  # exact, now that all of it has been decoded
 
     def __iter__(self) -> Iterator[Segment]:
         abilities = self._engine.abilities
         size = abilities.chunks_in_flight
         feed: Feed[Task] = (Feed if abilities.continuous else WaveFeed)(self._engine.submit)
         chunks = self._chunks()
+        if sum(transcript.seconds for transcript in self.transcripts) > CHUNK_SECONDS:
+            chunks = prefetched(chunks, size)
         ready: deque[tuple[Transcript, Chunk]] = deque()
         begun: deque[_Work] = deque()
         in_flight: dict[int, _Work] = {}  # by the id of its task
         tasks: list[Task] = []
 
-        def has_chunks(count: int) -> bool:
-            ready.extend(itertools.islice(chunks, max(0, count - len(ready))))
+        def has_chunk() -> bool:
+            ready.extend(itertools.islice(chunks, 1 - len(ready)))
             return bool(ready)
 
         try:
             while True:
                 finished = list(_take_finished(begun))
-                while len(in_flight) < size and len(begun) < size * _MOST_AHEAD and has_chunks(1):
+                while len(in_flight) < size and len(begun) < size * _MOST_AHEAD and has_chunk():
                     if self._awaits_language(ready[0][0], begun):
                         break
                     begun.append(self._begin(*ready.popleft()))
                     tasks.append(next(begun[-1].steps))
                     in_flight[id(tasks[-1])] = begun[-1]
+                    # While the batch fills, the engine starts on 1 chunk, then on 2, 4 and so on.
+                    if len(in_flight) < size and len(in_flight).bit_count() == 1:
+                        feed.put(tasks, more=True)
+                        tasks = []
                 feed.put(tasks)
                 for transcript, segment in finished:
                     transcript.segments.append(segment)
                     yield segment
                 if not in_flight:
                     break
-                has_chunks(2)  # cut the next ones while the engine works
                 task, result = feed.take()
                 work, tasks = in_flight.pop(id(task)), []
                 try:

@@ -7,7 +7,15 @@ from typing import Any
 from shared.audio.chunks import Chunk
 from shared.speech import quality
 from shared.speech.engine import Abilities, Align, Decode, Decoding, SpeechOptions, Task
-from shared.speech.gaps import SHORTEST_HOLE_SECONDS, Aligned, Gap, divide, find_gaps, utterances
+from shared.speech.gaps import (
+    SHORTEST_HOLE_SECONDS,
+    Aligned,
+    Gap,
+    divide,
+    find_gaps,
+    is_miscounted,
+    utterances,
+)
 from shared.speech.segments import Segment, Span, build_segments, fit_to_speech, join_spans
 
 _TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
@@ -44,10 +52,11 @@ class Recovery:
         options = replace(options, language=options.language or decoding.language)
         temperature = options.temperature
         if options.retries:
-            if _needs_splitting(chunk, decoding, options):
-                first, second = chunk.halves()
-                outcome = yield from self.decode_with_fallback(first, options)
-                return outcome + (yield from self.decode_with_fallback(second, options))
+            # Where words can be timed, that shows whether repeats were counted right.
+            checkable = self._abilities.word_times and decoding.finished
+            repeats = not checkable and _repeats(decoding)
+            if _needs_splitting(chunk, decoding, options, repeats=repeats):
+                return (yield from self._decode_halves(chunk, options))
             decoding, temperature = yield from _retry_hotter(chunk, decoding, options)
         if quality.is_not_speech(decoding):
             return Outcome()
@@ -64,9 +73,16 @@ class Recovery:
         outcome = yield from self._segments(Align(chunk, options, decoding), seconds, temperature)
         return outcome + (yield from self.decode_with_fallback(rest, options))
 
+    def _decode_halves(self, chunk: Chunk, options: SpeechOptions) -> Steps:
+        first, second = chunk.halves()
+        outcome = yield from self.decode_with_fallback(first, options)
+        return outcome + (yield from self.decode_with_fallback(second, options))
+
     def _may_skip(self, chunk: Chunk, decoding: Decoding, options: SpeechOptions) -> bool:
         """Greedy decoding with timestamps keeps its place. Other decodings are worth checking."""
         checks = options.retries and self._abilities.word_times and decoding.finished
+        if checks and _repeats(decoding):
+            return True
         if not checks or (options.beams == 1 and options.segment_times):
             return False
         if chunk.seconds >= _LONG_CHUNK_SECONDS:
@@ -87,6 +103,10 @@ class Recovery:
             return outcome
         aligned: Aligned = yield decoded
         speech = [(a, min(b, seconds)) for a, b in chunk.speech() if a < seconds]
+        recount = may_skip and seconds == chunk.seconds and _repeats(decoding)
+        doubtful = recount and is_miscounted(aligned, speech)
+        if doubtful and _needs_splitting(chunk, decoding, options, repeats=True):
+            return (yield from self._decode_halves(chunk, options))
         gaps = find_gaps(aligned, speech) if may_skip else []
         starts, ends = [0.0, *(gap.end for gap in gaps)], [*(gap.start for gap in gaps), seconds]
         spoken = join_spans(speech)
@@ -114,13 +134,18 @@ class Recovery:
         ]
 
 
-def _needs_splitting(chunk: Chunk, decoding: Decoding, options: SpeechOptions) -> bool:
+def _repeats(decoding: Decoding) -> bool:
+    return quality.repeats_a_phrase(decoding.tokens) or quality.is_repetitive(decoding)
+
+
+def _needs_splitting(
+    chunk: Chunk, decoding: Decoding, options: SpeechOptions, *, repeats: bool
+) -> bool:
     """In two halves a loop ends, real repeats are counted right, and skipped speech is heard."""
     if quality.is_not_speech(decoding):
         return False
     if not decoding.finished and options.max_new_tokens < _SMALLEST_SPLIT_LIMIT:
         return False
-    repeats = quality.repeats_a_phrase(decoding.tokens) or quality.is_repetitive(decoding)
     if chunk.seconds < _LONG_CHUNK_SECONDS and not repeats:
         return False
     speech = chunk.speech()

@@ -222,9 +222,9 @@ def test_a_lone_long_file_gives_the_same_bytes_however_late_its_chunks_come(monk
     def transcribe():
         return repr(handler.pipeline.start(recording, options).result())
 
-    def late(feed, tasks):
+    def late(feed, tasks, **more):
         time.sleep(delays.choice([0, 0.02, 0.3]))
-        put(feed, tasks)
+        put(feed, tasks, **more)
 
     expected = transcribe()
     monkeypatch.setattr(Feed, "put", late)
@@ -236,3 +236,9 @@ def test_the_aligner_is_ready_at_start_up_unless_told_otherwise(preload):
     handler = make_handler("whisper_fr", folder(TINY), PRELOAD_ALIGNER=preload)
     assert ("torch_decoder" in vars(handler.pipeline.engine.model.decoder)) == (not preload)
     assert handler({"inputs": samples(), "parameters": {"return_timestamps": "word"}})["chunks"]
+
+
+def test_a_sentence_that_is_really_repeated_is_written_each_time(ask):
+    names = ["fr-privacy-prompt", *["fr-conf-leaderhasleft"] * 3, *["fr-all-circuits-busy-now"] * 2]
+    said = words(ask(audio.joined(names, 0.6)[0])["text"])
+    assert (said.count("responsable"), said.count("lignes")) == (3, 2)

@@ -1,5 +1,6 @@
 import base64
 import io
+import itertools
 import socket
 import tracemalloc
 from unittest import mock
@@ -11,6 +12,7 @@ import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shared.audio import decode
 from shared.audio.inputs import AudioLimits, decode_base64, read_audio
 from shared.errors import RequestError, TooLargeError
 from support.audio import FORMATS, RATE, SAMPLE, encode, noise, samples, silence, wav
@@ -162,6 +164,36 @@ def test_a_small_file_of_many_hours_is_refused_in_bounded_memory():
     assert peak < 50e6
 
 
-def test_a_long_file_is_decoded_again_whole():
+def test_a_long_float_file_is_scanned_and_then_decoded_whole():
     audio = noise(300)
     np.testing.assert_array_equal(decoded(wav(audio, subtype="FLOAT")), audio)
+    audio[-9] = np.nan
+    with pytest.raises(RequestError, match="NaN"):
+        read_audio(wav(audio, subtype="FLOAT"), AudioLimits())
+
+
+@pytest.mark.parametrize(
+    "name", sorted(set(FORMATS) - {"wav-float", "amr"})
+)  # AMR's lack durations
+def test_a_long_file_is_measured_by_its_packets_and_decoded_once(name):
+    content, frames, count = FORMATS[name](noise(35)), decode._frames, itertools.count()
+
+    def counted(content):
+        return (next(count) * 0 or frame for frame in frames(content))
+
+    with mock.patch.object(decode, "_frames", counted):
+        (recording,) = read_audio(content, AudioLimits())
+        measured, at_first = recording.seconds, next(count)
+        length = len(recording.samples())
+    assert at_first < next(count) / 10
+    assert measured == pytest.approx(35, abs=0.3)
+    assert recording.seconds == pytest.approx(length / RATE, abs=0.001)
+    with pytest.raises(TooLargeError):
+        read_audio(content, AudioLimits(seconds=34))
+
+
+def test_packets_that_understate_the_length_do_not_get_past_the_limit():
+    with mock.patch.object(decode, "packet_seconds", lambda content: 40.0):
+        (recording,) = read_audio(wav(silence(100)), AudioLimits(seconds=60))
+    with pytest.raises(TooLargeError, match="60 seconds"):
+        recording.samples()

@@ -158,7 +158,9 @@ def test_a_lone_feeds_batches_do_not_depend_on_its_timing(gpt_folder, device_sty
         steps.clear()
         feed, delays = Feed(thread.submit), random.Random(longest_delay)
         tasks = [Tokens([n], 2 + 7 * n % 23, seed=n, ignore_eos=True) for n in range(14)]
-        feed.put(tasks[:4])
+        feed.put(tasks[:1], more=True)
+        time.sleep(delays.random() * longest_delay)
+        feed.put(tasks[1:4])
         for number in range(4, 18):
             feed.take()
             time.sleep(delays.random() * longest_delay)

@@ -1,5 +1,6 @@
 """The pipeline's decisions, over an engine whose answers the test writes."""
 
+import itertools
 from concurrent.futures import CancelledError, Future
 from dataclasses import replace
 
@@ -8,7 +9,8 @@ import pytest
 
 from shared import cancellation
 from shared.audio.inputs import AudioLimits
-from shared.speech.engine import Abilities, Decoding, Passage, SpeechOptions
+from shared.speech.engine import Abilities, Decoding, Passage, SpeechOptions, Word
+from shared.speech.gaps import is_miscounted
 from shared.speech.pipeline import SpeechPipeline
 from support.audio import ENGLISH, joined, samples
 
@@ -123,14 +125,14 @@ def test_a_continuous_engine_gets_a_retry_while_other_chunks_still_run():
             for task, future in held:
                 if task is self.tasks[0] and not future.done():
                     future.set_result(said(" Cut short", finished=False))
-                elif len(self.waves) > 1 and not future.done():
+                elif len(self.tasks) > 3 and not future.done():
                     future.set_result(plenty(task))
             return futures
 
     engine, held = FirstChunkOnly(), []
     transcript = run(engine, np.tile(LONG, 6), language="en")
-    assert [len(tasks) for tasks in engine.waves[:2]] == [3, 1]
-    assert engine.waves[1][0].chunk.start == 0
+    assert [len(tasks) for tasks in engine.waves[:4]] == [1, 1, 1, 1]
+    assert engine.waves[3][0].chunk.start == 0
     starts = [segment.start for segment in transcript.segments]
     assert starts == sorted(starts) and len(starts) == len(engine.tasks) - 1
 
@@ -139,3 +141,19 @@ def test_the_transcript_grows_by_one_segment_at_a_time():
     engine = Scripted(said(" Cut short", finished=False))
     work = SpeechPipeline(engine, AudioLimits()).start(np.tile(LONG, 3), SpeechOptions("en"))
     assert [work.transcripts[0].segments[-1] is segment for segment in work] == [True] * 4
+
+
+@pytest.mark.parametrize(
+    ("spans", "miscounted"),
+    [
+        ([(0, 1.6), (2, 3.6), (4, 5.6)], False),
+        ([(0, 1.6), (4, 5.6)], False),  # an utterance with no words is a gap, which is filled
+        ([(0, 1.6), (2, 3.6), (3.6, 3.7), (4, 5.6)], True),
+        ([(0, 1.6), (2, 2.8), (4, 5.6)], True),
+    ],
+    ids=["right", "one skipped", "one invented", "one half covered"],
+)
+def test_word_times_show_whether_repeats_were_counted_right(spans, miscounted):
+    edges = (np.linspace(start, end, 5) for start, end in spans)
+    aligned = [[Word(" word", *pair) for pair in itertools.pairwise(one)] for one in edges]
+    assert is_miscounted(aligned, [(0, 1.6), (2, 3.6), (4, 5.6)]) == miscounted
