@@ -10,7 +10,7 @@ from bench.harness import ROOT, describe_machine
 def main() -> None:
     folders = sorted(manifest.parent.name for manifest in ROOT.glob("*/endpoint.toml"))
     models = [name for name in folders if Path(__file__).with_name(f"{name}.py").exists()]
-    models.append("serving")
+    models += ["serving", "host"]
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("data", type=Path, help="the folder described in docs/performance.md")
     parser.add_argument("--model", choices=models)

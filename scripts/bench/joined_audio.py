@@ -15,7 +15,12 @@ _MUSIC_DECIBELS_BELOW = 10
 
 
 def join_clips(
-    name: str, clips: Sequence[Clip], *, trim: bool = False, music: Path | None = None
+    name: str,
+    clips: Sequence[Clip],
+    *,
+    trim: bool = False,
+    pause: float = 0,
+    music: Path | None = None,
 ) -> tuple[Path, list[tuple[float, float]]]:
     """Write one file, and give it with each clip's span in seconds."""
     import librosa
@@ -24,6 +29,7 @@ def join_clips(
     parts = [librosa.load(clip.file, sr=_RATE)[0] for clip in clips]
     if trim:
         parts = [librosa.effects.trim(part, top_db=_SILENCE_DECIBELS)[0] for part in parts]
+    parts = [np.pad(part, (0, round(pause * _RATE))) for part in parts]
     samples = np.concatenate(parts)
     if music is not None:
         tune = np.resize(librosa.load(music, sr=_RATE)[0], len(samples))

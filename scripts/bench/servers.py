@@ -47,7 +47,7 @@ def listening(command: Sequence[str], environment: dict[str, str]) -> Iterator[i
             while not _healthy(port):
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise SystemExit(f"{' '.join(command)} did not start")
-                time.sleep(0.2)
+                time.sleep(0.05)
             yield port
         finally:
             process.terminate()

@@ -23,7 +23,7 @@ from shared.checkpoint import locate
 
 Measure = Callable[[int], float]  # from a server's port to seconds
 
-_GPT2, _WHISPER = "openai-community/gpt2", "openai/whisper-base"
+_GPT2 = "openai-community/gpt2"
 _CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _NEAR_FREE_STEPS = {96: 512, 50257: 64}  # by the size of the vocabulary
 
@@ -33,6 +33,7 @@ class Setup:
     data: Path
     checkouts: dict[str, Path]
     runs: int
+    whisper: str
 
     @contextlib.contextmanager
     def serving(self, folder: str, weights: str | Path) -> Iterator[dict[str, int]]:
@@ -114,14 +115,14 @@ def fairness(setup: Setup) -> None:
     print_table("gpt2, one sequence a prompt", rows)
 
 
-def _near_free_gpt(vocabulary: int) -> Path:
+def _near_free_gpt(vocabulary: int, heads: int) -> Path:
     """One layer, 64 wide. Its arithmetic is next to nothing, which leaves the host's work."""
     import torch
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    folder = CACHE / f"near-free-gpt-{vocabulary}"
+    folder = CACHE / f"near-free-gpt-{vocabulary}-{heads}"
     torch.manual_seed(0)
-    sizes = {"n_layer": 1, "n_embd": 64, "n_head": 4, "bos_token_id": 0, "eos_token_id": 0}
+    sizes = {"n_layer": 1, "n_embd": 64, "n_head": heads, "bos_token_id": 0, "eos_token_id": 0}
     GPT2LMHeadModel(GPT2Config(vocab_size=vocabulary, **sizes)).save_pretrained(folder)
     if vocabulary == 96:
         characters = {"version": 1, "characters": [*map(chr, range(32, 127)), "\n"]}
@@ -129,9 +130,10 @@ def _near_free_gpt(vocabulary: int) -> Path:
     return folder
 
 
-def host(setup: Setup) -> None:
+def near_free(setup: Setup) -> None:
     prompts, rows = [f"Prompt {number}" for number in range(64)], []
-    for vocabulary, rule in ((96, {}), (50257, {}), (50257, {"top_k": 0, "top_p": 0.9})):
+    nucleus = {"top_k": 0, "top_p": 0.9}
+    for vocabulary, heads, rule in ((96, 4, {}), (96, 1, {}), (50257, 4, {}), (50257, 4, nucleus)):
         generate: Callable[..., bytes] = functools.partial(
             _generate, tokens=_NEAR_FREE_STEPS[vocabulary], **rule
         )
@@ -140,9 +142,10 @@ def host(setup: Setup) -> None:
             for n, prompt in enumerate(prompts)
         ]
         cases = {"64 prompts": _timed([generate(prompts)]), "64 requests": _timed(varied, 64)}
-        with setup.serving("custom_gpt", _near_free_gpt(vocabulary)) as ports:
+        with setup.serving("custom_gpt", _near_free_gpt(vocabulary, heads)) as ports:
             found = _ratio_rows(setup, ports, _timed([generate(prompts[0])]), cases)
-        rows += [{"Vocabulary": str(vocabulary), "Sampling": str(rule or "")} | r for r in found]
+        model = {"Vocabulary": str(vocabulary), "Heads": str(heads), "Sampling": str(rule or "")}
+        rows += [model | row for row in found]
     print_table("A near-free GPT, over one sequence's time", rows)
 
 
@@ -162,8 +165,8 @@ def headline(setup: Setup) -> None:
     sentences = servers.json_request({"inputs": setup.sentences[:2000]})
     prompts = setup.prompts[:4]
     work: dict[str, tuple[str | Path, Measure]] = {
-        "whisper_fr": (_WHISPER, _timed(_clip_requests(french[:12]))),
-        "whisper_vllm": (_WHISPER, _timed(_transcriptions(english[::8]), clients=8)),
+        "whisper_fr": (setup.whisper, _timed(_clip_requests(french[:12]))),
+        "whisper_vllm": (setup.whisper, _timed(_transcriptions(english[::8]), clients=8)),
         "asr_llm": (
             setup.data / "asr_llm" / "mlp-whisper",
             _timed(_clip_requests(english[::20], **fixed)),
@@ -188,8 +191,8 @@ def clients(setup: Setup) -> None:
     english, french = (speech.read_clips(setup.data, language) for language in ("en", "fr"))
     work = {
         "custom_gpt": (_GPT2, texts, None),
-        "whisper_vllm": (_WHISPER, _transcriptions(english[::2]), english[::2]),
-        "whisper_fr": (_WHISPER, _clip_requests(french), french),
+        "whisper_vllm": (setup.whisper, _transcriptions(english[::2]), english[::2]),
+        "whisper_fr": (setup.whisper, _clip_requests(french), french),
     }
     rows = []
     for folder, (weights, requests, clips) in work.items():
@@ -207,15 +210,34 @@ def clients(setup: Setup) -> None:
     print_table("Many clients", rows)
 
 
+def start_up(setup: Setup) -> None:
+    """From launching the server to its first reply, with the weights in the page cache."""
+    first = _timed(_clip_requests(speech.read_clips(setup.data, "fr")[:1]))
+    roots, weights = list(setup.checkouts.values()), str(locate(setup.whisper))
+
+    def launch(number: int) -> float:
+        start = time.perf_counter()
+        with servers.listening(
+            servers.our_server(roots[number] / "whisper_fr", weights), {}
+        ) as port:
+            first(port)
+            return time.perf_counter() - start
+
+    seconds = setup.medians({name: n for n, name in enumerate(setup.checkouts)}, launch)
+    row = {"Weights": setup.whisper} | {name: f"{one:.2f}" for name, one in seconds.items()}
+    print_table("Seconds from launch to the first reply", [row])
+
+
 def main(data: Path, arguments: list[str]) -> None:
-    parts = {part.__name__: part for part in (fairness, host, headline, clients)}
+    parts = {part.__name__: part for part in (fairness, near_free, headline, clients, start_up)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--against", type=Path, help="the root of another checkout")
     parser.add_argument("--parts", nargs="+", choices=list(parts), default=list(parts))
     parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--whisper", default="openai/whisper-base")
     options = parser.parse_known_args(arguments)[0]
     checkouts = {"This checkout": ROOT} | (
         {"The other": options.against} if options.against else {}
     )
     for name in options.parts:
-        parts[name](Setup(data, checkouts, options.runs))
+        parts[name](Setup(data, checkouts, options.runs, options.whisper))

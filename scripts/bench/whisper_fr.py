@@ -14,6 +14,7 @@ _FACTORIES = "bench.speech_contenders"
 _OURS, _FAST, _PEER = "whisper_fr", "whisper_fr, fast", "faster-whisper int8"
 _ORIGINAL = "transformers float32"
 _SLACK_SECONDS = 0.2
+_SHORT_CLIP_SECONDS, _REPEATED_CLIPS = 5, 40
 
 
 def _ours(name: str, weights: str, dtype: str, **parameters: Any) -> Contender:
@@ -90,7 +91,11 @@ def _joined_clips(clips: list[Clip], data: Path, options: argparse.Namespace) ->
     files = {"joined": whole, "trimmed": join_clips("trimmed", clips, trim=True)[0]}
     for music in sorted(data.glob("music/*"))[:1]:
         files["trimmed, over music"] = join_clips("music", clips, trim=True, music=music)[0]
-    references = [" ".join(clip.text for clip in clips)]
+    said = dict.fromkeys(files, clips)
+    # As in announcements: short sentences, each said once, twice or three times running.
+    short = [clip for clip in clips if clip.seconds < _SHORT_CLIP_SECONDS][:_REPEATED_CLIPS]
+    said["repeats"] = [clip for n, clip in enumerate(short) for _ in range(1 + n % 3)]
+    files["repeats"] = join_clips("repeats", said["repeats"], trim=True, pause=0.5)[0]
     contenders = [
         _ours(_OURS, options.weights, options.dtype),
         _peer(options.weights, batch_size=8),
@@ -101,6 +106,7 @@ def _joined_clips(clips: list[Clip], data: Path, options: argparse.Namespace) ->
     with started(contenders) as running:
         for name, file in files.items():
             records = alternate(running, [str(file)], str(clips[0].file))
+            references = [" ".join(clip.text for clip in said[name])]
             rows += [{"Audio": name} | _row(engine, records, references) for engine in records]
     print_table(f"{options.weights}, DTYPE={options.dtype}, {len(clips)} clips in one file", rows)
     with started([_ours(_OURS, options.weights, options.dtype, return_timestamps="word")]) as (
