@@ -82,9 +82,8 @@ class ASRModel:
 
     def _most_frames(self, samples: int) -> int:
         """A bound on what `encode` gives, for reserving the cache."""
-        return (
-            self._kept_frames(samples) or WINDOW_FRAMES
-        ) // self.config.projector_pool_stride + 1
+        frames = WINDOW_FRAMES if self.encoder.padded else samples // self.encoder.frame_samples + 1
+        return (self._kept_frames(samples) or frames) // self.config.projector_pool_stride + 1
 
     def _kept_frames(self, samples: int) -> int | None:
         """The swiglu layout was trained on the padding's frames too."""

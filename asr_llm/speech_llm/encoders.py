@@ -1,5 +1,6 @@
 """The frozen audio encoders: Whisper on the tuned engine, and the others through transformers."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
@@ -15,7 +16,7 @@ from shared.errors import StartupError
 from shared.kernels.cuda_graph import fast_encoder
 from shared.models.whisper.config import WhisperConfig, open_tensors
 from shared.models.whisper.encoder import Encoder
-from shared.models.whisper.features import LogMel
+from shared.models.whisper.features import SAMPLES_A_POSITION, LogMel
 from shared.models.whisper.weights import WhisperWeights
 from shared.runtime.device import Runtime, use_threads
 from shared.runtime.work import Work
@@ -31,13 +32,14 @@ _RECEPTIVE_SAMPLES = 400  # a waveform model fails on fewer
 class AudioEncoder(Protocol):
     width: int
     padded: bool  # gives a whole window's frames, however short the clip
+    frame_samples: int
 
     def __call__(self, clips: Sequence[Samples], /) -> Work[Sequence[Tensor]]:
         """[frames, width] for each clip."""
 
 
 class WhisperEncoder:
-    padded = True
+    padded, frame_samples = True, SAMPLES_A_POSITION
 
     def __init__(self, folder: Path, runtime: Runtime) -> None:
         config = WhisperConfig.read(folder)
@@ -53,7 +55,7 @@ class WhisperEncoder:
 class GlmEncoder:
     """GLM-ASR's audio tower. The language model beside it in the checkpoint is never read."""
 
-    padded = True
+    padded, frame_samples = True, SAMPLES_A_POSITION
 
     def __init__(self, folder: Path, runtime: Runtime) -> None:
         config = pretrained_config(folder).audio_config
@@ -81,7 +83,9 @@ class WaveformEncoder:
     padded = False
 
     def __init__(self, folder: Path, extractor: Path, runtime: Runtime) -> None:
-        self.width: int = pretrained_config(folder).hidden_size
+        config = pretrained_config(folder)
+        self.width: int = config.hidden_size
+        self.frame_samples: int = math.prod(config.conv_stride)
         self._runtime = runtime
         self._normalizes = read_json(extractor).get("do_normalize", True)
         self._model = load_pretrained(transformers.AutoModel, folder, runtime)

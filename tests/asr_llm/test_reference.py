@@ -59,6 +59,7 @@ def assert_as_recorded(model, file):
         prompt = model.prompt(model.encode([asr.clip(expected["clip"])])[0])
         found = list(prompt.before), len(prompt.frames), list(prompt.after)
         assert found == (expected["ids_before"], expected["frames"], expected["ids_after"])
+        assert len(prompt.frames) <= model._most_frames(len(asr.clip(expected["clip"])))
         edges = torch.tensor([expected["first_frame"], expected["last_frame"]])
         torch.testing.assert_close(prompt.frames[[0, -1], :8], edges, atol=1e-3, rtol=0)
         top = asr.first_logits(model, prompt).softmax(-1)[expected["top_ids"]]
