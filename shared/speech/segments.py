@@ -25,6 +25,7 @@ class Segment:
     mean_log_probability: float = 0.0
     compression_ratio: float = 0.0
     no_speech_probability: float = 0.0
+    speaker: str | None = None
 
 
 def join_spans(spans: Sequence[Span], pause: float = _PAUSE_SECONDS) -> list[Span]:

@@ -1,13 +1,14 @@
 """From options to Whisper's token rules, and from its tokens back to a Decoding."""
 
+import itertools
 import statistics
 from collections.abc import Sequence
 
 from shared.models.whisper.config import WhisperConfig
 from shared.models.whisper.rules import TokenRules
-from shared.speech.engine import Abilities, Decoding, SpeechOptions
+from shared.speech.engine import Abilities, Decoding, Passage, SpeechOptions
 from shared.speech.quality import loop_start
-from shared.speech.whisper.tokens import Vocabulary
+from shared.speech.whisper.tokens import SECONDS_A_TIMESTAMP, Vocabulary
 
 LOOP_CHECK_EVERY = 8
 
@@ -41,7 +42,32 @@ def is_stuck(tokens: Sequence[int], options: SpeechOptions, vocabulary: Vocabula
     """A loop is stopped early, since it would be retried anyway."""
     if not options.retries or len(tokens) % LOOP_CHECK_EVERY:
         return False
-    return loop_start([token for token in tokens if token < vocabulary.end]) is not None
+    return loop_start(list(filter(vocabulary.is_text, tokens))) is not None
+
+
+def _passages(
+    vocabulary: Vocabulary, tokens: Sequence[int], log_probabilities: Sequence[float], timed: bool
+) -> tuple[Passage, ...]:
+    """The text between timestamps. The last passage may have no end."""
+
+    def seconds(place: int) -> float | None:
+        if timed and 0 <= place < len(tokens):
+            return (tokens[place] - vocabulary.first_timestamp) * SECONDS_A_TIMESTAMP
+        return None
+
+    def is_timestamp(place: int) -> bool:
+        return timed and vocabulary.is_timestamp(tokens[place])
+
+    passages = []
+    for timestamps, run in itertools.groupby(range(len(tokens)), is_timestamp):
+        places = list(run)
+        kept = [place for place in places if vocabulary.is_text(tokens[place])]
+        if kept and not timestamps:
+            ids = tuple(tokens[place] for place in kept)
+            mean = statistics.fmean(log_probabilities[place] for place in kept)
+            times = seconds(places[0] - 1), seconds(places[-1] + 1)
+            passages.append(Passage(vocabulary.decode(ids), ids, mean, *times))
+    return tuple(passages)
 
 
 def build_decoding(
@@ -54,7 +80,7 @@ def build_decoding(
 ) -> Decoding:
     """`log_probabilities` has one more than `tokens` if the model wrote end-of-text."""
     return Decoding(
-        vocabulary.passages(tokens, log_probabilities, options.segment_times),
+        _passages(vocabulary, tokens, log_probabilities, options.segment_times),
         len(log_probabilities) > len(tokens),
         statistics.fmean(log_probabilities or [0.0]),
         no_speech_probability,

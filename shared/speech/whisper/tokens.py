@@ -1,8 +1,6 @@
 """Whisper's vocabulary. Special tokens are found by name, as their ids differ between models."""
 
-import itertools
 import re
-import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,7 +8,7 @@ from tokenizers import Tokenizer, decoders, pre_tokenizers
 
 from shared.errors import StartupError
 from shared.models.whisper.config import WhisperConfig
-from shared.speech.engine import Passage, SpeechOptions
+from shared.speech.engine import SpeechOptions
 
 SECONDS_A_TIMESTAMP = 0.02
 
@@ -74,11 +72,17 @@ class Vocabulary:
         self._text.decoder = decoders.ByteLevel()
         self.space: int = self.encode(" ")[0]
 
+    def is_text(self, token: int) -> bool:
+        return token < self.end
+
+    def is_timestamp(self, token: int) -> bool:
+        return token >= self.first_timestamp
+
     def encode(self, text: str) -> list[int]:
         return list(self._text.encode(text).ids)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return str(self._text.decode([token for token in tokens if token < self.end]))
+        return str(self._text.decode(list(filter(self.is_text, tokens))))
 
     def opening(self, prompt: str) -> list[int]:
         """Up to start-of-transcript. A long prompt keeps its end, leaving half the positions."""
@@ -92,27 +96,3 @@ class Vocabulary:
         task = self.translate if options.translate else self.transcribe
         tokens = [self.languages[language], task] if self.multilingual else []
         return tokens if options.segment_times else [*tokens, self.no_timestamps]
-
-    def passages(
-        self, tokens: Sequence[int], log_probabilities: Sequence[float], timed: bool
-    ) -> tuple[Passage, ...]:
-        """The text between timestamps. The last passage may have no end."""
-
-        def seconds(place: int) -> float | None:
-            if timed and 0 <= place < len(tokens):
-                return (tokens[place] - self.first_timestamp) * SECONDS_A_TIMESTAMP
-            return None
-
-        def is_timestamp(place: int) -> bool:
-            return timed and tokens[place] >= self.first_timestamp
-
-        passages = []
-        for timestamps, run in itertools.groupby(range(len(tokens)), is_timestamp):
-            places = list(run)
-            kept = [place for place in places if tokens[place] < self.end]
-            if kept and not timestamps:
-                ids = tuple(tokens[place] for place in kept)
-                mean = statistics.fmean(log_probabilities[place] for place in kept)
-                times = seconds(places[0] - 1), seconds(places[-1] + 1)
-                passages.append(Passage(self.decode(ids), ids, mean, *times))
-        return tuple(passages)
