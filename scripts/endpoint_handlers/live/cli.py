@@ -1,0 +1,5 @@
+"""The `listen` command's arguments."""
+
+import typer
+
+app = typer.Typer()

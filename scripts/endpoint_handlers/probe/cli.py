@@ -1,0 +1,5 @@
+"""The arguments of `compare` and `load`."""
+
+import typer
+
+app = typer.Typer()
