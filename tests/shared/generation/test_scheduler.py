@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -83,6 +84,33 @@ def test_large_requests_take_turns_and_leave_slots_for_a_short_one():
         scheduler.add(Ticket("short", "its prompt", 1, 1, (pool,)))
     ((*shared_prefill,),) = scheduler.admit()
     assert [ticket.owner for ticket in shared_prefill] == ["short"] * 4
+
+
+def ticket(owner, priority=0):
+    return Ticket(owner, object(), 1, 1, (Pool(80, 8, 9),), priority=priority)
+
+
+@pytest.mark.parametrize(
+    ("batch_tokens", "beside_it"), [(0, []), (40, ["file"])], ids=["cpu", "gpu"]
+)
+def test_a_higher_priority_goes_first_and_on_a_cpu_no_lower_one_joins_it(batch_tokens, beside_it):
+    scheduler, urgent = Scheduler(80, 10**6, batch_tokens), ticket("live", priority=1)
+    scheduler.add(ticket("file"))
+    scheduler.add(urgent)
+    assert [one.owner for one in admit_all(scheduler)] == ["live", *beside_it]
+    scheduler.remove(urgent)
+    admit_all(scheduler)
+    assert [one.owner for one in scheduler.running] == ["file"]
+
+
+def test_no_stream_of_higher_priorities_starves_a_lower_one():
+    scheduler, started = Scheduler(80, 10**6), []
+    for _ in range(2):
+        scheduler.add(ticket("file"))
+    for number in range(32):
+        scheduler.add(ticket(number, priority=1))
+        started += admit_all(scheduler)
+    assert [place for place, one in enumerate(started) if one.owner == "file"] == [16, 33]
 
 
 def test_prompts_share_a_prefill_while_their_padded_size_fits():
