@@ -1,0 +1,145 @@
+"""The segmentation model and the embedding model, on ONNX Runtime."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import kaldi_native_fbank
+import numpy as np
+import onnxruntime
+from loguru import logger
+
+from shared.audio import SAMPLE_RATE
+from shared.audio.decode import Samples
+from shared.settings import Settings
+from shared.speakers.activity import TRACKS, WINDOW, WINDOW_FRAMES
+from shared.speakers.sources import EMBEDDING, SEGMENTATION, ModelSource, SpeakerModelError
+
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+# The local speakers that each of the segmentation model's classes stands for.
+_POWERSET = np.array(
+    [[0, 0, 0], [1, 0, 0], [0, 1, 0], [0, 0, 1], [1, 1, 0], [1, 0, 1], [0, 1, 1]], np.float32
+)
+_MEL_BINS = 80
+# The embedding model takes no mask, so a batch holds clips of one length. Each clip is repeated
+# up to a multiple of this many frames, which also keeps the shapes on a GPU few.
+_LENGTH_STEP = 20
+_BATCH_FRAMES = {_CPU: 1000, _CUDA: 20_000}  # on a CPU, larger batches fall out of the cache
+
+
+def providers(device: str) -> list[Any]:
+    kind, _, index = device.partition(":")
+    if kind == "cpu" or _CUDA not in onnxruntime.get_available_providers():
+        return [_CPU]
+    # The default search times every convolution again for each new shape. The arena is kept
+    # small because the speech model has most of the GPU's memory.
+    cuda = {
+        "device_id": int(index or 0),
+        "cudnn_conv_algo_search": "HEURISTIC",
+        "arena_extend_strategy": "kSameAsRequested",
+    }
+    return [(_CUDA, cuda), _CPU]
+
+
+class _Model:
+    def __init__(self, source: ModelSource, device: str, threads: int) -> None:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.log_severity_level = 3
+        options.enable_mem_pattern = False  # it would keep a plan for each shape
+        # Idle threads would spin on the cores that transcription is using.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        self._session = onnxruntime.InferenceSession(source.locate(), options, providers(device))
+        self.provider: str = self._session.get_providers()[0]
+        self.metadata: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
+        self._input = self._session.get_inputs()[0].name
+
+    def run(self, batch: np.ndarray) -> np.ndarray:
+        output: np.ndarray = self._session.run(None, {self._input: batch})[0]
+        return output
+
+
+def _full_scale(samples: Samples) -> Samples:
+    """Both models ignore gain, except that very quiet audio sinks below their epsilons."""
+    return samples / max(float(np.abs(samples).max(initial=0)), 1e-4)
+
+
+class Segmenter:
+    """pyannote's segmentation 3.0, or a fine-tune of it."""
+
+    def __init__(self, device: str, threads: int) -> None:
+        self._model = _Model(SEGMENTATION, device, threads)
+        shape = self._model.run(np.zeros((1, 1, WINDOW), np.float32)).shape[1:]
+        if shape != (WINDOW_FRAMES, len(_POWERSET)):
+            raise ValueError(f"its output for 10 s has the shape {list(shape)}")
+
+    def __call__(self, windows: Sequence[Samples]) -> np.ndarray:
+        """[windows, frames, local speakers]: the probability that each is speaking."""
+        activity = np.zeros((len(windows), WINDOW_FRAMES, TRACKS), np.float32)
+        if audible := [number for number, window in enumerate(windows) if window.any()]:
+            batch = np.stack([_full_scale(windows[number]) for number in audible])
+            activity[audible] = np.exp(self._model.run(batch[:, None])) @ _POWERSET
+        return activity
+
+
+class Embedder:
+    """A model from Kaldi filter banks [N, T, 80] to voices, as 3D-Speaker and WeSpeaker export."""
+
+    def __init__(self, device: str, threads: int) -> None:
+        self._model = _Model(EMBEDDING, device, threads)
+        self.provider = self._model.provider
+        metadata = self._model.metadata
+        if int(metadata.get("sample_rate", SAMPLE_RATE)) != SAMPLE_RATE:
+            raise ValueError(f"it needs audio at {metadata['sample_rate']} Hz")
+        if metadata.get("feature_normalize_type", "") not in ("", "global-mean"):
+            raise ValueError(f"it needs {metadata['feature_normalize_type']} normalisation")
+        self._scale = 32768 if metadata.get("normalize_samples") == "0" else 1
+        self._fbank = kaldi_native_fbank.FbankOptions()
+        self._fbank.frame_opts.dither = 0
+        self._fbank.frame_opts.snip_edges = False
+        self._fbank.mel_opts.num_bins = _MEL_BINS
+        _, self.width = self._model.run(np.zeros((2, _LENGTH_STEP, _MEL_BINS), np.float32)).shape
+
+    def _features(self, clip: Samples) -> np.ndarray:
+        fbank = kaldi_native_fbank.OnlineFbank(self._fbank)
+        fbank.accept_waveform(SAMPLE_RATE, (_full_scale(clip) * self._scale).tolist())
+        fbank.input_finished()
+        frames = np.stack([fbank.get_frame(number) for number in range(fbank.num_frames_ready)])
+        length = -(-len(frames) // _LENGTH_STEP) * _LENGTH_STEP
+        return np.resize(frames - frames.mean(0), (length, _MEL_BINS))
+
+    def __call__(self, clips: Sequence[Samples]) -> np.ndarray:
+        """A unit vector for each clip, or zeros for an empty one."""
+        features = {number: self._features(clip) for number, clip in enumerate(clips) if len(clip)}
+        by_length = defaultdict(list)
+        for number, frames in features.items():
+            by_length[len(frames)].append(number)
+        embeddings = np.zeros((len(clips), self.width), np.float32)
+        for length, numbers in by_length.items():
+            size = max(1, _BATCH_FRAMES[self.provider] // length)
+            for start in range(0, len(numbers), size):
+                batch = numbers[start : start + size]
+                embeddings[batch] = self._model.run(np.stack([features[one] for one in batch]))
+        embeddings = np.nan_to_num(embeddings, posinf=0, neginf=0)
+        return embeddings / np.linalg.norm(embeddings, axis=1, keepdims=True).clip(1e-9)
+
+
+@contextlib.contextmanager
+def _blamed_on(source: ModelSource, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except SpeakerModelError:
+        raise
+    except Exception as error:  # ONNX Runtime's errors have no base class of their own
+        problem = f"{source.chosen or source.default} does not run as {kind}: {error}"
+        raise SpeakerModelError(source.setting, problem) from error
+
+
+class Models:
+    def __init__(self, settings: Settings, threads: int) -> None:
+        with _blamed_on(SEGMENTATION, "a segmentation model"):
+            self.segment = Segmenter(settings.device, threads)
+        with _blamed_on(EMBEDDING, "a speaker embedding model"):
+            self.embed = Embedder(settings.device, threads)
+        logger.info("Loaded the speaker models on {}", self.embed.provider)
