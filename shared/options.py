@@ -75,6 +75,15 @@ class Parameters:
         value = self._declare(name, "string", default, maxLength=longest)
         return default if value is None else values.to_text(name, value, longest)
 
+    def texts(self, name: str, most: int, longest: int) -> tuple[str, ...]:
+        """A list of strings. One string alone is a list of one, as a form sends it."""
+        item = {"type": "string", "maxLength": longest}
+        value = self.raw(name, {"type": "array", "items": item, "maxItems": most})
+        listed = [] if value is None else value if isinstance(value, list | tuple) else [value]
+        if len(listed) > most:
+            raise values.refusal(name, f"a list of at most {most} strings", value)
+        return tuple(values.to_text(name, one, longest) for one in listed)
+
     def finish(self, *, strict: bool) -> None:
         """Refuse the names that nothing read, or warn of them."""
         if not self._unread:
