@@ -15,12 +15,11 @@ import numpy as np
 from advert_classifier.checkpoint import ClassifierCheckpoint
 from advert_classifier.engine import BACKENDS, Engine, Piece
 from advert_classifier.plan import Planner, memory_groups
-from advert_classifier.reply import Scores, format_adverts, format_scores
-from advert_classifier.request import ClassificationOptions, Limits, read_texts
+from advert_classifier.reply import Scores, format_adverts, format_scores, with_lists
+from advert_classifier.request import ClassificationOptions, Limits, read_html, read_texts
 from advert_classifier.sentences import split_adverts
 from advert_classifier.tokens import Text
 
-from shared.lazy import materialize
 from shared.logs import configure_logging
 from shared.options import Parameters
 from shared.runtime.worker import Worker
@@ -60,7 +59,7 @@ class EndpointHandler:
         )
 
     def __call__(self, data: dict[str, Any]) -> list[Any]:
-        return materialize(self.lazy_reply(data))
+        return with_lists(self.lazy_reply(data))
 
     def lazy_reply(self, data: dict[str, Any]) -> Iterator[Any]:
         """The reply with iterators for its lists. The model has run when this returns."""
@@ -70,9 +69,12 @@ class EndpointHandler:
         texts = read_texts(data, self._limits, pairs=not options.split_sentences)
         if not options.split_sentences:
             return self._score(texts, options)
-        adverts = split_adverts([text.first for text in texts], self._limits.sentences)
+        plain = [text.first for text in texts]
+        if options.html:
+            plain = read_html(plain, self._limits)
+        adverts = split_adverts(plain, self._limits.sentences)
         sentences = (Text(sentence.text) for advert in adverts for sentence in advert)
-        return format_adverts(adverts, self._score(sentences, options))
+        return format_adverts(adverts, self._score(sentences, options), with_text=options.html)
 
     def _score(self, texts: Iterable[Text], options: ClassificationOptions) -> Iterator[Scores]:
         logits = [self._logits(group, options) for group in memory_groups(texts)]

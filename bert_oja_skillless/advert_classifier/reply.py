@@ -7,6 +7,7 @@ import numpy as np
 
 from advert_classifier.request import ClassificationOptions
 from advert_classifier.sentences import Advert
+from shared.lazy import materialize
 
 Scores = list[dict[str, Any]]
 
@@ -36,7 +37,18 @@ def format_scores(all_logits: np.ndarray, options: ClassificationOptions) -> Ite
             yield [{"label": options.labels[number], "score": row[number]} for number in numbers]
 
 
-def format_adverts(adverts: list[Advert], scores: Iterator[Scores]) -> Iterator[Any]:
+def format_adverts(
+    adverts: list[Advert], scores: Iterator[Scores], *, with_text: bool
+) -> Iterator[Any]:
     """Read each advert's sentences to their end before the next advert."""
     for advert in adverts:
-        yield ({**sentence._asdict(), "scores": next(scores)} for sentence in advert)
+        sentences = ({**sentence._asdict(), "scores": next(scores)} for sentence in advert)
+        yield {"text": advert.text, "sentences": sentences} if with_text else sentences
+
+
+def with_lists(reply: Iterator[Any]) -> list[Any]:
+    """`materialize`, which does not look inside an HTML advert's object."""
+    return [
+        one | {"sentences": list(one["sentences"])} if isinstance(one, dict) else one
+        for one in materialize(reply)
+    ]

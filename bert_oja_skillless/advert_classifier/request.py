@@ -1,10 +1,11 @@
 """Read a request's texts and options, and refuse what is wrong before any work is done."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from advert_classifier.checkpoint import FUNCTIONS, ClassifierCheckpoint
+from advert_classifier.markup import plain_text
 from advert_classifier.tokens import Text
 from shared.errors import RequestError, TooLargeError
 from shared.options import Parameters
@@ -12,6 +13,7 @@ from shared.settings import env_integer
 from shared.values import refusal
 
 _MAX_LENGTH = 128
+_ZERO_SHOT = ("candidate_labels", "hypothesis_template", "multi_label")
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class Limits:
     texts: int = 100_000
     characters: int = 50_000_000
     sentences: int = 1_000_000  # after splitting
+    html_characters: int = 2_000_000  # of one advert
 
     @classmethod
     def from_env(cls) -> "Limits":
@@ -26,6 +29,7 @@ class Limits:
             texts=env_integer("MAX_TEXTS", cls.texts),
             characters=env_integer("MAX_CHARACTERS", cls.characters),
             sentences=env_integer("MAX_SENTENCES", cls.sentences),
+            html_characters=env_integer("MAX_HTML_CHARACTERS", cls.html_characters),
         )
 
 
@@ -36,23 +40,42 @@ class ClassificationOptions:
     top_k: int | None
     max_length: int
     split_sentences: bool
+    html: bool = False
 
     @classmethod
     def read(
         cls, given: Parameters, checkpoint: ClassifierCheckpoint, *, label_names: bool
     ) -> "ClassificationOptions":
+        _refuse_zero_shot(given)
         labels = checkpoint.labels
         if not given.flag("label_names", label_names):
             labels = tuple(f"LABEL_{number}" for number in range(len(labels)))
         function = given.choice("function_to_apply", "default", ("default", *FUNCTIONS))
         shortest, longest = checkpoint.tokenizer.shortest, checkpoint.longest
+        split_sentences, html = given.flag("split_sentences", False), given.flag("html", False)
+        if html and not split_sentences:
+            raise RequestError("html needs split_sentences to be true", parameter="html")
         return cls(
             labels=labels,
             function=checkpoint.function if function == "default" else function,
             top_k=given.integer("top_k", None, 1, 1_000_000),
             max_length=given.integer("max_length", min(_MAX_LENGTH, longest), shortest, longest),
-            split_sentences=given.flag("split_sentences", False),
+            split_sentences=split_sentences,
+            html=html,
         )
+
+
+def _refuse_zero_shot(given: Parameters) -> None:
+    """Ignoring these would answer another question than the one that was asked."""
+    for name in _ZERO_SHOT:
+        value = given.raw(name)
+        del given.schemas[name]  # the API's schema lists only what is honoured
+        if value is not None:
+            raise RequestError(
+                f"{name} is for zero-shot classification, and this model scores its own fixed "
+                "labels. Deploy an NLI model with the zero-shot-classification task instead",
+                parameter=name,
+            )
 
 
 def _read_text(item: Any, name: str, pairs: bool) -> Text:
@@ -92,6 +115,17 @@ def read_texts(data: Mapping[str, Any], limits: Limits, *, pairs: bool) -> list[
     characters = sum(len(first) + len(second) for first, second in texts)
     _check_limit(characters, limits.characters, "characters (MAX_CHARACTERS)")
     return texts
+
+
+def read_html(adverts: Sequence[str], limits: Limits) -> list[str]:
+    for index, advert in enumerate(adverts):
+        if len(advert) > limits.html_characters:
+            raise TooLargeError(
+                f"An HTML advert may hold {limits.html_characters:,} characters "
+                f"(MAX_HTML_CHARACTERS), and inputs[{index}] has {len(advert):,}",
+                parameter="inputs",
+            )
+    return [plain_text(advert, f"inputs[{index}]") for index, advert in enumerate(adverts)]
 
 
 def _check_limit(count: int, limit: int, unit: str) -> None:

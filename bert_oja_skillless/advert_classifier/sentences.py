@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import sentencex
 
+from advert_classifier.abbreviations import is_abbreviation_stop
 from shared.errors import TooLargeError
 from shared.values import well_formed
 
@@ -113,13 +114,16 @@ def _inner_ends(text: str, language: str) -> list[int]:
         return []
     flat = text.replace("\r", " ").replace("\n", " ")
     # A paragraph may be in another language than its advert.
-    parts = sentencex.get_sentence_boundaries(_language(flat, language), flat)
+    language = _language(flat, language)
+    parts = sentencex.get_sentence_boundaries(language, flat)
     found = {part["start_index"] + len(part["text"].rstrip()) for part in parts}
     # The segmenter also cuts inside "ASP.NET".
     return sorted(
         end
         for end in found
-        if 0 < end < len(flat) and (flat[end].isspace() or flat[end - 1] in _UNSPACED_STOPS)
+        if 0 < end < len(flat)
+        and (flat[end].isspace() or flat[end - 1] in _UNSPACED_STOPS)
+        and not is_abbreviation_stop(flat, end, language)
     )
 
 

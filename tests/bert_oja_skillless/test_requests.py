@@ -14,6 +14,7 @@ from huggingface_hub import InferenceClient
 from numpy.testing import assert_allclose
 
 from shared.errors import RequestError, TooLargeError
+from shared.serving.json_writer import json_pieces
 from support.classifier import (
     SENTENCES,
     changed_copy,
@@ -127,6 +128,12 @@ def test_odd_texts_are_scored(kind):
             {"inputs": [{"text": "a", "text_pair": "b"}], "parameters": {"split_sentences": 1}},
             "is a pair",
         ),
+        ({"inputs": "a", "parameters": {"html": True}}, "html needs split_sentences"),
+        (
+            {"inputs": "a", "parameters": {"candidate_labels": ["b"]}},
+            "candidate_labels is for zero",
+        ),
+        ({"inputs": "a", "parameters": {"multi_label": False}}, "scores its own fixed labels"),
     ],
 )
 def test_refusals_name_the_fault(handler, data, message):
@@ -205,6 +212,17 @@ def test_split_sentences_scores_each_sentence_of_each_advert(handler):
     sentences = [sentence for advert in reply for sentence in advert]
     alone = handler({"inputs": [s["text"] for s in sentences], "parameters": {"top_k": 1}})
     assert [sentence["scores"] for sentence in sentences] == alone
+
+
+def test_html_offsets_count_in_the_plain_text_that_the_reply_gives(handler):
+    parameters = {"split_sentences": True, "html": True}
+    data = {"inputs": ["<h1>Needs</h1><li>SQL &amp; Go", "<p></p>"], "parameters": parameters}
+    plain = "Needs\n\nSQL & Go"
+    (sentences,) = handler({"inputs": plain, "parameters": {"split_sentences": True}})
+    assert handler(data) == [{"text": plain, "sentences": sentences}, {"text": "", "sentences": []}]
+    assert json.loads("".join(json_pieces(handler.lazy_reply(data)))) == handler(data)
+    with pytest.raises(TooLargeError, match="MAX_HTML_CHARACTERS"):
+        handler(data | {"inputs": "a" * 2_000_001})
 
 
 def test_inference_client_reads_the_reply(handler):

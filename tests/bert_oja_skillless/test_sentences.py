@@ -1,9 +1,14 @@
 """Splitting adverts."""
 
+import html
+
 import pytest
+from advert_classifier.markup import plain_text
 from advert_classifier.sentences import split
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
+from shared.errors import RequestError
 
 MARKS = "•●▪✓\uf0b7-–*·+>\ufeff\ufe0f\u200b"
 FRAGMENTS = [
@@ -49,6 +54,80 @@ def test_offsets_are_exact_and_only_spaces_and_bullets_are_left_out(advert):
 )
 def test_running_text(sentences):
     assert texts(" ".join(sentences)) == sentences
+
+
+@pytest.mark.parametrize(
+    "sentence",
+    [
+        "You know our tools, incl. Python and SQL.",
+        "The pay is approx. EUR 40,000 excl. Bonus.",
+        "You have min. 3 years and min. B2 English.",
+        "Gehalt inkl. Bonus, zzgl. Spesen.",
+        "Abgeschl. kaufm. Ausbildung.",
+        "Kenntnisse, insb. Excel.",
+        "Sie sind Dipl.-Ing. Maschinenbau.",
+        "Eintritt: 1. Januar 2027.",
+        "Ab dem 3. Lehrjahr gibt es mehr.",
+        "Sie lesen techn. Zeichnungen für elektr. Anlagen und eine med. Akte.",
+        "Je werkt met o.a. Python.",
+        "Znasz m.in. Python, np. Django.",
+        "Du arbejder med bl.a. Python og f.eks. Django.",
+        "Vi använder t.ex. Python.",
+        "You have a relev. degree.",
+    ],
+)
+def test_an_abbreviation_ends_no_sentence(sentence):
+    assert texts(sentence) == [sentence]
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        *(f"You know {skill}." for skill in ("design", "Lisp", "kubectl", "npm", "html", "Vue.js")),
+        "Run a campaign.",
+        "Keep an open mind.",
+        "The team has 12.",
+        "Sie wohnen in Köln.",
+    ],
+)
+def test_a_whole_word_still_ends_one(first):
+    assert texts(f"{first} Knowledge helps.") == [first, "Knowledge helps."]
+
+
+@pytest.mark.parametrize(
+    ("advert", "expected"),
+    [
+        ("", []),
+        (
+            "<h2>Skills</h2><ul><li>SQL,<li>go and<li>git</ul>Pay",
+            ["Skills", "SQL,", "go and", "git", "Pay"],
+        ),
+        ("<P>R&amp;D in K&ouml;ln&nbsp;&#8211; <b>now</b>!</P>", ["R&D in Köln – now!"]),
+        ("<p>You know\n   Py<i>thon</i>. Apply</p>", ["You know Python.", "Apply"]),
+        ("<style>p {}</style><p>A<script>x = '<p>B'</script><!-- C --></p>", ["A"]),
+        ('<div style="display: none"><p>A</p></div><p hidden>B</p><p>C</p>', ["C"]),
+        ("SQL<br>Go</br>C</p>R", ["SQL", "Go", "C", "R"]),
+        ("<table><tr><td>Pay<td>40k</table>", ["Pay", "40k"]),
+        ("&lt;p&gt;R&amp;amp;D&lt;/p&gt;&lt;p&gt;Go&lt;/p&gt;", ["R&D", "Go"]),
+        ("<b>Skills</b>\n- SQL\n- <3 years, a < b", ["Skills", "SQL", "<3 years, a < b"]),
+        ('<meta charset="latin-1"><p>Köln 😀</p>', ["Köln 😀"]),
+        ("<html><body><p>A</p></body></html><p>B</p>", ["A", "B"]),
+    ],
+)
+def test_html(advert, expected):
+    assert texts(plain_text(advert)) == expected
+
+
+@given(st.lists(st.text("aé<>&;# \n😀").filter(str.strip)), st.sampled_from(["p", "li", "div"]))
+def test_html_keeps_every_word_of_every_block(blocks, tag):
+    advert = "".join(f"<{tag}>{html.escape(block)}</{tag}>" for block in blocks)
+    assert plain_text(advert) == "\n\n".join(" ".join(block.split()) for block in blocks)
+
+
+def test_html_longer_than_the_parsers_window_or_nested_too_deep():
+    assert plain_text("<p>" + "é&amp;😀 " * 9000) == " ".join(["é&😀"] * 9000)
+    with pytest.raises(RequestError, match="nested more than 1,000 deep"):
+        plain_text("<div>" * 100_000)
 
 
 @pytest.mark.parametrize(
