@@ -9,6 +9,8 @@ from speech_llm.engine import ASREngine
 from shared.audio.inputs import AudioLimits, is_clip_list
 from shared.options import Parameters
 from shared.settings import Settings
+from shared.speech.engine import SpeechOptions
+from shared.speech.parameters import read_speech_options
 from shared.speech.pipeline import SpeechPipeline
 from shared.speech.replies import render_reply
 
@@ -34,10 +36,13 @@ class ASRPipeline(SpeechPipeline):
         """`{"text": ...}`, or a list of them for a list of clips."""
         return self.answer(inputs, Parameters({"parameters": parameters}))
 
+    def read_parameters(self, parameters: Parameters) -> SpeechOptions:
+        return read_speech_options(parameters, self.engine.read_options(parameters))
+
     def answer(self, inputs: Any, parameters: Parameters) -> Any:
-        options = self.engine.read_options(parameters)
+        options = self.read_parameters(parameters)
         parameters.finish(strict=self._strict)
         transcripts = self.start(inputs, options).result()
         timed = options.segment_times
-        replies = [render_reply(one, "segment" if timed else None) for one in transcripts]
+        replies = [render_reply(one, "segment" if timed else None, options) for one in transcripts]
         return replies if is_clip_list(inputs) else replies[0]

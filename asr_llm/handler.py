@@ -31,6 +31,9 @@ class EndpointHandler:
     def read_options(self, parameters: Parameters) -> SpeechOptions:
         return self.pipeline.engine.read_options(parameters)
 
+    def read_parameters(self, parameters: Parameters) -> SpeechOptions:
+        return self.pipeline.read_parameters(parameters)
+
     def __call__(self, data: dict[str, Any]) -> Any:
         parameters = Parameters(data)
         if data.get("inputs") is None:

@@ -4,6 +4,7 @@ The call that reads a parameter is its only declaration: `describe` derives the 
 """
 
 import contextlib
+import copy
 import heapq
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
@@ -83,6 +84,12 @@ class Parameters:
         if len(listed) > most:
             raise values.refusal(name, f"a list of at most {most} strings", value)
         return tuple(values.to_text(name, one, longest) for one in listed)
+
+    def unread(self) -> "Parameters":
+        """A view in which the names read so far are absent, since a handler's meaning wins."""
+        view = copy.copy(self)
+        view._given = {name: self._given[name] for name in self._unread}
+        return view
 
     def finish(self, *, strict: bool) -> None:
         """Refuse the names that nothing read, or warn of them."""

@@ -20,6 +20,7 @@ from shared.logs import configure_logging
 from shared.options import Parameters
 from shared.settings import Settings
 from shared.speech.engine import SpeechOptions
+from shared.speech.parameters import read_speech_options
 from shared.speech.pipeline import SpeechPipeline
 from shared.speech.replies import read_timestamps, render_reply
 from shared.speech.whisper.engine import WhisperEngine
@@ -42,6 +43,9 @@ class EndpointHandler:
     def read_options(self, parameters: Parameters) -> SpeechOptions:
         return french_options(parameters, self._french)
 
+    def read_parameters(self, parameters: Parameters) -> SpeechOptions:
+        return read_speech_options(parameters, self.read_options(parameters))
+
     def __call__(self, data: dict[str, Any]) -> Any:
         try:
             return self._reply(data)
@@ -54,12 +58,13 @@ class EndpointHandler:
 
     def _reply(self, data: dict[str, Any]) -> Any:
         parameters = Parameters(data)
-        options, timestamps = self.read_options(parameters), read_timestamps(parameters)
+        options, timestamps = self.read_parameters(parameters), read_timestamps(parameters)
         parameters.finish(strict=self._settings.strict_parameters)
         inputs = data.get("inputs")
         transcripts = self.pipeline.start(inputs, options).result()
         replies = [
-            {"transcription": one.text, **render_reply(one, timestamps)} for one in transcripts
+            {"transcription": one.text, **render_reply(one, timestamps, options)}
+            for one in transcripts
         ]
         return replies if is_clip_list(inputs) else replies[0]
 

@@ -22,7 +22,7 @@ from shared.logs import configure_logging
 from shared.options import Parameters
 from shared.settings import Settings, env_choice, env_flag
 from shared.speech.engine import SpeechEngine, SpeechOptions
-from shared.speech.formats import read_format, render
+from shared.speech.formats import Format, read_format, render
 from shared.speech.pipeline import SpeechPipeline
 from shared.speech.replies import Timestamps, read_timestamps, render_reply
 from shared.speech.whisper.engine import WhisperEngine
@@ -70,22 +70,23 @@ class EndpointHandler:
             retries=self._retries,
         )
 
-    def read_parameters(self, parameters: Parameters) -> tuple[SpeechOptions, str, Timestamps]:
-        timestamps = read_timestamps(parameters)
-        kind, word_times = read_format(parameters)
-        options = self.read_options(parameters)
-        return replace(options, word_times=word_times or timestamps == "word"), kind, timestamps
+    def read_parameters(self, parameters: Parameters) -> tuple[SpeechOptions, Format, Timestamps]:
+        timestamps, abilities = read_timestamps(parameters), self.pipeline.engine.abilities
+        format, options = read_format(parameters, self.read_options(parameters), abilities)
+        word_times = options.word_times or timestamps == "word"
+        return replace(options, word_times=word_times), format, timestamps
 
     def __call__(self, data: dict[str, Any]) -> Any:
         parameters = Parameters(data)
-        options, kind, timestamps = self.read_parameters(parameters)
+        options, format, timestamps = self.read_parameters(parameters)
         parameters.finish(strict=self._settings.strict_parameters)
         if (inputs := data.get("inputs")) is None:
             raise RequestError("Missing 'inputs' in request data", parameter="inputs")
-        replies = [
-            render_reply(one, timestamps) if kind == "json" else render(one, kind, options)
-            for one in self.pipeline.start(inputs, options).result()
-        ]
+        replies = []
+        for transcript in self.pipeline.start(inputs, options).result():
+            replies.append(render(transcript, format, options))
+            if format.kind == "json":
+                replies[-1] |= render_reply(transcript, timestamps, options)
         return replies if is_clip_list(inputs) else replies[0]
 
 

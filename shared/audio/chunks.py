@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from shared.audio import SAMPLE_RATE, cuts
-from shared.audio.cuts import FRAME_SECONDS
+from shared.audio.cuts import DEFAULT_CUTTING, FRAME_SECONDS, Cutting
 from shared.audio.decode import Samples
 from shared.audio.levels import leveled, loudness
 from shared.audio.prefetch import prefetched
@@ -45,6 +45,9 @@ class Chunk:
         spans = cuts.speech_spans(self.voice)
         return [(a * FRAME_SECONDS, min(b * FRAME_SECONDS, self.seconds)) for a, b in spans]
 
+    def speech_seconds(self) -> float:
+        return sum(end - start for start, end in self.speech())
+
     def halves(self) -> tuple["Chunk", "Chunk"]:
         """Two parts, cut at the best pause near the middle of the speech."""
         spans = cuts.speech_spans(self.voice)
@@ -56,6 +59,13 @@ class Chunk:
     def between(self, start: float, end: float = CHUNK_SECONDS + 1) -> "Chunk":
         """The part from one time to another, counted from the chunk's start."""
         return self._frames(round(start / FRAME_SECONDS), round(end / FRAME_SECONDS))
+
+    def around(self, span: tuple[float, float], speech: list[tuple[float, float]]) -> "Chunk":
+        """A span with a margin, which reaches at most halfway to the rest of the speech."""
+        (start, end), margin = span, cuts.MARGIN * FRAME_SECONDS
+        before = [(start + b) / 2 for _, b in speech if b <= start]
+        after = [(end + a) / 2 for a, _ in speech if a >= end]
+        return self.between(max(0, start - margin, *before), min([end + margin, *after]))
 
     def _frames(self, start: int, end: int) -> "Chunk":
         samples = leveled(self.samples[start * FRAME : end * FRAME])
@@ -75,26 +85,36 @@ def _regroup(blocks: Iterable[Samples], size: int) -> Generator[Samples, None, N
 
 class Chunker:
     def __init__(self) -> None:
-        self._detector = load_model()
+        self.detector = load_model()
 
-    def chunks(self, recording: Recording) -> Iterator[Chunk]:
-        """A recording that fits stays whole, as a reference implementation would take it."""
-        listener = Listener(self._detector)
+    def chunks(
+        self, recording: Recording, cutting: Cutting | None = None
+    ) -> Generator[Chunk, None, None]:
+        """By default a recording that fits stays whole, as a reference implementation takes it.
+
+        Long silences are still left out, since Whisper loses its place in them.
+        """
+        listener = Listener(self.detector)
         blocks = _regroup(recording.blocks(), _LISTENING_BLOCK)
+        rules = cutting or DEFAULT_CUTTING
 
         def listen(block: Samples) -> tuple[Samples, Samples]:
-            return block, listener.listen(leveled(block))
+            return block, rules.rescaled(listener.listen(leveled(block)))
 
         if recording.seconds > CHUNK_SECONDS:
             with contextlib.closing(prefetched(blocks, _BLOCKS_AHEAD)) as decoded:
-                yield from cut_stream(map(listen, decoded))
+                yield from cut_stream(map(listen, decoded), rules)
         elif parts := list(map(listen, blocks)):
             samples, voice = map(np.concatenate, zip(*parts, strict=True))
-            if cuts.speech_spans(voice):
+            if cutting or cuts.has_long_silence(voice):
+                yield from cut_stream(iter(parts), rules)
+            elif cuts.speech_spans(voice):
                 yield Chunk(0, leveled(samples[:_CHUNK_SAMPLES]), voice)
 
 
-def cut_stream(heard: Iterator[tuple[Samples, Samples]]) -> Iterator[Chunk]:
+def cut_stream(
+    heard: Iterator[tuple[Samples, Samples]], cutting: Cutting = DEFAULT_CUTTING
+) -> Iterator[Chunk]:
     """Cut blocks of samples, each with its probabilities of speech, holding little at a time."""
     longest = _CHUNK_SAMPLES // FRAME
     start, samples, voice = 0, _nothing(), _nothing()
@@ -103,7 +123,7 @@ def cut_stream(heard: Iterator[tuple[Samples, Samples]]) -> Iterator[Chunk]:
             samples, voice = np.concatenate([samples, block[0]]), np.concatenate([voice, block[1]])
         if not len(voice):
             return
-        frames, is_speech = cuts.next_chunk(voice, loudness(samples), longest)
+        frames, is_speech = cuts.next_chunk(voice, loudness(samples), longest, cutting)
         if is_speech:
             yield Chunk(start, leveled(samples[: frames * FRAME]), voice[:frames])
         start += frames * FRAME

@@ -1,5 +1,8 @@
 """Decide where chunks begin and end. Everything here counts in the voice detector's frames."""
 
+import itertools
+from dataclasses import dataclass
+
 import numpy as np
 
 from shared.audio import SAMPLE_RATE
@@ -21,6 +24,29 @@ _AMPLE_PAUSE = round(0.6 / FRAME_SECONDS)
 _SMOOTHING = 5
 
 
+@dataclass(frozen=True)
+class Cutting:
+    """What a request may change, as OpenAI's `server_vad` does."""
+
+    threshold: float = SPEECH
+    margin: int = MARGIN  # kept before speech
+    silence: int = LONG_SILENCE  # a pause of this length ends a chunk
+
+    def rescaled(self, voice: Samples) -> Samples:
+        """Probabilities that pass SPEECH where the given ones pass the threshold."""
+        if self.threshold == SPEECH:
+            return voice
+        return np.interp(voice, [0, self.threshold, 1], [0, SPEECH, 1]).astype(np.float32)
+
+    def lead_to_skip(self, first_speech: int) -> int:
+        """Whisper's first timestamp is at most 1 s, so a longer lead would shift the others."""
+        skips = first_speech >= min(self.silence, LONG_SILENCE) // 2
+        return max(0, first_speech - self.margin) if skips else 0
+
+
+DEFAULT_CUTTING = Cutting()
+
+
 def _runs(flags: np.ndarray) -> list[Span]:
     edges = np.flatnonzero(np.diff(flags, prepend=False, append=False)).tolist()
     return list(zip(edges[::2], edges[1::2], strict=True))
@@ -28,6 +54,14 @@ def _runs(flags: np.ndarray) -> list[Span]:
 
 def speech_spans(voice: Samples) -> list[Span]:
     return [(start, end) for start, end in _runs(voice >= SPEECH) if end - start >= SHORTEST_SPEECH]
+
+
+def has_long_silence(voice: Samples) -> bool:
+    """Before the speech or within it."""
+    spans = speech_spans(voice)
+    pauses = (after[0] - before[1] for before, after in itertools.pairwise(spans))
+    lead = DEFAULT_CUTTING.lead_to_skip(spans[0][0]) if spans else 0
+    return bool(lead) or max(pauses, default=0) >= LONG_SILENCE
 
 
 def best_cut(voice: Samples, loudness: Samples, earliest: int, latest: int) -> int:
@@ -49,18 +83,21 @@ def lookahead(longest: int) -> int:
     return longest + 2 * LONG_SILENCE
 
 
-def next_chunk(voice: Samples, loudness: Samples, longest: int) -> tuple[int, bool]:
+def next_chunk(
+    voice: Samples, loudness: Samples, longest: int, cutting: Cutting = DEFAULT_CUTTING
+) -> tuple[int, bool]:
     """How many frames to take from the front, and whether they are speech or to be skipped."""
     spans = speech_spans(voice)
     if not spans:
         ended = len(voice) < lookahead(longest)
         return len(voice) - (0 if ended else LONG_SILENCE), False
-    if spans[0][0] >= LONG_SILENCE // 2:
-        return spans[0][0] - MARGIN, False
+    if lead := cutting.lead_to_skip(spans[0][0]):
+        return lead, False
     following = [start for start, _ in spans[1:]] + [len(voice)]
+    tail = min(MARGIN, cutting.silence // 2)
     for (_, end), resumes in zip(spans, following, strict=True):
-        if resumes - end >= LONG_SILENCE and end + MARGIN <= longest:
-            return end + MARGIN, True
+        if resumes - end >= cutting.silence and end + tail <= longest:
+            return end + tail, True
     if len(voice) <= longest:
         return len(voice), True
     # Leave the next chunk more than a scrap, in which a model would find phantom words.

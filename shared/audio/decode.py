@@ -3,15 +3,17 @@
 import contextlib
 import io
 import itertools
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 import av
 import numpy as np
 import soxr
+from av.container import InputContainer
 from numpy.typing import NDArray
 
 from shared.audio import SAMPLE_RATE
+from shared.audio.timeline import LONGEST_HOLE_SECONDS, Timed, with_silences
 from shared.errors import RequestError
 
 Samples = NDArray[np.float32]
@@ -31,6 +33,9 @@ _PHASE_STRIDE = 7  # the correlation needs only some of the samples
 _BLOCK_VALUES = 2_000_000  # a second of 64 channels at the highest rate would be 25 times that
 # These store floats as they are, so only decoding them shows whether one is NaN.
 _FLOAT_CODECS = ("pcm_f", "wavpack", "als")
+# These store no timestamps. FFmpeg's estimates go wrong where the sampling rate changes.
+_UNTIMED_FORMATS = frozenset({"aac", "ac3", "amr", "eac3", "loas", "mp3", "wav"})
+_NO_TRACK = "The file has no audio track that can be decoded"
 # PyAV raises built-in errors for a stream that appears midway, or a seek before the start.
 _DAMAGE = (av.FFmpegError, IndexError, OSError, ValueError)
 
@@ -45,49 +50,110 @@ class AudioError(RequestError):
         super().__init__(message, parameter="inputs")
 
 
+def _open(part: bytes) -> InputContainer:
+    return av.open(io.BytesIO(part), "r", container_options=_SEALED, **_ANY_TAGS)
+
+
+def audio_tracks(content: bytes) -> list[int]:
+    """Their numbers among the file's audio tracks, from the default one on."""
+    with _damage_refused(), _open(content) as container:
+        streams, best = container.streams.audio, container.streams.best("audio")
+        if not isinstance(best, av.AudioStream):
+            raise AudioError(_NO_TRACK)
+        first = streams.index(best)
+        return [(first + number) % len(streams) for number in range(len(streams))]
+
+
 @contextlib.contextmanager
-def _audio_stream(content: bytes) -> Iterator[tuple[av.AudioStream, Iterator[av.Packet]]]:
-    with av.open(io.BytesIO(content), "r", container_options=_SEALED, **_ANY_TAGS) as container:
-        stream = container.streams.best("audio")
-        if not isinstance(stream, av.AudioStream) or stream.codec_context is None:
-            raise AudioError("The file has no audio track that can be decoded")
-        yield stream, container.demux(stream)
-
-
-def packet_seconds(content: bytes) -> float | None:
-    """The length by the packets' durations, since headers lie. None if only decoding can tell."""
+def _damage_refused() -> Iterator[None]:
     try:
-        with _audio_stream(content) as (stream, packets):
-            if stream.codec_context.name.startswith(_FLOAT_CODECS) or not stream.time_base:
-                return None
-            total = 0
-            for packet in packets:
-                if not (duration := packet.duration) and packet.size:
-                    return None
-                total += duration or 0
-            return float(total * stream.time_base)
-    except _DAMAGE:
-        return None
-
-
-def _frames(content: bytes) -> Iterator[av.AudioFrame]:
-    """Every frame that decodes. Damage is an error only if nothing does."""
-    decoded, failure = False, None
-    try:
-        with _audio_stream(content) as (stream, packets):
-            for packet in packets:
-                try:
-                    for frame in stream.decode(packet):
-                        decoded = True
-                        yield frame
-                except av.FFmpegError as error:
-                    failure = error.strerror
+        yield
+    except RequestError:
+        raise
     except _DAMAGE as error:
-        if isinstance(error, RequestError):
-            raise
-        failure = getattr(error, "strerror", None) or "it is damaged"
+        cause = getattr(error, "strerror", None) or "it is damaged"
+        raise AudioError(f"The file cannot be decoded as audio: {cause}") from None
+
+
+@contextlib.contextmanager
+def _audio_stream(part: bytes, track: int) -> Iterator[tuple[InputContainer, av.AudioStream]]:
+    with _damage_refused(), _open(part) as container:
+        streams = container.streams.audio
+        if track >= len(streams) or streams[track].codec_context is None:
+            raise AudioError(_NO_TRACK)
+        yield container, streams[track]
+
+
+def _origin(container: InputContainer) -> float | None:
+    """The timestamp that a player shows as 0:00. None where timestamps are only estimates."""
+    if container.format.name in _UNTIMED_FORMATS:
+        return None
+    return (container.start_time or 0) / av.time_base
+
+
+def _part_seconds(part: bytes, track: int) -> float | None:
+    with _audio_stream(part, track) as (container, stream):
+        if stream.codec_context.name.startswith(_FLOAT_CODECS) or not stream.time_base:
+            return None
+        tick, unknown = float(stream.time_base), False
+
+        def timed() -> Iterator[Timed[None]]:
+            nonlocal unknown
+            for packet in container.demux(stream):
+                if duration := packet.duration:
+                    yield None if (pts := packet.pts) is None else pts * tick, duration * tick, None
+                elif unknown := bool(packet.size):
+                    return
+
+        total = sum(
+            silence + min(seconds, LONGEST_HOLE_SECONDS)
+            for silence, seconds, _ in with_silences(timed(), _origin(container))
+        )
+        return None if unknown else total
+
+
+def packet_seconds(parts: Sequence[bytes], track: int) -> float | None:
+    """The length by the packets' times, since headers lie. None if only decoding can tell."""
+    try:
+        lengths = [_part_seconds(part, track) for part in parts]
+    except AudioError:
+        return None
+    return None if None in lengths else sum(filter(None, lengths))
+
+
+def _frames(parts: Sequence[bytes], track: int) -> Iterator[tuple[float, av.AudioFrame]]:
+    """Every frame that decodes, after its seconds of silence. Damage is an error if none does."""
+    decoded, failure = False, None
+
+    def timed(container: InputContainer, stream: av.AudioStream) -> Iterator[Timed[av.AudioFrame]]:
+        nonlocal failure
+        tick = float(stream.time_base or 0)
+        try:
+            with _damage_refused():
+                for packet in container.demux(stream):
+                    try:
+                        for frame in stream.decode(packet):
+                            time = None if (pts := frame.pts) is None else pts * tick
+                            yield time, frame.samples / (frame.rate or 1), frame
+                    except av.FFmpegError as error:
+                        failure = AudioError(
+                            f"The file cannot be decoded as audio: {error.strerror}"
+                        )
+        except AudioError as error:
+            failure = error
+
+    for part in parts:
+        try:
+            with _audio_stream(part, track) as (container, stream):
+                for silence, _, frame in with_silences(
+                    timed(container, stream), _origin(container)
+                ):
+                    decoded = True
+                    yield silence, frame
+        except AudioError as error:
+            failure = error
     if failure and not decoded:
-        raise AudioError(f"The file cannot be decoded as audio: {failure}")
+        raise failure
 
 
 def _form(frame: av.AudioFrame) -> tuple[int, int, str, str]:
@@ -107,10 +173,26 @@ def _join(frames: Iterable[av.AudioFrame], size: int) -> Iterator[av.AudioFrame]
         yield rest
 
 
-def file_blocks(content: bytes) -> Generator[Block, None, None]:
-    """About a second at a time. The rate and channels may change midway, as in joined files."""
-    for (rate, channels, *_), frames in itertools.groupby(_frames(content), _form):
+def file_blocks(parts: Sequence[bytes], track: int) -> Generator[Block, None, None]:
+    """About a second at a time. The rate and channels may change midway, as in joined files.
+
+    Holes are filled with silence, so a sample's place among them is its time in a player.
+    """
+    latest = 0, 0.0  # how many holes there have been, and the last one's seconds
+
+    def run_of(placed: tuple[float, av.AudioFrame]) -> tuple[Any, ...]:
+        nonlocal latest
+        if placed[0]:
+            latest = latest[0] + 1, placed[0]
+        return latest, _form(placed[1])
+
+    filled = 0
+    for ((holes, seconds), form), run in itertools.groupby(_frames(parts, track), run_of):
+        (rate, channels, *_), frames = form, (frame for _, frame in run)
         _check_rate(rate)
+        if holes > filled:
+            filled, shape = holes, (round(seconds * rate), channels)
+            yield from array_blocks(np.broadcast_to(np.float32(0), shape), rate)
         converter = av.AudioResampler(format="flt")
         try:
             for joined in itertools.chain(_join(frames, _block_frames(rate, channels)), [None]):

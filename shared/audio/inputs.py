@@ -144,7 +144,7 @@ def is_clip_list(inputs: Any) -> bool:
     return isinstance(inputs, list | tuple) and not (inputs and isinstance(inputs[0], Real))
 
 
-def read_audio(inputs: Any, limits: AudioLimits) -> list[Recording]:
+def read_audio(inputs: Any, limits: AudioLimits, track: int | None = None) -> list[Recording]:
     """One recording, or one for each clip of a list. A string is never opened as a path or URL."""
     clips = inputs if is_clip_list(inputs) else [inputs]
     if len(clips) > limits.clips:
@@ -153,7 +153,7 @@ def read_audio(inputs: Any, limits: AudioLimits) -> list[Recording]:
     sources = (_source(clip, limits.file_megabytes) for clip in clips)
     recordings: list[Recording] = []
     try:
-        for recording in read_recordings(sources, limits.seconds):
+        for recording in read_recordings(sources, limits.seconds, track):
             recordings.append(recording)
     except RequestError as error:
         if clips is inputs:

@@ -1,14 +1,17 @@
 """Measure a request's audio, so that a fault or an excess is refused before any inference."""
 
 import contextlib
+import copy
 import functools
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from shared import values
 from shared.audio import decode
 from shared.audio.decode import AudioError, Block, EmptyAudioError, Samples
+from shared.audio.joined import split_joined
 from shared.errors import TooLargeError
 
 Source = Callable[[], Iterable[Block]]
@@ -16,6 +19,8 @@ Source = Callable[[], Iterable[Block]]
 _KEPT_VALUES = 4_000_000  # of a request. What is past this is decoded when its turn comes
 _SHORT_SECONDS = 31  # whether such a file fits in one chunk depends on its exact length
 _ROUNDING_SECONDS = 1.0  # by which decoding may exceed what the packets said
+_MOST_TRACKS_TRIED = 8
+_MOST_SEPARATE_CHANNELS = 16
 _LARGEST_SAMPLE = 2.0**32
 
 
@@ -25,6 +30,33 @@ class Recording:
 
     seconds: float
     source: Source
+    channels: int = 1
+    other_tracks: Sequence[Callable[[], "Recording"]] = ()
+
+    def tracks(self) -> Iterator["Recording"]:
+        """This one, and then those of its file that could stand in for it."""
+        yield self
+        for read in self.other_tracks:
+            try:
+                track = read()
+            except (AudioError, EmptyAudioError):
+                continue
+            yield track
+
+    def split_channels(self) -> list["Recording"]:
+        if self.channels > _MOST_SEPARATE_CHANNELS:
+            allowed = f"mix for audio of more than {_MOST_SEPARATE_CHANNELS} channels"
+            raise values.refusal("channels", allowed, "separate")
+
+        def channel(number: int) -> Iterator[Block]:
+            """A joined file's parts may have other counts. The last channel takes any extra."""
+            end = None if number == self.channels - 1 else number + 1
+            for frames, rate in self.source():
+                own = frames[:, number:end]
+                yield own if own.size else np.zeros((len(frames), 1), np.float32), rate
+
+        sources = (functools.partial(channel, number) for number in range(self.channels))
+        return [Recording(self.seconds, source) for source in sources]
 
     def blocks(self) -> Iterator[Samples]:
         return decode.to_mono_16k(self.source())
@@ -53,8 +85,9 @@ def _check_samples(frames: Samples) -> None:
 
 
 def _read_through(source: Source, allowance: _Allowance) -> Recording:
-    seconds, kept = 0.0, []
+    seconds, channels, kept = 0.0, 1, []
     for frames, rate in source():
+        channels = max(channels, frames.shape[1])
         seconds += len(frames) / rate
         allowance.spend(len(frames) / rate)
         _check_samples(frames)
@@ -63,22 +96,26 @@ def _read_through(source: Source, allowance: _Allowance) -> Recording:
             kept.append((frames, rate))
     if not seconds:
         raise EmptyAudioError
-    return Recording(seconds, kept.copy if allowance.kept_values <= _KEPT_VALUES else source)
+    is_kept = allowance.kept_values <= _KEPT_VALUES
+    return Recording(seconds, kept.copy if is_kept else source, channels)
 
 
-def _read_file(content: bytes, allowance: _Allowance) -> Recording:
-    seconds = decode.packet_seconds(content)
+def _read_track(parts: Sequence[bytes], track: int, allowance: _Allowance) -> Recording:
+    seconds, read = (
+        decode.packet_seconds(parts, track),
+        functools.partial(decode.file_blocks, parts, track),
+    )
     if seconds is None or seconds <= _SHORT_SECONDS:
-        return _read_through(functools.partial(decode.file_blocks, content), allowance)
-    with contextlib.closing(decode.file_blocks(content)) as blocks:
-        if next(blocks, None) is None:
+        return _read_through(read, allowance)
+    with contextlib.closing(read()) as blocks:
+        if (first := next(blocks, None)) is None:
             raise EmptyAudioError
     allowance.spend(seconds)
 
     def source() -> Generator[Block, None, None]:
         """Packets can lie too, so the limit is held again as they are decoded."""
         decoded = 0.0
-        for frames, rate in decode.file_blocks(content):
+        for frames, rate in read():
             _check_samples(frames)
             decoded += len(frames) / rate
             if decoded > recording.seconds + _ROUNDING_SECONDS:
@@ -87,15 +124,44 @@ def _read_file(content: bytes, allowance: _Allowance) -> Recording:
             yield frames, rate
         recording.seconds = decoded
 
-    recording = Recording(seconds, source)
+    recording = Recording(seconds, source, first[0].shape[1])
     return recording
 
 
-def read_recordings(sources: Iterable[bytes | Source], max_seconds: float) -> Iterator[Recording]:
+def _choose_tracks(tracks: Sequence[int], chosen: int | None) -> Sequence[int]:
+    if chosen is None:
+        return tracks[:_MOST_TRACKS_TRIED]
+    if chosen not in tracks:
+        allowed = f"below {len(tracks)}, the number of audio tracks in the file"
+        raise values.refusal("audio_track", allowed, chosen)
+    return [chosen]
+
+
+def _read_file(content: bytes, chosen: int | None, allowance: _Allowance) -> Recording:
+    parts, unspent = split_joined(content), copy.copy(allowance)
+    tracks = list(_choose_tracks(decode.audio_tracks(content), chosen))
+    while True:
+        try:
+            recording = _read_track(parts, tracks.pop(0), allowance)
+            break
+        except (AudioError, EmptyAudioError):
+            if not tracks:
+                raise
+    # Another track takes this one's place, and so its share of the limit too.
+    recording.other_tracks = [
+        functools.partial(_read_track, parts, track, copy.copy(unspent)) for track in tracks
+    ]
+    return recording
+
+
+def read_recordings(
+    sources: Iterable[bytes | Source], max_seconds: float, track: int | None = None
+) -> Iterator[Recording]:
     """Each source is a file's content, or gives blocks. A long file is not decoded here."""
     allowance = _Allowance(max_seconds)
     for source in sources:
         if isinstance(source, bytes):
-            yield _read_file(source, allowance)
+            yield _read_file(source, track, allowance)
         else:
+            _choose_tracks([0], track)
             yield _read_through(source, allowance)

@@ -1,7 +1,8 @@
 """OpenAI's transcription and translation routes."""
 
 import asyncio
-from collections.abc import Iterator
+import re
+from collections.abc import Container
 from dataclasses import replace
 from typing import IO, Any, Protocol
 
@@ -14,13 +15,15 @@ from shared.options import Parameters, describe
 from shared.serving.calls import Call
 from shared.serving.schemas import ANY_MODEL, FILE, request_body
 from shared.speech.engine import SpeechOptions
-from shared.speech.formats import read_format, render
-from shared.speech.pipeline import SpeechPipeline, Transcription
+from shared.speech.formats import Format, read_format, render, stream_events
+from shared.speech.pipeline import SpeechPipeline
 
-_MEDIA_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
-_GRANULARITIES = "timestamp_granularities"
+MEDIA_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
+_STREAMED = ("json", "text", "diarized_json")
+_FIELD = re.compile(r"(\w+)\[(\w*)\]")  # a list's item, or an object's member
 _NO_FILE = "Send the audio as the multipart field 'file'"
-_MOST_FIELDS = 100
+_MOST_FIELDS = 500
+_LONGEST_FIELD = 8 * 1024 * 1024  # a known speaker's sample is a field
 _READ_BYTES = 256 * 1024
 
 
@@ -30,7 +33,7 @@ class Transcriber(Protocol):
     def read_options(self, parameters: Parameters) -> SpeechOptions: ...
 
 
-async def _read_form(scope: Scope, body: IO[bytes]) -> tuple[bytes, dict[str, Any]]:
+async def _read_form(scope: Scope, body: IO[bytes]) -> tuple[bytes, list[tuple[str, Any]]]:
     """Run this on an event loop of its own: some bodies are parsed a byte at a time."""
 
     async def receive() -> Message:
@@ -40,47 +43,54 @@ async def _read_form(scope: Scope, body: IO[bytes]) -> tuple[bytes, dict[str, An
     request = Request(scope, receive)
     if not request.headers.get("content-type", "").lower().startswith("multipart/"):
         raise RequestError(_NO_FILE, parameter="file")
-    async with request.form(max_files=1, max_fields=_MOST_FIELDS) as form:
+    limits = {"max_files": 1, "max_fields": _MOST_FIELDS, "max_part_size": _LONGEST_FIELD}
+    async with request.form(**limits) as form:
         file = form.get("file")
         if not isinstance(file, UploadFile):
             raise RequestError(_NO_FILE, parameter="file")
-        fields: dict[str, Any] = {}
-        for name, value in form.multi_items():
-            if name.removesuffix("[]") == _GRANULARITIES:
-                fields.setdefault(_GRANULARITIES, []).append(value)
-            elif name not in ("file", "model") and value:  # a form sends a blank as ""
-                fields[name] = value
-        return await file.read(), fields
+        # A form sends a blank as "".
+        given = [
+            item for item in form.multi_items() if item[0] not in ("file", "model") and item[1]
+        ]
+        return await file.read(), given
 
 
-def _events(transcription: Transcription) -> Iterator[dict[str, Any]]:
-    (transcript,) = transcription.transcripts
-    sent = 0
-    for segment in transcription:
-        text = transcript.text
-        times = {"start": segment.start, "end": segment.end}
-        yield {"type": "transcript.text.delta", "delta": text[sent:], **times}
-        sent = len(text)
-    yield {"type": "transcript.text.done", **render(transcript, "json", SpeechOptions())}
+def _gather(given: list[tuple[str, Any]], lists: Container[str]) -> dict[str, Any]:
+    """OpenAI's clients send a list as `name[]` many times, and an object as `name[member]`."""
+    fields: dict[str, Any] = {}
+    for field, value in given:
+        name, member = match.groups() if (match := _FIELD.fullmatch(field)) else (field, None)
+        held = fields.get(name)
+        if member and not member.isdigit():
+            fields[name] = (held if isinstance(held, dict) else {}) | {member: value}
+        elif member is not None or name in lists:
+            fields[name] = [*(held if isinstance(held, list) else []), value]
+        else:
+            fields[name] = value
+    return fields
 
 
-def _read_fields(handler: Transcriber, parameters: Parameters) -> tuple[bool, str, SpeechOptions]:
+def _read_fields(
+    handler: Transcriber, parameters: Parameters
+) -> tuple[bool, Format, SpeechOptions]:
     """Whether to stream, the response format, and the options."""
-    stream = parameters.flag("stream", False)
-    kind, word_times = read_format(parameters)
-    return stream, kind, replace(handler.read_options(parameters), word_times=word_times)
+    stream, abilities = parameters.flag("stream", False), handler.pipeline.engine.abilities
+    return stream, *read_format(parameters, handler.read_options(parameters), abilities)
 
 
-async def _respond(request: Request, handler: Transcriber, translate: bool) -> Response:
+async def _respond(
+    request: Request, handler: Transcriber, lists: Container[str], translate: bool
+) -> Response:
     call = Call(request)
 
     def answer(body: IO[bytes]) -> Response:
         audio, fields = asyncio.run(_read_form(request.scope, body))
-        parameters = Parameters({"parameters": fields})
-        stream, kind, options = _read_fields(handler, parameters)
+        parameters = Parameters({"parameters": _gather(fields, lists)})
+        stream, format, options = _read_fields(handler, parameters)
         parameters.finish(strict=request.app.state.strict_parameters)
-        if stream and kind not in ("json", "text"):
-            raise RequestError("A stream needs response_format json or text", parameter="stream")
+        if stream and format.kind not in _STREAMED:
+            message = "A stream needs response_format json, text or diarized_json"
+            raise RequestError(message, parameter="stream")
         # Always with timestamps, so that every format shows one and the same decoding.
         options = replace(
             options,
@@ -92,13 +102,14 @@ async def _respond(request: Request, handler: Transcriber, translate: bool) -> R
         except RequestError as error:
             error.parameter = "file" if error.parameter == "inputs" else error.parameter
             raise
+        (transcript,) = transcription.transcripts
         if stream:
-            return call.stream(_events(transcription))
-        (transcript,) = transcription.result()
-        reply = render(transcript, kind, options)
+            return call.stream(stream_events(transcription, transcript, format, options))
+        transcription.result()
+        reply = render(transcript, format, options)
         headers = {"x-truncated": "true"} if transcript.truncated else {}
         if isinstance(reply, str):
-            return Response(reply, headers=headers, media_type=_MEDIA_TYPES[kind])
+            return Response(reply, headers=headers, media_type=MEDIA_TYPES[format.kind])
         return call.json_reply(reply, headers)
 
     return await call.run(answer)
@@ -106,16 +117,17 @@ async def _respond(request: Request, handler: Transcriber, translate: bool) -> R
 
 def add_transcription_routes(app: FastAPI, handler: Transcriber) -> None:
     fields = describe(lambda parameters: _read_fields(handler, parameters))
-    fields[f"{_GRANULARITIES}[]"] = fields.pop(_GRANULARITIES)
+    lists = {name for name, field in fields.items() if field.get("type") == "array"}
+    fields = {f"{name}[]" if name in lists else name: field for name, field in fields.items()}
     schema = request_body("multipart/form-data", {"file": FILE, "model": ANY_MODEL} | fields)
 
     @app.post("/api/v1/audio/transcriptions", include_in_schema=False)
     @app.post("/v1/audio/transcriptions", openapi_extra=schema)
     async def transcribe(request: Request) -> Response:
         """Speech to text in its own language. Also served under /api/v1."""
-        return await _respond(request, handler, translate=False)
+        return await _respond(request, handler, lists, translate=False)
 
     @app.post("/v1/audio/translations", openapi_extra=schema)
     async def translate(request: Request) -> Response:
         """Speech to English text."""
-        return await _respond(request, handler, translate=True)
+        return await _respond(request, handler, lists, translate=True)

@@ -1,11 +1,15 @@
 """What the pipeline asks of a speech engine, and what it gets back."""
 
+import math
+import statistics
 from collections.abc import Hashable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple, Protocol
 
 from shared.audio.chunks import Chunk
+from shared.audio.cuts import Cutting
+from shared.speakers.options import SpeakerOptions
 
 # Written without spaces between words.
 UNSPACED_LANGUAGES = frozenset({"zh", "ja", "th", "lo", "my", "yue"})
@@ -22,6 +26,11 @@ class Abilities:
     # `submit` is then called after each result, with what follows from it, which may be nothing.
     # Otherwise tasks come in waves, each when the last has ended.
     continuous: bool = False
+    detection: bool = False  # it takes Detect tasks
+    keywords: bool = False
+    token_scores: bool = False  # its passages have `scores`
+    priority: bool = False  # an engine without this ignores the option
+    on_gpu: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,6 +53,26 @@ class SpeechOptions:
     word_times: bool = False
     fast: bool = False
     retries: bool = True
+    _: KW_ONLY
+    keywords: tuple[str, ...] = ()
+    languages: tuple[str, ...] = ()  # the candidates for detection, or none for all
+    multilingual: bool = False  # detect the language of each utterance
+    logprobs: bool = False  # the reply gives each token's
+    priority: int = 0  # higher goes first
+    # The pipeline deals with these, whatever the engine.
+    audio_track: int | None = None
+    separate_channels: bool = False
+    speakers: SpeakerOptions | None = None
+    cutting: Cutting | None = None
+
+    @property
+    def names_speakers(self) -> bool:
+        return self.separate_channels or self.speakers is not None
+
+
+class TokenScore(NamedTuple):
+    piece: bytes  # which may be part of a character
+    log_probability: float
 
 
 @dataclass(frozen=True)
@@ -55,6 +84,7 @@ class Passage:
     mean_log_probability: float = 0.0
     start: float | None = None
     end: float | None = None
+    scores: tuple[TokenScore, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -80,6 +110,13 @@ class Word:
     start: float
     end: float
     tokens: tuple[int, ...] = ()
+    scores: tuple[TokenScore, ...] = ()
+
+    @property
+    def probability(self) -> float | None:
+        """The mean of its tokens' probabilities, as in openai/whisper."""
+        chances = [min(1.0, math.exp(score.log_probability)) for score in self.scores]
+        return statistics.fmean(chances) if chances else None
 
 
 @dataclass(frozen=True)
@@ -99,10 +136,20 @@ class Align:
     decoding: Decoding
 
 
-Task = Decode | Align
+@dataclass(frozen=True)
+class Detect:
+    """Gives the probability of each language, by its code."""
+
+    chunk: Chunk
+    options: SpeechOptions
+
+
+Task = Decode | Align | Detect
 
 
 class SpeechEngine(Protocol):
+    """An engine may also have `check_options(options)`, and `rewrite_text(text, options)`."""
+
     @property
     def abilities(self) -> Abilities: ...
 

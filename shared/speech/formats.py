@@ -1,33 +1,62 @@
 """A transcript in each of OpenAI's response formats."""
 
+import itertools
 import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from shared import values
 from shared.errors import RequestError
 from shared.options import Parameters
-from shared.speech.engine import SpeechOptions
-from shared.speech.pipeline import Transcript
-from shared.speech.segments import Segment
-from shared.speech.subtitles import build_cues, to_srt, to_vtt
+from shared.speech.cues import DEFAULT_LAYOUT, Layout, build_cues, name_prefix, read_layout
+from shared.speech.engine import Abilities, SpeechOptions, TokenScore
+from shared.speech.parameters import Options, read_speech_options
+from shared.speech.segments import Segment, Transcript
+from shared.speech.subtitles import to_srt, to_vtt
 
-FORMATS = ("json", "text", "verbose_json", "srt", "vtt")
+FORMATS = ("json", "text", "verbose_json", "srt", "vtt", "diarized_json")
+SUBTITLES = {"srt": to_srt, "vtt": to_vtt}
 
 _GRANULARITIES = ("segment", "word")
 _UNDETERMINED = "und"  # ISO 639's code for it
 _SEEK_UNITS_A_SECOND = 100
 
 
-def read_format(parameters: Parameters) -> tuple[str, bool]:
-    """The response format, and whether it needs word times."""
+@dataclass(frozen=True)
+class Format:
+    kind: str = "json"
+    layout: Layout = DEFAULT_LAYOUT
+
+
+def _read_choices(parameters: Parameters, name: str, choices: Sequence[str]) -> set[str]:
+    given = parameters.raw(name, {"type": "array", "items": {"enum": list(choices)}}) or []
+    listed = given if isinstance(given, list) else [given]
+    return {values.to_choice(name, one, choices) for one in listed}
+
+
+def read_format(
+    parameters: Parameters, options: Options, abilities: Abilities
+) -> tuple[Format, Options]:
+    """The response format, and a handler's options with the rest of what the request asks."""
     kind = parameters.choice("response_format", "json", FORMATS)
     name = "timestamp_granularities"
-    given = parameters.raw(name, {"type": "array", "items": {"enum": list(_GRANULARITIES)}}) or []
-    listed = given if isinstance(given, list) else [given]
-    words = "word" in {values.to_choice(name, one, _GRANULARITIES) for one in listed}
-    if words and kind not in ("verbose_json", "srt", "vtt"):
+    words = "word" in _read_choices(parameters, name, _GRANULARITIES)
+    if words and kind not in ("verbose_json", *SUBTITLES):
         raise RequestError(f"{name} needs response_format verbose_json, srt or vtt", parameter=name)
-    return kind, words
+    logprobs = bool(_read_choices(parameters, "include", ("logprobs",)))
+    if logprobs and not kind.endswith("json"):
+        raise RequestError("include needs a JSON response_format", parameter="include")
+    options = read_speech_options(parameters, options, kind == "diarized_json")
+    words |= kind in SUBTITLES and abilities.word_times
+    layout = read_layout(parameters)
+    return Format(kind, layout), replace(options, word_times=words, logprobs=logprobs)
+
+
+def labels(segment: Segment, options: SpeechOptions) -> dict[str, str]:
+    """A segment's speaker and language, where the request asked for them."""
+    given = {"speaker": segment.speaker, "language": options.multilingual and segment.language}
+    return {name: value for name, value in given.items() if value}
 
 
 def _segment(number: int, segment: Segment) -> dict[str, Any]:
@@ -45,25 +74,94 @@ def _segment(number: int, segment: Segment) -> dict[str, Any]:
     }
 
 
-def render(transcript: Transcript, kind: str, options: SpeechOptions) -> Any:
+def _diarized(number: int, segment: Segment, options: SpeechOptions) -> dict[str, Any]:
+    return {
+        "type": "transcript.text.segment",
+        "id": f"seg_{number}",
+        "start": segment.start,
+        "end": segment.end,
+        "text": segment.text,
+        **labels(segment, options),
+    }
+
+
+def _words(segment: Segment) -> Iterator[dict[str, Any]]:
+    for word in segment.words:
+        entry: dict[str, Any] = {"word": word.text.strip(), "start": word.start, "end": word.end}
+        if (probability := word.probability) is not None:
+            entry["probability"] = round(probability, 4)
+        yield entry | ({"speaker": segment.speaker} if segment.speaker else {})
+
+
+def _logprobs(segments: Iterable[Segment], options: SpeechOptions) -> dict[str, Any]:
+    def entry(score: TokenScore) -> dict[str, Any]:
+        token = score.piece.decode(errors="replace")
+        return {"token": token, "bytes": list(score.piece), "logprob": score.log_probability}
+
+    if not options.logprobs:
+        return {}
+    return {"logprobs": [entry(score) for segment in segments for score in segment.scores]}
+
+
+def to_text(segments: Sequence[Segment]) -> str:
+    """With speakers, each turn is a line that opens with its speaker's name."""
+    turns = itertools.groupby(segments, lambda segment: segment.speaker)
+    return "\n".join(
+        name_prefix(speaker) + "".join(segment.text for segment in turn).strip()
+        for speaker, turn in turns
+    )
+
+
+def render_text(segments: Sequence[Segment], format: Format) -> str:
+    if format.kind in SUBTITLES:
+        return SUBTITLES[format.kind](build_cues(segments, format.layout))
+    return to_text(segments)
+
+
+def render(transcript: Transcript, format: Format, options: SpeechOptions) -> Any:
     """A string for text, srt and vtt, and an object for the others."""
-    if kind == "text":
-        return transcript.text
-    if kind in ("srt", "vtt"):
-        return (to_srt if kind == "srt" else to_vtt)(build_cues(transcript.segments))
-    reply: dict[str, Any] = {"text": transcript.text}
+    segments = transcript.segments
+    if not format.kind.endswith("json"):
+        return render_text(segments, format)
+    reply: dict[str, Any] = {"text": transcript.text, **_logprobs(segments, options)}
     if transcript.truncated:
         reply["truncated"] = True
-    if kind == "json":
+    if options.multilingual or options.languages:
+        codes = dict.fromkeys(segment.language for segment in segments)
+        reply["languages"] = [{"code": code} for code in codes if code]
+    if format.kind == "json":
         return reply
+    numbered = list(enumerate(segments))
+    reply["task"] = "translate" if options.translate else "transcribe"
+    if format.kind == "diarized_json":
+        entries = [_diarized(*pair, options) for pair in numbered]
+    else:
+        reply["language"] = transcript.language or _UNDETERMINED
+        entries = [_segment(*pair) | labels(pair[1], options) for pair in numbered]
     reply |= {
-        "task": "translate" if options.translate else "transcribe",
-        "language": transcript.language or _UNDETERMINED,
         "duration": round(transcript.seconds, 3),
-        "segments": [_segment(*pair) for pair in enumerate(transcript.segments)],
+        "segments": entries,
         "usage": {"type": "duration", "seconds": math.ceil(transcript.seconds)},
     }
     if options.word_times:
-        words = (word for segment in transcript.segments for word in segment.words)
-        reply["words"] = [{"word": w.text.strip(), "start": w.start, "end": w.end} for w in words]
+        reply["words"] = [word for segment in segments for word in _words(segment)]
     return reply
+
+
+def stream_events(
+    segments: Iterable[Segment], transcript: Transcript, format: Format, options: SpeechOptions
+) -> Iterator[dict[str, Any]]:
+    """OpenAI's events. `transcript` grows as `segments` is read."""
+    sent = 0
+    for number, segment in enumerate(segments):
+        text = transcript.text
+        delta: dict[str, Any] = {"type": "transcript.text.delta", "delta": text[sent:]}
+        delta |= {"start": segment.start, "end": segment.end}
+        delta |= labels(segment, options) | _logprobs([segment], options)
+        sent = len(text)
+        if format.kind == "diarized_json":
+            whole = _diarized(number, segment, options)
+            yield from (delta | {"segment_id": whole["id"]}, whole)
+        else:
+            yield delta
+    yield {"type": "transcript.text.done", **render(transcript, Format(), options)}

@@ -113,7 +113,8 @@ def divide(
             own = [replace(word, start=min(max(word.start, opens), word.end)) for word in run]
             text = "".join(word.text for word in own)
             tokens = tuple(token for word in own for token in word.tokens)
-            parts[number].append((replace(passage, text=text, tokens=tokens), own))
+            scores = tuple(score for word in own for score in word.scores)
+            parts[number].append((replace(passage, text=text, tokens=tokens, scores=scores), own))
     return [
         (replace(decoding, passages=tuple(one for one, _ in part)), [words for _, words in part])
         for part in parts

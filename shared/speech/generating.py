@@ -38,4 +38,7 @@ class GeneratingEngine(ABC):
         return self._thread.alive
 
     def submit(self, tasks: Sequence[Task], owner: Hashable) -> list[Future[Any]]:
-        return self._thread.submit(map(self._request, tasks), owner)
+        requests = [self._request(task) for task in tasks]
+        for request, task in zip(requests, tasks, strict=True):
+            request.priority = task.options.priority
+        return self._thread.submit(requests, owner)

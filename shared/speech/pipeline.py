@@ -2,8 +2,8 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from shared import values
@@ -13,30 +13,21 @@ from shared.audio.prefetch import prefetched
 from shared.audio.recordings import Recording
 from shared.errors import RequestError
 from shared.runtime.feed import Feed, WaveFeed
+from shared.speakers.diarizer import Diarization, Diarizer
+from shared.speech.assembly import Assembly, Channel, Piece
 from shared.speech.engine import Abilities, Decoding, SpeechEngine, SpeechOptions, Task
+from shared.speech.languages import detect, likeliest, split_by_language
 from shared.speech.recovery import Outcome, Recovery, Steps
-from shared.speech.segments import Segment
+from shared.speech.segments import Segment, Transcript
 
 # Finished chunks wait for a slow one before them. This bounds how many, as a multiple of those in
 # flight.
 _MOST_AHEAD = 4
 
 
-@dataclass
-class Transcript:
-    seconds: float
-    language: str | None
-    segments: list[Segment] = field(default_factory=list)
-    truncated: bool = False
-
-    @property
-    def text(self) -> str:
-        return "".join(segment.text for segment in self.segments).strip()
-
-
 @dataclass(eq=False)
 class _Work:
-    transcript: Transcript
+    piece: Piece
     steps: Steps
     outcome: Outcome | None = None
 
@@ -48,10 +39,50 @@ def check_abilities(options: SpeechOptions, abilities: Abilities) -> None:
         raise RequestError("This model cannot time words", parameter="timestamp_granularities")
     if options.translate and not abilities.translation:
         raise RequestError("This model cannot translate")
-    if options.language is not None and options.language not in abilities.languages:
-        known = ", ".join(sorted(abilities.languages))
-        allowed = f"one of {known}" if known else "left out with this model"
-        raise values.refusal("language", allowed, options.language)
+    for name, codes in (("languages", options.languages), ("language", [options.language])):
+        for code in codes:
+            if code is not None and code not in abilities.languages:
+                known = ", ".join(sorted(abilities.languages))
+                allowed = f"one of {known}" if known else "left out with this model"
+                raise values.refusal(name, allowed, code)
+    for name, asked, able in (
+        ("multilingual", options.multilingual, abilities.detection),
+        ("languages", len(options.languages) > 1, abilities.detection),
+        ("keywords", options.keywords, abilities.keywords),
+        ("include", options.logprobs, abilities.token_scores),
+    ):
+        if asked and not able:
+            raise RequestError(f"{name} must be left out with this model", parameter=name)
+
+
+def _feed(engine: SpeechEngine) -> Feed[Task]:
+    return (Feed if engine.abilities.continuous else WaveFeed)(engine.submit)
+
+
+def _steps(chunk: Chunk, channel: Channel, options: SpeechOptions, abilities: Abilities) -> Steps:
+    """A chunk's tasks. The first chunk that shows a language sets its channel's."""
+    recovery = Recovery(abilities)
+    if options.multilingual and options.language is None:
+        outcome = Outcome()
+        for part, code in (yield from split_by_language(chunk, options)):
+            outcome += yield from recovery.transcribe(part, replace(options, language=code))
+        return outcome
+    # A prompt's language would sway the detection that comes with decoding.
+    swayed = abilities.detection and options.keywords
+    if channel.language is None and (channel.sample or swayed):
+        channel.language = likeliest((yield from detect(channel.sample or chunk, options)))
+    outcome = yield from recovery.transcribe(chunk, replace(options, language=channel.language))
+    channel.language = channel.language or outcome.language
+    return outcome
+
+
+def _rewritten(engine: SpeechEngine, result: Any, task: Task) -> Any:
+    """An engine's optional `rewrite_text` runs here, so that the model's thread is free."""
+    rewrite = getattr(engine, "rewrite_text", None)
+    if rewrite is None or not isinstance(result, Decoding):
+        return result
+    passages = (replace(one, text=rewrite(one.text, task.options)) for one in result.passages)
+    return replace(result, passages=tuple(passages))
 
 
 class Transcription:
@@ -67,47 +98,65 @@ class Transcription:
         recordings: Sequence[Recording],
         options: SpeechOptions,
         on_finish: Callable[[float], None] | None = None,
+        start_diarization: Callable[[], Diarization] | None = None,
     ) -> None:
         self._on_finish = on_finish  # is told the seconds of audio
         self.transcripts = [Transcript(one.seconds, options.language) for one in recordings]
-        self._engine, self._chunker = engine, chunker
-        self._recordings, self._options = recordings, options
-        self._recovery = Recovery(engine.abilities)
+        abilities = engine.abilities
+        if options.names_speakers and abilities.word_times:
+            options = replace(options, word_times=True)
+        self._engine, self._options = engine, options
+        self._assemblies = [
+            Assembly(transcript, recording, options, abilities, chunker, start_diarization)
+            for transcript, recording in zip(self.transcripts, recordings, strict=True)
+        ]
 
     def result(self) -> list[Transcript]:
         for _ in self:
             pass
         return self.transcripts
 
-    def _chunks(self) -> Generator[tuple[Transcript, Chunk], None, None]:
-        for transcript, recording in zip(self.transcripts, self._recordings, strict=True):
-            for chunk in self._chunker.chunks(recording):
-                yield transcript, chunk
-            transcript.seconds = recording.seconds  # exact, now that all of it has been decoded
-
     def __iter__(self) -> Iterator[Segment]:
+        finished = self._finished()
+        try:
+            for assembly, works in itertools.groupby(finished, lambda work: work[0].assembly):
+                for piece, outcome in works:
+                    yield from _appended(assembly.transcript, assembly.add(piece, outcome))
+                yield from _appended(assembly.transcript, assembly.finish())
+        finally:
+            for assembly in self._assemblies:
+                assembly.close()
+            finished.close()
+        if self._on_finish:
+            self._on_finish(sum(transcript.seconds for transcript in self.transcripts))
+
+    def _pieces(self) -> Generator[Piece, None, None]:
+        for assembly in self._assemblies:
+            yield from assembly.pieces()
+
+    def _finished(self) -> Generator[tuple[Piece, Outcome], None, None]:
         abilities = self._engine.abilities
-        size = abilities.chunks_in_flight
-        feed: Feed[Task] = (Feed if abilities.continuous else WaveFeed)(self._engine.submit)
-        chunks = self._chunks()
+        size, feed, pieces = abilities.chunks_in_flight, _feed(self._engine), self._pieces()
         if sum(transcript.seconds for transcript in self.transcripts) > CHUNK_SECONDS:
-            chunks = prefetched(chunks, size)
-        ready: deque[tuple[Transcript, Chunk]] = deque()
+            pieces = prefetched(pieces, size)
+        ready: deque[Piece] = deque()
         begun: deque[_Work] = deque()
         in_flight: dict[int, _Work] = {}  # by the id of its task
         tasks: list[Task] = []
 
         def has_chunk() -> bool:
-            ready.extend(itertools.islice(chunks, 1 - len(ready)))
+            ready.extend(itertools.islice(pieces, 1 - len(ready)))
             return bool(ready)
 
         try:
             while True:
                 finished = list(_take_finished(begun))
                 while len(in_flight) < size and len(begun) < size * _MOST_AHEAD and has_chunk():
-                    if self._awaits_language(ready[0][0], begun):
+                    if self._awaits_language(ready[0].channel, begun):
                         break
-                    begun.append(self._begin(*ready.popleft()))
+                    piece = ready.popleft()
+                    steps = _steps(piece.chunk, piece.channel, self._options, abilities)
+                    begun.append(_Work(piece, steps))
                     tasks.append(next(begun[-1].steps))
                     in_flight[id(tasks[-1])] = begun[-1]
                     # While the batch fills, the engine starts on 1 chunk, then on 2, 4 and so on.
@@ -115,49 +164,35 @@ class Transcription:
                         feed.put(tasks, more=True)
                         tasks = []
                 feed.put(tasks)
-                for transcript, segment in finished:
-                    transcript.segments.append(segment)
-                    yield segment
+                yield from finished
                 if not in_flight:
                     break
                 task, result = feed.take()
                 work, tasks = in_flight.pop(id(task)), []
                 try:
-                    tasks.append(work.steps.send(self._rewritten(result, task)))
+                    tasks.append(work.steps.send(_rewritten(self._engine, result, task)))
                     in_flight[id(tasks[0])] = work
                 except StopIteration as end:
                     work.outcome = end.value
         finally:
             feed.close()
-            chunks.close()
-        if self._on_finish:
-            self._on_finish(sum(transcript.seconds for transcript in self.transcripts))
+            pieces.close()
 
-    def _rewritten(self, result: Any, task: Task) -> Any:
-        """An engine's optional `rewrite_text` runs here, so that the model's thread is free."""
-        rewrite = getattr(self._engine, "rewrite_text", None)
-        if rewrite is None or not isinstance(result, Decoding):
-            return result
-        passages = (replace(one, text=rewrite(one.text, task.options)) for one in result.passages)
-        return replace(result, passages=tuple(passages))
-
-    def _awaits_language(self, transcript: Transcript, begun: deque[_Work]) -> bool:
-        """A recording's first speech decides its language."""
-        detects = transcript.language is None and len(self._engine.abilities.languages) > 1
-        return detects and bool(begun) and begun[-1].transcript is transcript
-
-    def _begin(self, transcript: Transcript, chunk: Chunk) -> _Work:
-        options = replace(self._options, language=transcript.language)
-        return _Work(transcript, self._recovery.decode_with_fallback(chunk, options))
+    def _awaits_language(self, channel: Channel, begun: deque[_Work]) -> bool:
+        detects = len(self._engine.abilities.languages) > 1 and not self._options.multilingual
+        unknown = detects and channel.language is None
+        return unknown and bool(begun) and begun[-1].piece.channel is channel
 
 
-def _take_finished(begun: deque[_Work]) -> Iterator[tuple[Transcript, Segment]]:
+def _take_finished(begun: deque[_Work]) -> Iterator[tuple[Piece, Outcome]]:
     while begun and (outcome := begun[0].outcome):
-        transcript = begun.popleft().transcript
-        transcript.truncated |= outcome.truncated
-        transcript.language = transcript.language or outcome.language
-        for segment in outcome.segments:
-            yield transcript, segment
+        yield begun.popleft().piece, outcome
+
+
+def _appended(transcript: Transcript, segments: Iterable[Segment]) -> Iterator[Segment]:
+    for segment in segments:
+        transcript.segments.append(segment)
+        yield segment
 
 
 class SpeechPipeline:
@@ -165,13 +200,40 @@ class SpeechPipeline:
         self.engine = engine
         self.limits = limits
         self.audio_seconds = 0.0  # of all the requests that have finished
-        self._chunker = Chunker()
+        self._chunker, self._diarizer = Chunker(), Diarizer()
+        self.detector = self._chunker.detector
+
+    def check(self, options: SpeechOptions) -> None:
+        """Refuse what the engine cannot do."""
+        check_abilities(options, self.engine.abilities)
+        if check_options := getattr(self.engine, "check_options", None):
+            check_options(options)
 
     def start(self, inputs: Any, options: SpeechOptions) -> Transcription:
         """Refuses at once bad audio and what the engine cannot do. The work begins on iterating."""
-        check_abilities(options, self.engine.abilities)
-        recordings = read_audio(inputs, self.limits)
-        return Transcription(self.engine, self._chunker, recordings, options, self._count)
+        self.check(options)
+        recordings = read_audio(inputs, self.limits, options.audio_track)
+        if options.separate_channels:
+            for recording in recordings:
+                recording.split_channels()  # which refuses too many
+        speakers = options.speakers
+        diarize = self._diarizer.prepare(speakers, self.limits) if speakers else None
+        return Transcription(self.engine, self._chunker, recordings, options, self._count, diarize)
+
+    def transcribe_chunk(self, chunk: Chunk, options: SpeechOptions) -> Outcome:
+        """One chunk that the caller has cut, with the recovery that a recording's chunks get."""
+        steps = _steps(chunk, Channel(options.language), options, self.engine.abilities)
+        feed, result = _feed(self.engine), None
+        try:
+            while True:
+                feed.put([steps.send(result)])
+                task, result = feed.take()
+                result = _rewritten(self.engine, result, task)
+        except StopIteration as end:
+            outcome: Outcome = end.value
+            return outcome
+        finally:
+            feed.close()
 
     def _count(self, seconds: float) -> None:
         self.audio_seconds += seconds

@@ -47,6 +47,16 @@ class Recovery:
     def __init__(self, abilities: Abilities) -> None:
         self._abilities = abilities
 
+    def transcribe(self, chunk: Chunk, options: SpeechOptions) -> Steps:
+        outcome = yield from self.decode_with_fallback(chunk, options)
+        said = "".join(segment.text for segment in outcome.segments)
+        if not quality.is_mostly_keywords(said, options.keywords):
+            return outcome
+        # On noise a model recites its prompt. Real keywords sound much the same without one.
+        plain = yield from self.decode_with_fallback(chunk, replace(options, keywords=()))
+        heard = "".join(segment.text for segment in plain.segments)
+        return outcome if quality.sounds_alike(said, heard) else plain
+
     def decode_with_fallback(self, chunk: Chunk, options: SpeechOptions) -> Steps:
         decoding: Decoding = yield Decode(chunk, _seeded(options, chunk, 0))
         options = replace(options, language=options.language or decoding.language)
@@ -95,14 +105,14 @@ class Recovery:
         """Segments for the chunk's first `seconds`, with any skipped speech decoded apart."""
         chunk, options, decoding = decoded.chunk, decoded.options, decoded.decoding
         outcome = Outcome([], not decoding.finished, decoding.language)
+        speech = [(a, min(b, seconds)) for a, b in chunk.speech() if a < seconds]
         may_skip = self._may_skip(chunk, decoding, options)
         if not (decoding.text.strip() and (options.word_times or may_skip)):
             outcome.segments = build_segments(
-                decoding, None, chunk.offset, (0, seconds), temperature
+                decoding, None, chunk.offset, (0, seconds), temperature, join_spans(speech)
             )
             return outcome
         aligned: Aligned = yield decoded
-        speech = [(a, min(b, seconds)) for a, b in chunk.speech() if a < seconds]
         recount = may_skip and seconds == chunk.seconds and _repeats(decoding)
         doubtful = recount and is_miscounted(aligned, speech)
         if doubtful and _needs_splitting(chunk, decoding, options, repeats=True):

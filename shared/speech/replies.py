@@ -5,7 +5,9 @@ from typing import Any, Literal
 from shared import values
 from shared.errors import RequestError
 from shared.options import Parameters
-from shared.speech.pipeline import Transcript
+from shared.speech.engine import SpeechOptions
+from shared.speech.formats import labels
+from shared.speech.segments import Transcript
 
 Timestamps = Literal["segment", "word"] | None
 
@@ -20,12 +22,17 @@ def read_timestamps(parameters: Parameters) -> Timestamps:
         raise values.refusal("return_timestamps", 'true, false or "word"', value) from None
 
 
-def render_reply(transcript: Transcript, timestamps: Timestamps) -> dict[str, Any]:
+def render_reply(
+    transcript: Transcript, timestamps: Timestamps, options: SpeechOptions
+) -> dict[str, Any]:
+    """Speakers and languages are labels of chunks, so asking for either gives chunks."""
     reply: dict[str, Any] = {"text": transcript.text}
-    if timestamps:
-        words = [word for segment in transcript.segments for word in segment.words]
-        parts = words if timestamps == "word" else transcript.segments
-        reply["chunks"] = [{"text": one.text, "timestamp": [one.start, one.end]} for one in parts]
+    if timestamps or options.names_speakers or options.multilingual:
+        reply["chunks"] = [
+            {"text": part.text, "timestamp": [part.start, part.end], **labels(segment, options)}
+            for segment in transcript.segments
+            for part in (segment.words if timestamps == "word" else (segment,))
+        ]
     if transcript.truncated:
         reply["truncated"] = True
     return reply

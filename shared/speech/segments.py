@@ -1,9 +1,10 @@
 """Place a chunk's passages and words on the recording's clock."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
-from shared.speech.engine import UNSPACED_LANGUAGES, Decoding, Word
+from shared.speech.engine import UNSPACED_LANGUAGES, Decoding, Passage, TokenScore, Word
 from shared.speech.quality import compression_ratio
 
 Span = tuple[float, float]
@@ -11,6 +12,7 @@ Span = tuple[float, float]
 _PAUSE_SECONDS = 0.3  # no word holds a longer silence
 _SOFT_EDGE_SECONDS = 0.1  # the voice detector misses about this much at a word's edge
 _TAIL_SECONDS = 0.35  # it hears speech end later than alignment does, by up to this much
+_SCRAP_SECONDS = 0.8  # by which a timestamp may miss the pause that it means
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,33 @@ class Segment:
     compression_ratio: float = 0.0
     no_speech_probability: float = 0.0
     speaker: str | None = None
+    language: str | None = None
+    scores: tuple[TokenScore, ...] = ()
+    speech: tuple[Span, ...] = ()  # when someone speaks in it, which places words with no times
+
+    def part(self, words: Sequence[Word]) -> "Segment":
+        """The segment that a run of its words makes."""
+        return replace(
+            self,
+            text="".join(word.text for word in words),
+            start=words[0].start,
+            end=words[-1].end,
+            words=tuple(words),
+            tokens=tuple(token for word in words for token in word.tokens),
+            scores=tuple(score for word in words for score in word.scores),
+        )
+
+
+@dataclass
+class Transcript:
+    seconds: float
+    language: str | None
+    segments: list[Segment] = field(default_factory=list)
+    truncated: bool = False
+
+    @property
+    def text(self) -> str:
+        return "".join(segment.text for segment in self.segments).strip()
 
 
 def join_spans(spans: Sequence[Span], pause: float = _PAUSE_SECONDS) -> list[Span]:
@@ -58,12 +87,45 @@ def fit_to_speech(word: Word, speech: Sequence[Span]) -> Word:
     )
 
 
+def split_at_pauses(segment: Segment, pause: float) -> Iterator[Segment]:
+    words, first = segment.words, 0
+    for number, (before, after) in enumerate(itertools.pairwise(words), 1):
+        if after.start - before.end >= pause:
+            yield segment.part(words[first:number])
+            first = number
+    yield segment.part(words[first:]) if first else segment
+
+
+def _speech_within(span: Span, speech: Sequence[Span]) -> list[Span]:
+    """Less a scrap at either end, which belongs to the speech next door."""
+    start, end = span
+    inside = [(a, b) for a, b in speech if a < end and b > start]
+    own = [
+        (a, b) for a, b in inside if min(b, end) - max(a, start) >= min(_SCRAP_SECONDS, (b - a) / 2)
+    ]
+    return own or inside
+
+
+def _snapped(passages: Sequence[Passage], limit: float, speech: Sequence[Span]) -> list[Span]:
+    """Whisper's timestamps are coarse and take in pauses, so each moves to the speech near it."""
+    spans = []
+    for passage in passages:
+        start, end = passage.start or 0.0, limit if passage.end is None else passage.end
+        if own := _speech_within((start, end), speech):
+            first, last = own[0][0], own[-1][1]
+            start = start if start - first > _SCRAP_SECONDS else first - _SOFT_EDGE_SECONDS
+            end = end if last - end > _SCRAP_SECONDS else last
+        spans.append((start, end))
+    return spans
+
+
 def build_segments(
     decoding: Decoding,
     words: Sequence[Sequence[Word]] | None,
     offset: float,
     span: Span,
     temperature: float,
+    speech: Sequence[Span] = (),
 ) -> list[Segment]:
     """Segments in order and inside a span of the chunk, whatever the model said."""
     clock, limit = span
@@ -74,18 +136,20 @@ def build_segments(
         return round(offset + clock, 3)
 
     segments: list[Segment] = []
+    spans = _snapped(decoding.passages, limit, speech)
     for number, passage in enumerate(decoding.passages):
         if not passage.text.strip():
             continue
         spaced = segments or passage.text[0].isspace() or decoding.language in UNSPACED_LANGUAGES
         space = "" if spaced else " "
-        timed = [Word(w.text, place(w.start), place(w.end)) for w in words[number]] if words else []
+        own = words[number] if words else []
+        timed = [replace(word, start=place(word.start), end=place(word.end)) for word in own]
         if timed:
             timed[0] = replace(timed[0], text=space + timed[0].text)
             start, end = timed[0].start, timed[-1].end
         else:
-            start = place(passage.start or 0.0)
-            end = place(limit if passage.end is None else passage.end)
+            start, end = map(place, spans[number])
+        heard = ((max(offset + a, start), min(offset + b, end)) for a, b in speech)
         segments.append(
             Segment(
                 space + passage.text,
@@ -98,6 +162,9 @@ def build_segments(
                 passage.mean_log_probability,
                 compression_ratio(passage.text),
                 decoding.no_speech_probability,
+                language=decoding.language,
+                scores=passage.scores,
+                speech=tuple((a, b) for a, b in heard if a < b),
             )
         )
     return segments

@@ -34,6 +34,7 @@ def engine_arguments(folder: Path, settings: Settings, cache_width: int) -> dict
             "KV_CACHE_DTYPE", "fp8" if has_fp8 else "auto", ("auto", "fp8")
         ),
         "max_num_seqs": chunks,
+        "scheduling_policy": "priority",
         "enforce_eager": not (runtime.on_gpu and env_flag("ENABLE_TORCH_COMPILE", True)),
         "enable_prefix_caching": False,  # with cross-attention it kills the engine
         "logits_processors": [_processor(runtime.on_gpu)],

@@ -99,13 +99,15 @@ class Aligner:
         passages = task.decoding.passages
         offsets = itertools.accumulate((len(passage.tokens) for passage in passages), initial=0)
         spaced = task.options.translate or language not in UNSPACED_LANGUAGES
-        return [
-            [
-                replace(word, start=times[offset + start], end=times[offset + end])
-                for word, start, end in split_words(passage.tokens, vocabulary, spaced)
-            ]
-            for passage, offset in zip(passages, offsets, strict=False)
-        ]
+        aligned: list[list[Word]] = []
+        for passage, offset in zip(passages, offsets, strict=False):
+            aligned.append([])
+            scores = iter(passage.scores)
+            for word, start, end in split_words(passage.tokens, vocabulary, spaced):
+                own = tuple(itertools.islice(scores, len(word.tokens)))
+                first, last = times[offset + start], times[offset + end]
+                aligned[-1].append(replace(word, start=first, end=last, scores=own))
+        return aligned
 
     def _affinity(self, tokens: list[int], cross: Tensor, frames: int) -> Work[np.ndarray]:
         """How much the alignment heads attend from each token to each frame."""

@@ -21,7 +21,7 @@ from shared.models.whisper.rules import apply_timestamp_rules, suppress_tokens
 from shared.models.whisper.weights import WhisperWeights
 from shared.runtime.device import Runtime, use_threads
 from shared.runtime.work import Work
-from shared.speech.engine import Align, SpeechOptions, Task
+from shared.speech.engine import Align, Decode, Detect, SpeechOptions, Task
 from shared.speech.whisper.alignment import Aligner
 from shared.speech.whisper.prompting import (
     LOOP_CHECK_EVERY,
@@ -54,15 +54,15 @@ class ChunkRequest(Request):
 
     def __init__(self, task: Task, vocabulary: Vocabulary, config: WhisperConfig) -> None:
         self.task, self._vocabulary, options = task, vocabulary, task.options
-        self.opening = vocabulary.opening(options.prompt)
+        self.opening = vocabulary.opening(options.prompt, options.keywords)
         self.language, self.no_speech_probability = options.language or "en", 0.0
-        self.words: Any = None
+        self.answer: Any = None  # of a task that generates nothing
         full = config.audio_positions
         self.encoder_positions = window_positions(len(task.chunk.samples), options.fast, full)
         prompt = self.opening + vocabulary.instructions(self.language, options)
         new_tokens = min(options.max_new_tokens, config.text_positions - len(prompt))
         params = SamplingParams(
-            max_new_tokens=0 if isinstance(task, Align) else new_tokens,
+            max_new_tokens=new_tokens if isinstance(task, Decode) else 0,
             temperature=options.temperature,
             seed=options.seed,
             repetition_penalty=options.repetition_penalty,
@@ -81,8 +81,8 @@ class ChunkRequest(Request):
         )
 
     def result(self) -> Any:
-        if isinstance(self.task, Align):
-            return self.words
+        if not isinstance(self.task, Decode):
+            return self.answer
         (best,), facts = self.sequences, (self.language, self.no_speech_probability)
         options = self.task.options
         return build_decoding(self._vocabulary, options, best.text_tokens, best.logprobs, *facts)
@@ -141,8 +141,10 @@ class WhisperModel(Model):
             for request in group:
                 if isinstance(request.task, Align):
                     cross = torch.cat(list(self._cross_layers([request])))
-                    request.words = yield from self.aligner(request.task, cross)
-            if decoded := [request for request in group if not isinstance(request.task, Align)]:
+                    request.answer = yield from self.aligner(request.task, cross)
+            if detected := [one for one in group if isinstance(one.task, Detect)]:
+                yield from self._prefill_openings(detected)
+            if decoded := [one for one in group if isinstance(one.task, Decode)]:
                 ready.update(zip(decoded, (yield from self._prefill_text(decoded)), strict=True))
         return [ready.get(request) for request in requests]
 
@@ -155,7 +157,9 @@ class WhisperModel(Model):
                 layer(encoded).unflatten(2, (2, self.decoder.spec.heads, -1)).permute(2, 0, 3, 1, 4)
             )
 
-    def _prefill_text(self, requests: list[ChunkRequest]) -> Work[list[Prefilled]]:
+    def _prefill_openings(
+        self, requests: list[ChunkRequest]
+    ) -> Work[tuple[list[Prefilled], Tensor]]:
         """What follows start-of-transcript tells the language, or that there is no speech."""
         decoder, vocabulary = self.decoder, self.vocabulary
         shape = decoder.spec.cache_shape(len(requests), requests[0].encoder_positions)
@@ -167,10 +171,17 @@ class WhisperModel(Model):
         chances = logits.softmax(-1)[:, [vocabulary.no_speech, *ids]].tolist()
         for request, (no_speech, *languages) in zip(requests, chances, strict=True):
             options, request.no_speech_probability = request.task.options, no_speech
-            request.language = options.language or codes[languages.index(max(languages))]
-            request.prompt_tokens = request.opening + vocabulary.instructions(
-                request.language, options
-            )
+            request.answer = dict(zip(codes, languages, strict=True))
+            likeliest = max(options.languages or codes, key=request.answer.get)
+            request.language = options.language or likeliest
+        return opened, cross
+
+    def _prefill_text(self, requests: list[ChunkRequest]) -> Work[list[Prefilled]]:
+        decoder = self.decoder
+        opened, cross = yield from self._prefill_openings(requests)
+        for request in requests:
+            instructions = self.vocabulary.instructions(request.language, request.task.options)
+            request.prompt_tokens = request.opening + instructions
         if all(request.prompt_length == len(request.opening) for request in requests):
             return opened
         # Openings differ in length, so a batch runs them again, where one prompt just goes on.

@@ -6,14 +6,16 @@ from collections.abc import Sequence
 
 from shared.models.whisper.config import WhisperConfig
 from shared.models.whisper.rules import TokenRules
-from shared.speech.engine import Abilities, Decoding, Passage, SpeechOptions
+from shared.speech.engine import Abilities, Decoding, Passage, SpeechOptions, TokenScore
 from shared.speech.quality import loop_start
 from shared.speech.whisper.tokens import SECONDS_A_TIMESTAMP, Vocabulary
 
 LOOP_CHECK_EVERY = 8
 
 
-def whisper_abilities(vocabulary: Vocabulary, chunks_in_flight: int, *, beams: bool) -> Abilities:
+def whisper_abilities(
+    vocabulary: Vocabulary, chunks_in_flight: int, *, beams: bool, on_gpu: bool
+) -> Abilities:
     return Abilities(
         chunks_in_flight,
         beams=beams,
@@ -22,6 +24,11 @@ def whisper_abilities(vocabulary: Vocabulary, chunks_in_flight: int, *, beams: b
         translation=bool(vocabulary.multilingual),
         languages=frozenset(vocabulary.languages),
         continuous=True,
+        detection=bool(vocabulary.multilingual),
+        keywords=True,
+        token_scores=True,
+        priority=True,
+        on_gpu=on_gpu,
     )
 
 
@@ -66,7 +73,11 @@ def _passages(
             ids = tuple(tokens[place] for place in kept)
             mean = statistics.fmean(log_probabilities[place] for place in kept)
             times = seconds(places[0] - 1), seconds(places[-1] + 1)
-            passages.append(Passage(vocabulary.decode(ids), ids, mean, *times))
+            scores = tuple(
+                TokenScore(vocabulary.piece(tokens[place]), log_probabilities[place])
+                for place in kept
+            )
+            passages.append(Passage(vocabulary.decode(ids), ids, mean, *times, scores))
     return tuple(passages)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, pre_tokenizers
 
-from shared.errors import StartupError
+from shared.errors import RequestError, StartupError
 from shared.models.whisper.config import WhisperConfig
 from shared.speech.engine import SpeechOptions
 
@@ -14,6 +14,9 @@ SECONDS_A_TIMESTAMP = 0.02
 
 _ENGLISH_ONLY_END = 50256  # these models keep GPT-2's vocabulary
 _LANGUAGE_TOKEN = re.compile(r"<\|([a-z]{2,3})\|>")
+# Byte-level BPE writes a printable byte as itself, and the others as the letters from U+0100 on.
+_UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_BYTES_OF_LETTERS = dict(enumerate(_UNPRINTABLE, 0x100))
 
 
 def _load_tokenizer(folder: Path) -> Tokenizer:
@@ -84,12 +87,24 @@ class Vocabulary:
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._text.decode(list(filter(self.is_text, tokens))))
 
-    def opening(self, prompt: str) -> list[int]:
-        """Up to start-of-transcript. A long prompt keeps its end, leaving half the positions."""
-        if not prompt.strip():
-            return [self.start]
-        kept = self.encode(" " + prompt.strip())[-(self._positions // 2 - 1) :]
-        return [self.previous, *kept, self.start]
+    def piece(self, token: int) -> bytes:
+        """A token's bytes, which may be part of a character."""
+        if (letters := self._text.id_to_token(token)) is None:
+            return self.decode([token]).encode()
+        return str(letters).translate(_BYTES_OF_LETTERS).encode("latin-1", "replace")
+
+    def opening(self, prompt: str, keywords: Sequence[str] = ()) -> list[int]:
+        """Up to start-of-transcript, in half the positions. A long prompt keeps its end."""
+        room = self._positions // 2 - 1
+        kept = self.encode(f" {', '.join(keywords)}.") if keywords else []
+        if len(kept) > room:
+            raise RequestError(
+                f"keywords must fit in {room} tokens, which is about 60 names, got {len(kept)}",
+                parameter="keywords",
+            )
+        if prompt.strip() and len(kept) < room:
+            kept += self.encode(" " + prompt.strip())[len(kept) - room :]
+        return [self.previous, *kept, self.start] if kept else [self.start]
 
     def instructions(self, language: str, options: SpeechOptions) -> list[int]:
         """What follows start-of-transcript."""

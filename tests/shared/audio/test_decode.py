@@ -178,8 +178,8 @@ def test_a_long_float_file_is_scanned_and_then_decoded_whole():
 def test_a_long_file_is_measured_by_its_packets_and_decoded_once(name):
     content, frames, count = FORMATS[name](noise(35)), decode._frames, itertools.count()
 
-    def counted(content):
-        return (next(count) * 0 or frame for frame in frames(content))
+    def counted(*file):
+        return (next(count) * 0 or frame for frame in frames(*file))
 
     with mock.patch.object(decode, "_frames", counted):
         (recording,) = read_audio(content, AudioLimits())
@@ -193,7 +193,7 @@ def test_a_long_file_is_measured_by_its_packets_and_decoded_once(name):
 
 
 def test_packets_that_understate_the_length_do_not_get_past_the_limit():
-    with mock.patch.object(decode, "packet_seconds", lambda content: 40.0):
+    with mock.patch.object(decode, "packet_seconds", lambda *file: 40.0):
         (recording,) = read_audio(wav(silence(100)), AudioLimits(seconds=60))
     with pytest.raises(TooLargeError, match="60 seconds"):
         recording.samples()

@@ -154,7 +154,7 @@ def test_concurrent_callers_get_their_own_replies(transcribe):
         (b"not audio" * 99, {}, "file"),
         (CLIP, {"language": "xx"}, "language"),
         (CLIP, {"temperature": 3}, "temperature"),
-        (CLIP, {"response_format": "diarized_json"}, "response_format"),
+        (CLIP, {"response_format": "docx"}, "response_format"),
         (CLIP, {"timestamp_granularities": ["word"]}, "timestamp_granularities"),
         (CLIP, {"response_format": "srt", "stream": True}, "stream"),
     ],

@@ -10,7 +10,7 @@ from shared.speech import quality
 from shared.speech.engine import Decoding, Passage, Word
 from shared.speech.gaps import divide, find_gaps
 from shared.speech.segments import Segment, build_segments, fit_to_speech
-from shared.speech.subtitles import LINE_LENGTH, LONGEST_CUE_SECONDS, build_cues, to_srt, to_vtt
+from shared.speech.subtitles import build_cues, to_srt, to_vtt
 
 TIMES = st.none() | st.floats(0, 30)
 AWKWARD = [
@@ -86,9 +86,9 @@ def test_subtitles_are_readable_whole_and_unbroken(parts):
     assert letters == "".join("".join(text.split()) for text, _, _ in parts)
     assert all(before.end <= after.start for before, after in itertools.pairwise(cues))
     for cue in cues:
-        assert 0 < cue.end - cue.start <= LONGEST_CUE_SECONDS * 1000
+        assert 0 < cue.end - cue.start <= 7000
         lines = cue.text.split("\n")
-        assert len(lines) <= 2 and all(0 < len(line) <= LINE_LENGTH for line in lines)
+        assert len(lines) <= 2 and all(0 < len(line) <= 42 for line in lines)
     for kind, content in (("srt", to_srt(cues)), ("vtt", to_vtt(cues))):
         parsed = pysubs2.SSAFile.from_string(content, kind)
         assert [(one.start, one.end) for one in parsed] == [(one.start, one.end) for one in cues]
