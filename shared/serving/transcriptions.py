@@ -13,12 +13,12 @@ from starlette.types import Message, Scope
 from shared.errors import RequestError
 from shared.options import Parameters, describe
 from shared.serving.calls import Call
+from shared.serving.rendering import add_render_route
 from shared.serving.schemas import ANY_MODEL, FILE, request_body
 from shared.speech.engine import SpeechOptions
-from shared.speech.formats import Format, read_format, render, stream_events
+from shared.speech.formats import MEDIA_TYPES, Format, read_format, render, stream_events
 from shared.speech.pipeline import SpeechPipeline
 
-MEDIA_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
 _STREAMED = ("json", "text", "diarized_json")
 _FIELD = re.compile(r"(\w+)\[(\w*)\]")  # a list's item, or an object's member
 _NO_FILE = "Send the audio as the multipart field 'file'"
@@ -116,6 +116,7 @@ async def _respond(
 
 
 def add_transcription_routes(app: FastAPI, handler: Transcriber) -> None:
+    add_render_route(app)
     fields = describe(lambda parameters: _read_fields(handler, parameters))
     lists = {name for name, field in fields.items() if field.get("type") == "array"}
     fields = {f"{name}[]" if name in lists else name: field for name, field in fields.items()}

@@ -16,6 +16,7 @@ from shared.speech.segments import Segment, Transcript
 from shared.speech.subtitles import to_srt, to_vtt
 
 FORMATS = ("json", "text", "verbose_json", "srt", "vtt", "diarized_json")
+MEDIA_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
 SUBTITLES = {"srt": to_srt, "vtt": to_vtt}
 
 _GRANULARITIES = ("segment", "word")
@@ -93,7 +94,7 @@ def _words(segment: Segment) -> Iterator[dict[str, Any]]:
         yield entry | ({"speaker": segment.speaker} if segment.speaker else {})
 
 
-def _logprobs(segments: Iterable[Segment], options: SpeechOptions) -> dict[str, Any]:
+def logprobs_field(segments: Iterable[Segment], options: SpeechOptions) -> dict[str, Any]:
     def entry(score: TokenScore) -> dict[str, Any]:
         token = score.piece.decode(errors="replace")
         return {"token": token, "bytes": list(score.piece), "logprob": score.log_probability}
@@ -121,9 +122,11 @@ def render_text(segments: Sequence[Segment], format: Format) -> str:
 def render(transcript: Transcript, format: Format, options: SpeechOptions) -> Any:
     """A string for text, srt and vtt, and an object for the others."""
     segments = transcript.segments
+    if options.translate and format.kind in SUBTITLES:  # lines break by the rules of the text
+        segments = [replace(segment, language="en") for segment in segments]
     if not format.kind.endswith("json"):
         return render_text(segments, format)
-    reply: dict[str, Any] = {"text": transcript.text, **_logprobs(segments, options)}
+    reply: dict[str, Any] = {"text": transcript.text, **logprobs_field(segments, options)}
     if transcript.truncated:
         reply["truncated"] = True
     if options.multilingual or options.languages:
@@ -157,7 +160,7 @@ def stream_events(
         text = transcript.text
         delta: dict[str, Any] = {"type": "transcript.text.delta", "delta": text[sent:]}
         delta |= {"start": segment.start, "end": segment.end}
-        delta |= labels(segment, options) | _logprobs([segment], options)
+        delta |= labels(segment, options) | logprobs_field([segment], options)
         sent = len(text)
         if format.kind == "diarized_json":
             whole = _diarized(number, segment, options)

@@ -192,11 +192,12 @@ def _times_from_speech(segment: Segment, pieces: Sequence[str]) -> list[Span]:
 
 
 def split_phrases(segment: Segment, widest: int) -> list[Phrase]:
-    pieces = [piece for piece in _pieces(segment.text, segment.language, widest) if piece.strip()]
+    text = segment.text or "".join(word.text for word in segment.words)
+    pieces = [piece for piece in _pieces(text, segment.language, widest) if piece.strip()]
     if not pieces:
         return []
     if any(word.text.strip() for word in segment.words):
-        times = _times_from_words(segment, _letters(segment.text))
+        times = _times_from_words(segment, _letters(text))
     else:
         times = _times_from_speech(segment, pieces)
     edges = itertools.accumulate((len(_letters(piece)) for piece in pieces), initial=0)

@@ -57,6 +57,11 @@ class Transcript:
         return "".join(segment.text for segment in self.segments).strip()
 
 
+def with_space(text: str, language: str | None) -> str:
+    """A segment's text as it joins that of the one before."""
+    return text if text[:1].isspace() or language in UNSPACED_LANGUAGES else f" {text}"
+
+
 def join_spans(spans: Sequence[Span], pause: float = _PAUSE_SECONDS) -> list[Span]:
     joined: list[Span] = []
     for start, end in spans:
@@ -140,8 +145,11 @@ def build_segments(
     for number, passage in enumerate(decoding.passages):
         if not passage.text.strip():
             continue
-        spaced = segments or passage.text[0].isspace() or decoding.language in UNSPACED_LANGUAGES
-        space = "" if spaced else " "
+        space = (
+            ""
+            if segments
+            else with_space(passage.text, decoding.language).removesuffix(passage.text)
+        )
         own = words[number] if words else []
         timed = [replace(word, start=place(word.start), end=place(word.end)) for word in own]
         if timed:
