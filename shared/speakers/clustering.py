@@ -1,22 +1,130 @@
-"""Group pieces of speech by voice."""
+"""Find how many people speak, and which of them speaks each piece."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from scipy.cluster.hierarchy import fcluster, linkage
+from scipy.sparse import csr_matrix
+from scipy.spatial.distance import squareform
+from scipy.special import softmax
 
-from shared.speakers.pieces import Piece
+from shared.speakers.pieces import SHORTEST_EMBEDDED_SECONDS, Piece
+from shared.speakers.voices import Voices, reliability
+
+# Thresholds on Voices.similarity. Two clusters are one speaker above _SAME_SPEAKER less the doubt
+# about the smaller one, which makes 0.45 for a second of speech and 0.73 from 12 seconds on.
+_SEED_SIMILARITY, _SAME_SPEAKER = 0.8, 0.85
+_DOUBT, _ENOUGH_SECONDS = 0.4, 12
+_INDISTINGUISHABLE = 0.9  # such clusters are joined even if the request asks for more speakers
+
+# A piece that was cut from longer speech must be longer to found a speaker, because the cuts go
+# to quiet moments, and so can leave a piece that is mostly breath or noise.
+_SHORTEST_SEED, _SHORTEST_CUT_SEED = 0.6, 1.1
+# Coughs and laughter add up in a long recording. So a speaker needs this many seconds, times the
+# root of all the seconds of speech: 1 s in a minute, and 7 s in an hour.
+_SMALLEST_SPEAKER = 0.12
+_BLOCK, _MOST_SEEDS = 2000, 400  # these keep time and memory linear in the recording's length
+
+# What a piece's own embedding and its neighbours say of its speaker, in log-odds.
+_EVIDENCE = 20.0  # for a cosine of 1
+_SAME_TRACK, _OTHER_TRACK, _OVERLAP = 1.5, -0.5, -6.0
+_FADE_SECONDS = 0.7  # a track says less across a pause
+_SURE_OVERLAP_SECONDS = 0.5  # a shorter one may be a blurred change of speaker
+_NEIGHBOURS, _ROUNDS = 4, 6
 
 
-def cluster(pieces: Sequence[Piece], fewest: int, most: int) -> np.ndarray:
-    """Each piece's speaker, as a number."""
-    embeddings = np.stack([piece.embedding for piece in pieces])
-    long = embeddings[[piece.clean_seconds >= 1 for piece in pieces]]
-    if len(long) < 2:
+def _seeds(voices: Voices) -> Voices:
+    """Tight groups of pieces, by average linkage. One speaker usually has several."""
+    labels = np.zeros(len(voices), int)
+    for rows in np.array_split(np.arange(len(voices)), -(-len(voices) // _BLOCK)):
+        if len(rows) > 1:
+            distances = (2 - voices[rows].similarity(voices[rows])).clip(0)
+            tree = linkage(squareform(distances, checks=False), "average")
+            labels[rows] = rows[0] + fcluster(tree, 2 - _SEED_SIMILARITY, "distance")
+    seeds = voices.grouped(labels)
+    return seeds[np.argsort(-seeds.seconds, kind="stable")[:_MOST_SEEDS]]
+
+
+def _joined(clusters: Voices, scores: np.ndarray) -> Voices:
+    """With the pair of the highest score as one cluster."""
+    first, second = np.unravel_index(scores.argmax(), scores.shape)
+    labels = np.arange(len(clusters))
+    labels[second] = first
+    return clusters.grouped(labels)
+
+
+def _merge_alike(clusters: Voices, smallest: float, fewest: int) -> Voices:
+    """Clusters under `smallest` seconds are no speakers, so they do not count to `fewest`."""
+    while True:
+        similarity = clusters.similarity(clusters)
+        doubt = _DOUBT / np.sqrt(clusters.independent_seconds.clip(max=_ENOUGH_SECONDS))
+        scores = similarity + np.maximum.outer(doubt, doubt)
+        large = clusters.seconds >= smallest
+        if large.sum() <= fewest:
+            scores[np.outer(large, large) & (similarity < _INDISTINGUISHABLE)] = -np.inf
+        np.fill_diagonal(scores, -np.inf)
+        if scores.max() < _SAME_SPEAKER:
+            return clusters
+        clusters = _joined(clusters, scores)
+
+
+def _merge_down_to(clusters: Voices, most: int) -> Voices:
+    """Ward's criterion, which gives up a minor voice before it joins two main ones."""
+    while len(clusters) > most:
+        inverse = 1 / clusters.seconds
+        scores = (clusters.similarity(clusters) - 1) / np.add.outer(inverse, inverse)
+        np.fill_diagonal(scores, -np.inf)
+        clusters = _joined(clusters, scores)
+    return clusters
+
+
+def _speakers(clusters: Voices, fewest: int, most: int) -> Voices:
+    smallest = _SMALLEST_SPEAKER * np.sqrt(clusters.seconds.sum())
+    clusters = _merge_alike(clusters, smallest, fewest)
+    count = max(fewest, int((clusters.seconds >= smallest).sum()))
+    return _merge_down_to(clusters[np.argsort(-clusters.seconds, kind="stable")[:count]], most)
+
+
+def _links(pieces: Sequence[Piece]) -> csr_matrix:
+    """The log-odds, from the segmentation model alone, that two nearby pieces share a speaker."""
+    starts, ends, tracks = np.array([(one.start, one.end, one.track) for one in pieces]).T
+    first = np.repeat(np.arange(len(pieces)), _NEIGHBOURS)
+    second = first + np.tile(np.arange(1, _NEIGHBOURS + 1), len(pieces))
+    first, second = first[second < len(pieces)], second[second < len(pieces)]
+    gaps = starts[second] - np.minimum(ends[first], ends[second])
+    odds = np.where(tracks[first] == tracks[second], _SAME_TRACK, _OTHER_TRACK)
+    odds *= np.exp(-gaps.clip(0) / _FADE_SECONDS)
+    odds += _OVERLAP * (-gaps / _SURE_OVERLAP_SECONDS).clip(0, 1)
+    links = csr_matrix((odds, (first, second)), shape=(len(pieces), len(pieces)))
+    return links + links.T
+
+
+def _assign(evidence: np.ndarray, links: csr_matrix) -> np.ndarray:
+    """Mean-field inference: a piece whose embedding says little follows its neighbours."""
+    beliefs = softmax(evidence, axis=1)
+    for _ in range(_ROUNDS):
+        beliefs = (beliefs + softmax(evidence + links @ beliefs, axis=1)) / 2
+    labels: np.ndarray = (evidence + links @ beliefs).argmax(1)
+    return labels
+
+
+def _were_cut(pieces: Sequence[Piece]) -> list[bool]:
+    starts = {(one.track, one.start) for one in pieces}
+    ends = {(one.track, one.end) for one in pieces}
+    return [(one.track, one.start) in ends or (one.track, one.end) in starts for one in pieces]
+
+
+def cluster(pieces: Sequence[Piece], embeddings: np.ndarray, fewest: int, most: int) -> np.ndarray:
+    """Each piece's speaker, as a number. Pieces come in order of their starts."""
+    voices = Voices.of(embeddings, np.array([piece.clean_seconds for piece in pieces]))
+    long = voices.seconds >= np.where(_were_cut(pieces), _SHORTEST_CUT_SEED, _SHORTEST_SEED)
+    if not long.any():
         return np.zeros(len(pieces), int)
-    tree = linkage(long, "average", "cosine")
-    count = min(max(fcluster(tree, 0.72, "distance").max(), fewest), most)
-    labels = fcluster(tree, count, "maxclust")
-    centroids = np.stack([long[labels == label].mean(0) for label in np.unique(labels)])
-    speakers: np.ndarray = (embeddings @ centroids.T / np.linalg.norm(centroids, axis=1)).argmax(1)
-    return speakers
+    links = _links(pieces)
+    weights = _EVIDENCE * reliability(voices.seconds.clip(SHORTEST_EMBEDDED_SECONDS))[:, None]
+    clusters = _seeds(voices[long])
+    for _ in range(2):  # the second pass merges what the first one's labels show to be alike
+        speakers = _speakers(clusters, fewest, most)
+        labels = _assign(weights * (embeddings @ speakers.directions.T), links)
+        clusters = voices[long].grouped(labels[long])
+    return labels

@@ -5,7 +5,7 @@ The models, SciPy and the filter banks are loaded by the first request that asks
 
 import functools
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -21,6 +21,7 @@ from shared.speakers.activity import Stitcher
 from shared.speakers.options import REFERENCES, SpeakerOptions
 from shared.speakers.pieces import Piece, find_pieces
 from shared.speakers.turns import Turn
+from shared.speakers.voices import Voices
 
 if TYPE_CHECKING:
     from shared.speakers.models import Models
@@ -37,12 +38,13 @@ class Diarization:
         models: "Models",
         pool: ThreadPoolExecutor,
         options: SpeakerOptions,
-        known: Mapping[str, Sequence[Piece]],
+        known: Mapping[str, Voices],
     ) -> None:
         self._models, self._pool, self._options, self._known = models, pool, options, known
         self._stitcher = Stitcher(models.segment)
         self._waiting = np.zeros(0, np.float32)
         self._running: Future[None] | None = None
+        self._queue = models.embed.queue()
         self._pieces: list[Piece] = []
         self._closed = False
 
@@ -53,24 +55,34 @@ class Diarization:
             batch, self._waiting = np.split(self._waiting, [_BATCH_SAMPLES])
             self._submit(batch, last=False)
 
-    def pieces(self) -> list[Piece]:
-        """Finish listening. Call this or `turns`, once."""
-        self._submit(self._waiting, last=True)
-        self._wait()
-        return self._pieces
-
     def turns(self) -> list[Turn]:
-        from shared.speakers.clustering import cluster
+        """Finish listening. Call this or `main_voice`, once."""
         from shared.speakers.naming import name_turns
 
-        if not (pieces := self.pieces()):
-            return []
-        labels = cluster(pieces, self._options.min_speakers, self._options.max_speakers)
-        return name_turns(pieces, labels.tolist(), self._known)
+        pieces, voices, labels = self._finish(self._options)
+        return name_turns(pieces, voices, labels, self._known) if pieces else []
+
+    def main_voice(self) -> Voices | None:
+        """That of whoever speaks most, since a sample may hold a word from someone else."""
+        pieces, voices, labels = self._finish(SpeakerOptions())
+        if not pieces:
+            return None
+        speakers = voices.grouped(labels)
+        return speakers[speakers.seconds.argmax(keepdims=True)]
 
     def close(self) -> None:
         """Drop the work. Any thread may call this."""
         self._closed = True
+
+    def _finish(self, options: SpeakerOptions) -> tuple[list[Piece], Voices, np.ndarray]:
+        from shared.speakers.clustering import cluster
+
+        self._submit(self._waiting, last=True)
+        self._wait()
+        embeddings = self._queue.finish()
+        labels = cluster(self._pieces, embeddings, options.min_speakers, options.max_speakers)
+        seconds = np.array([piece.clean_seconds for piece in self._pieces])
+        return self._pieces, Voices.of(embeddings, seconds), labels
 
     def _wait(self) -> None:
         if self._running:
@@ -83,8 +95,9 @@ class Diarization:
 
     def _listen(self, samples: Samples, last: bool) -> None:
         if not self._closed:
-            stretch = self._stitcher.push(samples, last=last)
-            self._pieces += find_pieces(stretch, self._models.embed)
+            for piece, clip in find_pieces(self._stitcher.push(samples, last=last)):
+                self._pieces.append(piece)
+                self._queue.add(clip)
 
 
 class Diarizer:
@@ -102,14 +115,14 @@ class Diarizer:
             for name, reference in zip(options.names, options.references, strict=True)
         ]
         start = functools.partial(Diarization, *self._load(), options)
-        known: dict[str, list[Piece]] = {}
+        known: dict[str, Voices] = {}
         for name, sample in zip(options.names, samples, strict=True):
             listening = start({})
             listening.hear(sample)
-            pieces = listening.pieces()
-            if sum(piece.clean_seconds for piece in pieces) < _SHORTEST_REFERENCE:
+            voice = listening.main_voice()
+            if voice is None or voice.seconds.sum() < _SHORTEST_REFERENCE:
                 raise _bad_reference(name, "It has too little speech. Send 2 to 10 seconds")
-            known.setdefault(name, []).extend(pieces)
+            known[name] = known[name] + voice if name in known else voice
         return functools.partial(start, known)
 
     def _load(self) -> tuple["Models", ThreadPoolExecutor]:

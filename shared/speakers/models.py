@@ -3,6 +3,7 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import kaldi_native_fbank
@@ -22,10 +23,12 @@ _POWERSET = np.array(
     [[0, 0, 0], [1, 0, 0], [0, 1, 0], [0, 0, 1], [1, 1, 0], [1, 0, 1], [0, 1, 1]], np.float32
 )
 _MEL_BINS = 80
-# The embedding model takes no mask, so a batch holds clips of one length. Each clip is repeated
-# up to a multiple of this many frames, which also keeps the shapes on a GPU few.
+# The embedding model takes no mask, so a batch holds clips of one length. Each clip is cut or
+# repeated to a multiple of this many frames, which also keeps the shapes on a GPU few.
 _LENGTH_STEP = 20
-_BATCH_FRAMES = {_CPU: 1000, _CUDA: 20_000}  # on a CPU, larger batches fall out of the cache
+# On a CPU, larger batches fall out of the cache.
+_BATCH_FRAMES, _BATCH_WINDOWS = {_CPU: 800, _CUDA: 20_000}, {_CPU: 1, _CUDA: 32}
+_MOST_WORKERS = 8
 
 
 def providers(device: str) -> list[Any]:
@@ -43,13 +46,14 @@ def providers(device: str) -> list[Any]:
 
 
 class _Model:
-    def __init__(self, source: ModelSource, device: str, threads: int) -> None:
+    """Its layers are too small to share among threads, so each worker runs a batch of its own."""
+
+    def __init__(self, source: ModelSource, device: str, workers: ThreadPoolExecutor) -> None:
+        self._workers = workers
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
+        options.intra_op_num_threads = 1
         options.log_severity_level = 3
         options.enable_mem_pattern = False  # it would keep a plan for each shape
-        # Idle threads would spin on the cores that transcription is using.
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         self._session = onnxruntime.InferenceSession(source.locate(), options, providers(device))
         self.provider: str = self._session.get_providers()[0]
         self.metadata: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
@@ -58,6 +62,9 @@ class _Model:
     def run(self, batch: np.ndarray) -> np.ndarray:
         output: np.ndarray = self._session.run(None, {self._input: batch})[0]
         return output
+
+    def submit(self, batch: np.ndarray) -> Future[np.ndarray]:
+        return self._workers.submit(self.run, batch)
 
 
 def _full_scale(samples: Samples) -> Samples:
@@ -68,8 +75,8 @@ def _full_scale(samples: Samples) -> Samples:
 class Segmenter:
     """pyannote's segmentation 3.0, or a fine-tune of it."""
 
-    def __init__(self, device: str, threads: int) -> None:
-        self._model = _Model(SEGMENTATION, device, threads)
+    def __init__(self, device: str, workers: ThreadPoolExecutor) -> None:
+        self._model = _Model(SEGMENTATION, device, workers)
         shape = self._model.run(np.zeros((1, 1, WINDOW), np.float32)).shape[1:]
         if shape != (WINDOW_FRAMES, len(_POWERSET)):
             raise ValueError(f"its output for 10 s has the shape {list(shape)}")
@@ -78,16 +85,20 @@ class Segmenter:
         """[windows, frames, local speakers]: the probability that each is speaking."""
         activity = np.zeros((len(windows), WINDOW_FRAMES, TRACKS), np.float32)
         if audible := [number for number, window in enumerate(windows) if window.any()]:
-            batch = np.stack([_full_scale(windows[number]) for number in audible])
-            activity[audible] = np.exp(self._model.run(batch[:, None])) @ _POWERSET
+            scaled = np.stack([_full_scale(windows[number]) for number in audible])[:, None]
+            size = _BATCH_WINDOWS[self._model.provider]
+            runs = [
+                self._model.submit(scaled[at : at + size]) for at in range(0, len(scaled), size)
+            ]
+            activity[audible] = np.exp(np.concatenate([run.result() for run in runs])) @ _POWERSET
         return activity
 
 
 class Embedder:
     """A model from Kaldi filter banks [N, T, 80] to voices, as 3D-Speaker and WeSpeaker export."""
 
-    def __init__(self, device: str, threads: int) -> None:
-        self._model = _Model(EMBEDDING, device, threads)
+    def __init__(self, device: str, workers: ThreadPoolExecutor) -> None:
+        self._model = _Model(EMBEDDING, device, workers)
         self.provider = self._model.provider
         metadata = self._model.metadata
         if int(metadata.get("sample_rate", SAMPLE_RATE)) != SAMPLE_RATE:
@@ -101,28 +112,53 @@ class Embedder:
         self._fbank.mel_opts.num_bins = _MEL_BINS
         _, self.width = self._model.run(np.zeros((2, _LENGTH_STEP, _MEL_BINS), np.float32)).shape
 
-    def _features(self, clip: Samples) -> np.ndarray:
+    def features(self, clip: Samples) -> np.ndarray:
+        """The mean is always subtracted: WeSpeaker's models need it, though their files omit it."""
         fbank = kaldi_native_fbank.OnlineFbank(self._fbank)
         fbank.accept_waveform(SAMPLE_RATE, (_full_scale(clip) * self._scale).tolist())
         fbank.input_finished()
         frames = np.stack([fbank.get_frame(number) for number in range(fbank.num_frames_ready)])
-        length = -(-len(frames) // _LENGTH_STEP) * _LENGTH_STEP
+        length = max(1, round(len(frames) / _LENGTH_STEP)) * _LENGTH_STEP
         return np.resize(frames - frames.mean(0), (length, _MEL_BINS))
 
-    def __call__(self, clips: Sequence[Samples]) -> np.ndarray:
+    def queue(self) -> "EmbeddingQueue":
+        return EmbeddingQueue(self)
+
+    def submit(self, features: Sequence[np.ndarray]) -> Future[np.ndarray]:
+        """The clips must be equally long."""
+        return self._model.submit(np.stack(features))
+
+
+class EmbeddingQueue:
+    """One recording's clips. Each waits until there is a whole batch of its length."""
+
+    def __init__(self, embedder: Embedder) -> None:
+        self._embedder = embedder
+        self._count = 0
+        self._waiting: dict[int, dict[int, np.ndarray]] = defaultdict(dict)  # by length and row
+        self._submitted: list[tuple[list[int], Future[np.ndarray]]] = []
+
+    def add(self, clip: Samples) -> None:
+        if len(clip):
+            features = self._embedder.features(clip)
+            batch = self._waiting[len(features)]
+            batch[self._count] = features
+            if len(batch) * len(features) >= _BATCH_FRAMES[self._embedder.provider]:
+                self._submit(len(features))
+        self._count += 1
+
+    def finish(self) -> np.ndarray:
         """A unit vector for each clip, or zeros for an empty one."""
-        features = {number: self._features(clip) for number, clip in enumerate(clips) if len(clip)}
-        by_length = defaultdict(list)
-        for number, frames in features.items():
-            by_length[len(frames)].append(number)
-        embeddings = np.zeros((len(clips), self.width), np.float32)
-        for length, numbers in by_length.items():
-            size = max(1, _BATCH_FRAMES[self.provider] // length)
-            for start in range(0, len(numbers), size):
-                batch = numbers[start : start + size]
-                embeddings[batch] = self._model.run(np.stack([features[one] for one in batch]))
-        embeddings = np.nan_to_num(embeddings, posinf=0, neginf=0)
+        for length in sorted(self._waiting, reverse=True):
+            self._submit(length)
+        embeddings = np.zeros((self._count, self._embedder.width), np.float32)
+        for rows, run in self._submitted:
+            embeddings[rows] = np.nan_to_num(run.result(), posinf=0, neginf=0)
         return embeddings / np.linalg.norm(embeddings, axis=1, keepdims=True).clip(1e-9)
+
+    def _submit(self, length: int) -> None:
+        batch = self._waiting.pop(length)
+        self._submitted.append((list(batch), self._embedder.submit(list(batch.values()))))
 
 
 @contextlib.contextmanager
@@ -138,8 +174,10 @@ def _blamed_on(source: ModelSource, kind: str) -> Iterator[None]:
 
 class Models:
     def __init__(self, settings: Settings, threads: int) -> None:
+        on_cpu = providers(settings.device) == [_CPU]
+        workers = ThreadPoolExecutor(min(threads, _MOST_WORKERS) if on_cpu else 1, "speaker-models")
         with _blamed_on(SEGMENTATION, "a segmentation model"):
-            self.segment = Segmenter(settings.device, threads)
+            self.segment = Segmenter(settings.device, workers)
         with _blamed_on(EMBEDDING, "a speaker embedding model"):
-            self.embed = Embedder(settings.device, threads)
+            self.embed = Embedder(settings.device, workers)
         logger.info("Loaded the speaker models on {}", self.embed.provider)

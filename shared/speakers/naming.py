@@ -8,39 +8,40 @@ from scipy.optimize import linear_sum_assignment
 
 from shared.speakers.pieces import Piece
 from shared.speakers.turns import Turn, letters
+from shared.speakers.voices import Voices
 
-_SAME_VOICE = 0.45
-_PAUSE_SECONDS = 0.3  # a shorter one does not end a turn
+# Lower than within a recording, since a sample may come from another day and another microphone.
+_SAME_VOICE = 0.55
+_PAUSE_SECONDS = 0.5  # a shorter one does not end a turn
 
 
-def _voice(pieces: Sequence[Piece]) -> np.ndarray:
-    total = np.sum([piece.embedding * piece.clean_seconds for piece in pieces], axis=0)
-    voice: np.ndarray = total / max(np.linalg.norm(total), 1e-9)
-    return voice
+def _recognise(voices: Voices, labels: np.ndarray, known: Mapping[str, Voices]) -> dict[int, str]:
+    """Each name goes to one label at most, and to none if nobody sounds like its sample."""
+    if not known:
+        return {}
+    speakers, numbers, names = voices.grouped(labels), np.unique(labels).tolist(), list(known)
+    # Clipped, so that a choice between two strangers cannot displace a true match.
+    margins = (np.hstack([speakers.similarity(one) for one in known.values()]) - _SAME_VOICE).clip(
+        0
+    )
+    pairs = zip(*linear_sum_assignment(margins, maximize=True), strict=True)
+    return {numbers[row]: names[column] for row, column in pairs if margins[row, column]}
 
 
 def name_turns(
-    pieces: Sequence[Piece], labels: Sequence[int], known: Mapping[str, Sequence[Piece]]
+    pieces: Sequence[Piece], voices: Voices, labels: np.ndarray, known: Mapping[str, Voices]
 ) -> list[Turn]:
     groups: dict[int, list[Piece]] = {}
-    for piece, label in zip(pieces, labels, strict=True):
+    for piece, label in zip(pieces, labels.tolist(), strict=True):
         groups.setdefault(label, []).append(piece)
-    names = {}
-    if known:
-        scores = np.array(
-            [[_voice(a) @ _voice(b) for b in known.values()] for a in groups.values()]
-        )
-        for row, column in zip(*linear_sum_assignment(scores, maximize=True), strict=True):
-            if scores[row, column] > _SAME_VOICE:
-                names[row] = list(known)[column]
-    unused = letters(known)
+    names, unused = _recognise(voices, labels, known), letters(known)
     turns: list[Turn] = []
-    for number, group in enumerate(groups.values()):
-        name = names.get(number) or next(unused)
+    for label, group in groups.items():
+        name = names.get(label) or next(unused)
         for piece in group:
             start, end = round(piece.start, 3), round(piece.end, 3)
             if turns and turns[-1].speaker == name and start - turns[-1].end < _PAUSE_SECONDS:
                 turns[-1] = replace(turns[-1], end=max(end, turns[-1].end))
             else:
-                turns.append(Turn(start, end, name, number in names))
+                turns.append(Turn(start, end, name, label in names))
     return sorted(turns, key=lambda turn: turn.start)

@@ -1,7 +1,7 @@
 """Cut tracks of speech into short pieces, each with one voice, which is embedded once."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,21 +10,22 @@ from shared.audio import SAMPLE_RATE
 from shared.audio.decode import Samples
 from shared.speakers.activity import FRAME_SECONDS, TRACKS, Stretch
 
+SHORTEST_EMBEDDED_SECONDS = 0.25
+
 # The segmentation model misses some changes between similar voices. Short pieces let the
 # embeddings find those, but a shorter piece has a noisier embedding.
-_LONGEST = round(3.0 / FRAME_SECONDS)
-_SHORTEST_CUT = round(1.0 / FRAME_SECONDS)
-_SHORTEST_EMBEDDED = round(0.25 / FRAME_SECONDS)
+_LONGEST = round(2.0 / FRAME_SECONDS)
+_SHORTEST_CUT = round(0.7 / FRAME_SECONDS)
+_SHORTEST_EMBEDDED = round(SHORTEST_EMBEDDED_SECONDS / FRAME_SECONDS)
 _QUIET_FRAMES = 7  # a cut goes where this many frames are quietest, so not into a plosive
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Piece:
     start: float
     end: float
     track: int
-    embedding: np.ndarray  # a unit vector, or zeros if the piece is too short for one
-    clean_seconds: float  # of what was embedded, in which nobody else speaks
+    clean_seconds: float  # in which nobody else speaks, or 0 if too few to tell a voice by
 
 
 def _runs(active: np.ndarray) -> list[list[int]]:
@@ -42,10 +43,10 @@ def _cuts(start: int, end: int, power: np.ndarray) -> Iterator[int]:
     yield end
 
 
-def find_pieces(stretch: Stretch, embed: Callable[[Sequence[Samples]], np.ndarray]) -> list[Piece]:
-    """In order of their starts."""
+def find_pieces(stretch: Stretch) -> Iterator[tuple[Piece, Samples]]:
+    """In order of their starts, each with the clip to embed, which is empty if it is too short."""
     if not stretch.active.any():
-        return []
+        return
     power = np.convolve(np.square(stretch.samples).mean(1), np.ones(_QUIET_FRAMES), "same")
     spans = sorted(
         (start, end, track)
@@ -54,14 +55,12 @@ def find_pieces(stretch: Stretch, embed: Callable[[Sequence[Samples]], np.ndarra
         for start, end in itertools.pairwise(_cuts(first, last, power))
     )
     alone = stretch.active.sum(1) == 1
-    clips, clean_seconds = [], []
-    for start, end, _ in spans:
+    for start, end, track in spans:
         frames = stretch.samples[start:end]
-        clean = frames[alone[start:end]]
-        clips.append(clean.ravel() if len(clean) >= _SHORTEST_EMBEDDED else clean[:0].ravel())
-        clean_seconds.append(len(clips[-1]) / SAMPLE_RATE)
-    offset = stretch.first_frame
-    return [
-        Piece((offset + start) * FRAME_SECONDS, (offset + end) * FRAME_SECONDS, track, *voice)
-        for (start, end, track), *voice in zip(spans, embed(clips), clean_seconds, strict=True)
-    ]
+        clip = frames[alone[start:end]]
+        clean_seconds = clip.size / SAMPLE_RATE
+        if len(clip) < _SHORTEST_EMBEDDED:
+            # A mixture must not shape a speaker's voice, but it still hints at who is in it.
+            clip, clean_seconds = frames if len(frames) >= _SHORTEST_EMBEDDED else frames[:0], 0
+        begins, ends = ((stretch.first_frame + frame) * FRAME_SECONDS for frame in (start, end))
+        yield Piece(begins, ends, track, clean_seconds), clip.ravel()
