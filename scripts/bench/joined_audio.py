@@ -19,17 +19,18 @@ def join_clips(
     clips: Sequence[Clip],
     *,
     trim: bool = False,
-    pause: float = 0,
+    pause: float | Sequence[float] = 0,
     music: Path | None = None,
 ) -> tuple[Path, list[tuple[float, float]]]:
-    """Write one file, and give it with each clip's span in seconds."""
+    """Write one file, and give it with each clip's span in seconds, with the pause after it."""
     import librosa
     import soundfile
 
     parts = [librosa.load(clip.file, sr=_RATE)[0] for clip in clips]
     if trim:
         parts = [librosa.effects.trim(part, top_db=_SILENCE_DECIBELS)[0] for part in parts]
-    parts = [np.pad(part, (0, round(pause * _RATE))) for part in parts]
+    pauses = np.broadcast_to(pause, len(parts))
+    parts = [np.pad(one, (0, round(gap * _RATE))) for one, gap in zip(parts, pauses, strict=True)]
     samples = np.concatenate(parts)
     if music is not None:
         tune = np.resize(librosa.load(music, sr=_RATE)[0], len(samples))

@@ -15,6 +15,7 @@ from typing import Any
 
 from bench.harness import ROOT
 
+VLLM_PYTHON = ROOT / ".venv-vllm" / "bin" / "python"
 VLLM_ON_A_CPU = {
     "PYTHONDONTWRITEBYTECODE": "",  # or each engine process compiles its imports again
     "VLLM_NO_USAGE_STATS": "1",

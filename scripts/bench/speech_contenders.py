@@ -34,6 +34,26 @@ def faster_whisper(
     return transcribe
 
 
+def faster_whisper_verbose(weights: str) -> Transcriber:
+    """Greedy, with its voice detector. It takes a file, a language and whether to time words."""
+    from faster_whisper import WhisperModel
+
+    model = WhisperModel(weights, "cpu", compute_type="int8", cpu_threads=THREADS)
+
+    def transcribe(task: tuple[str, str, bool]) -> dict[str, Any]:
+        file, language, timed = task
+        options = {"beam_size": 1, "vad_filter": True, "word_timestamps": timed}
+        segments = list(model.transcribe(file, language, **options)[0])
+        words = [word for segment in segments for word in segment.words or ()]
+        return {
+            "text": "".join(segment.text for segment in segments),
+            "segments": [{"start": one.start, "end": one.end} for one in segments],
+            "words": [{"word": one.word, "start": one.start, "end": one.end} for one in words],
+        }
+
+    return transcribe
+
+
 def faster_whisper_under_load(weights: str, workers: int, clients: int) -> Callable[[Any], Any]:
     """From a list of files to each one's reply and latency. It has no HTTP to pay for."""
     transcribe = faster_whisper(

@@ -13,7 +13,6 @@ from typing import Any
 
 from bench import servers, speech
 from bench.harness import (
-    ROOT,
     THREADS,
     Contender,
     native_bfloat16,
@@ -29,7 +28,6 @@ Load = Callable[[Sequence[Clip]], Sequence[tuple[Any, float]]]  # each clip's re
 _CLIENTS, _CLASSIFIER_CLIENTS = 8, 32
 _ROUNDS = 2
 _CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-_VLLM_PYTHON = ROOT / ".venv-vllm" / "bin" / "python"
 
 
 def _over_http(port: int, **fields: str) -> Load:
@@ -112,10 +110,10 @@ def _short_behind_long(port: int, clips: list[Clip]) -> None:
 def _beside_vllm(weights: str, clips: list[Clip], warm_up: list[Clip]) -> None:
     environment = servers.VLLM_ON_A_CPU | {"OMP_NUM_THREADS": str(THREADS)}
     dtype = "bfloat16" if native_bfloat16() else "float32"
-    own = [str(_VLLM_PYTHON), "-m", "vllm.entrypoints.openai.api_server", "--model", weights]
+    own = [str(servers.VLLM_PYTHON), "-m", "vllm.entrypoints.openai.api_server", "--model", weights]
     own += ["--host", "127.0.0.1", "--dtype", dtype, "--enforce-eager", "--max-num-seqs", "8"]
     own += ["--kv-cache-memory-bytes", str(512 * 1024 * 1024), "--disable-log-stats"]
-    ours = servers.our_server("whisper_vllm", weights, _VLLM_PYTHON)
+    ours = servers.our_server("whisper_vllm", weights, servers.VLLM_PYTHON)
     settings = {"ENGINE": "vllm", "DTYPE": dtype, "RETRIES": "0"}
     with contextlib.ExitStack() as stack:
         our_port = stack.enter_context(servers.listening(ours, environment | settings))
@@ -163,7 +161,7 @@ def main(data: Path, arguments: list[str]) -> None:
                 _short_behind_long(port, english)
     if "classifier" in options.parts:
         _classifier(data)
-    if "vllm" in options.parts and _VLLM_PYTHON.exists():
+    if "vllm" in options.parts and servers.VLLM_PYTHON.exists():
         _beside_vllm(options.weights, clips, warm_up)
     elif "vllm" in options.parts:
         print("\nvLLM is left out: `make test-vllm` builds its environment")

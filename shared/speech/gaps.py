@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -19,6 +20,7 @@ _SHORTEST_GAP_SECONDS = 0.8
 SHORTEST_HOLE_SECONDS = 2.0
 _MARGIN_SECONDS = 0.25
 _ONSET_SECONDS = 0.15
+_SLOW_BYTES_A_SECOND = 12
 # Generous times to say a word, so that a slow one is not taken for a gap.
 _WORD_SECONDS, _BYTE_SECONDS, _DIGIT_SECONDS = 0.2, 0.08, 0.5
 
@@ -41,9 +43,13 @@ def _said(word: Word) -> Span:
     return max(word.start, word.end - longest), word.end
 
 
+def _overlap(span: Span, others: Sequence[Span]) -> float:
+    start, end = span
+    return sum(max(0.0, min(end, b) - max(start, a)) for a, b in others)
+
+
 def _covered(utterance: Span, said: Sequence[Span]) -> float:
-    start, end = utterance
-    return sum(max(0.0, min(end, b) - max(start, a)) for a, b in said) / (end - start)
+    return _overlap(utterance, said) / (utterance[1] - utterance[0])
 
 
 def _stretches(utterance: Span, said: Sequence[Span]) -> list[tuple[Span, bool]]:
@@ -76,6 +82,19 @@ def find_gaps(aligned: Aligned, speech: Sequence[Span]) -> list[Gap]:
             start, end = spans[0][0] - _MARGIN_SECONDS, spans[-1][1] + _MARGIN_SECONDS
             gaps.append(Gap(max(before, start), min(after, end), before))
     return gaps
+
+
+def looks_skipped(decoding: Decoding, speech: Sequence[Span]) -> bool:
+    """From timestamps alone: whether a passage, or the time between two, has too little text."""
+    clock = 0.0
+    for passage in decoding.passages:
+        start, end = passage.start or clock, math.inf if passage.end is None else passage.end
+        slowly = len(passage.text.encode()) / _SLOW_BYTES_A_SECOND
+        before, inside = _overlap((clock, start), speech), _overlap((start, end), speech)
+        if max(before, inside - slowly) >= _SHORTEST_GAP_SECONDS:
+            return True
+        clock = end
+    return False
 
 
 def is_miscounted(aligned: Aligned, speech: Sequence[Span]) -> bool:

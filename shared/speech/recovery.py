@@ -14,6 +14,7 @@ from shared.speech.gaps import (
     divide,
     find_gaps,
     is_miscounted,
+    looks_skipped,
     utterances,
 )
 from shared.speech.segments import Segment, Span, build_segments, fit_to_speech, join_spans
@@ -70,49 +71,54 @@ class Recovery:
             decoding, temperature = yield from _retry_hotter(chunk, decoding, options)
         if quality.is_not_speech(decoding):
             return Outcome()
-        rest = _leftover(chunk, decoding)
-        if rest is None:
-            return (
-                yield from self._segments(
-                    Align(chunk, options, decoding), chunk.seconds, temperature
-                )
-            )
-        closed = tuple(passage for passage in decoding.passages if passage.end is not None)
-        decoding = replace(decoding, passages=closed, finished=True)
-        seconds = rest.offset - chunk.offset
-        outcome = yield from self._segments(Align(chunk, options, decoding), seconds, temperature)
-        return outcome + (yield from self.decode_with_fallback(rest, options))
+        rest, aligned = _leftover(chunk, decoding), None
+        if rest and decoding.finished and self._abilities.word_times:
+            # Timestamps can run early, and then what follows the last one has been heard already.
+            aligned = yield Align(chunk, options, decoding)
+            ends = [word.end for passage in aligned for word in passage]
+            rest = _speech_after(chunk, max([rest.offset - chunk.offset, *ends]))
+        if rest:
+            closed = tuple(passage for passage in decoding.passages if passage.end is not None)
+            decoding = replace(decoding, passages=closed, finished=True)
+        seconds = rest.offset - chunk.offset if rest else chunk.seconds
+        decoded = Align(chunk, options, decoding)
+        outcome = yield from self._segments(decoded, seconds, temperature, aligned)
+        return outcome + (yield from self.decode_with_fallback(rest, options)) if rest else outcome
 
     def _decode_halves(self, chunk: Chunk, options: SpeechOptions) -> Steps:
         first, second = chunk.halves()
         outcome = yield from self.decode_with_fallback(first, options)
         return outcome + (yield from self.decode_with_fallback(second, options))
 
-    def _may_skip(self, chunk: Chunk, decoding: Decoding, options: SpeechOptions) -> bool:
-        """Greedy decoding with timestamps keeps its place. Other decodings are worth checking."""
-        checks = options.retries and self._abilities.word_times and decoding.finished
-        if checks and _repeats(decoding):
-            return True
-        if not checks or (options.beams == 1 and options.segment_times):
+    def _may_skip(self, decoded: Align, speech: list[Span]) -> bool:
+        """Greedy decoding with timestamps seldom skips, so it is checked only on a sign of that."""
+        chunk, options, decoding = decoded.chunk, decoded.options, decoded.decoding
+        if not (options.retries and self._abilities.word_times and decoding.finished):
             return False
+        if _repeats(decoding):
+            return True
+        if options.beams == 1 and options.segment_times:
+            return looks_skipped(decoding, speech)
         if chunk.seconds >= _LONG_CHUNK_SECONDS:
             return True
-        speech = chunk.speech()
         has_room = len(utterances(speech)) > 1 or _length(speech) > 2 * SHORTEST_HOLE_SECONDS
         return has_room and not quality.is_ample(decoding, _length(speech))
 
-    def _segments(self, decoded: Align, seconds: float, temperature: float) -> Steps:
+    def _segments(
+        self, decoded: Align, seconds: float, temperature: float, aligned: Aligned | None
+    ) -> Steps:
         """Segments for the chunk's first `seconds`, with any skipped speech decoded apart."""
         chunk, options, decoding = decoded.chunk, decoded.options, decoded.decoding
         outcome = Outcome([], not decoding.finished, decoding.language)
         speech = [(a, min(b, seconds)) for a, b in chunk.speech() if a < seconds]
-        may_skip = self._may_skip(chunk, decoding, options)
-        if not (decoding.text.strip() and (options.word_times or may_skip)):
+        may_skip = self._may_skip(decoded, speech)
+        if not (decoding.text.strip() and (options.word_times or may_skip or aligned)):
             outcome.segments = build_segments(
                 decoding, None, chunk.offset, (0, seconds), temperature, join_spans(speech)
             )
             return outcome
-        aligned: Aligned = yield decoded
+        if aligned is None:
+            aligned = yield decoded
         recount = may_skip and seconds == chunk.seconds and _repeats(decoding)
         doubtful = recount and is_miscounted(aligned, speech)
         if doubtful and _needs_splitting(chunk, decoding, options, repeats=True):
@@ -174,12 +180,16 @@ def _leftover(chunk: Chunk, decoding: Decoding) -> Chunk | None:
         return None
     if decoding.finished and decoding.passages[-1].end is None:
         return None  # the unclosed text covers it
-    unheard = ends[-1] + _TIMESTAMP_SLACK_SECONDS
+    return _speech_after(chunk, ends[-1])
+
+
+def _speech_after(chunk: Chunk, heard: float) -> Chunk | None:
+    unheard = heard + _TIMESTAMP_SLACK_SECONDS
     if chunk.seconds - unheard < _LEAST_LEFTOVER_SECONDS:
         return None
     speech = chunk.speech()
     seconds = sum(max(0.0, end - max(start, unheard)) for start, end in speech)
-    return chunk.between(ends[-1]) if seconds >= _LEAST_LEFTOVER_SECONDS else None
+    return chunk.between(heard) if seconds >= _LEAST_LEFTOVER_SECONDS else None
 
 
 def _length(speech: list[Span]) -> float:
