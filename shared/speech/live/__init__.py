@@ -1,0 +1,1 @@
+"""Live transcription: the transcription part of OpenAI's Realtime protocol, without the socket."""

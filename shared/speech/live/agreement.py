@@ -1,0 +1,49 @@
+"""Partial text that is never taken back: the words on which two decodings in a row agree.
+
+This is the LocalAgreement policy of streaming speech recognition.
+"""
+
+import difflib
+import re
+
+# Thai, Lao, Burmese, kana and Han, which have no spaces, go a character at a time.
+_UNSPACED = r"\u0e00-\u0eff\u1000-\u109f\u3000-\u30ff\u3400-\u9fff\uff00-\uffef"
+_WORD = re.compile(rf"\s*(?:[{_UNSPACED}]|[^\s{_UNSPACED}]+)")
+_PUNCTUATION = re.compile(r"\W+")
+
+
+def _key(word: str) -> str:
+    return _PUNCTUATION.sub("", word).casefold()
+
+
+class Agreement:
+    """For one growing chunk of audio. Each method gives the text to add to what was sent."""
+
+    def __init__(self) -> None:
+        self.sent: list[str] = []
+        self._previous: list[str] = []
+
+    def update(self, text: str) -> str:
+        words = _WORD.findall(text)
+        pairs = zip(self._unsent(self._previous), self._unsent(words)[:-1], strict=False)
+        self._previous = words
+        # The newest word waits: the audio may end inside it, and its punctuation is a guess.
+        agreed = []
+        for earlier, word in pairs:
+            if _key(earlier) != _key(word):
+                break
+            agreed.append(word)
+        self.sent += agreed
+        return "".join(agreed)
+
+    def finish(self, text: str) -> str:
+        return "".join(self._unsent(_WORD.findall(text)))
+
+    def _unsent(self, words: list[str]) -> list[str]:
+        """Those after the words that were sent, which a later decoding may spell or count anew."""
+        sent, keys = list(map(_key, self.sent)), list(map(_key, words))
+        # Only about as many words as were sent are searched, since a phrase may come again later.
+        nearby = keys[: len(sent) + 2 + len(sent) // 4]
+        *matches, _ = difflib.SequenceMatcher(None, sent, nearby, False).get_matching_blocks()
+        shift = matches[-1].b - matches[-1].a if matches else 0
+        return words[len(sent) + shift :]
