@@ -23,9 +23,10 @@ from shared.serving.metrics import Metrics
 from shared.serving.playground import add_playground
 from shared.serving.settings import ServerSettings
 from shared.serving.slow_clients import WatchfulServer
-from shared.settings import Settings
+from shared.settings import MEBIBYTE, Settings
 
 _KEEP_ALIVE_SECONDS = 75  # longer than a load balancer keeps an idle connection
+_PING_SECONDS = 20  # shorter than a proxy keeps an idle WebSocket
 _HEAD_BYTES = 256 * 1024  # a request's address and headers
 
 
@@ -86,9 +87,11 @@ def create_app(handler: Any, model: str, settings: ServerSettings) -> FastAPI:
     kind = "classifier" if getattr(handler, "splits_sentences", False) else None
     if transcribes:
         # Only speech repos carry the speech package.
+        from shared.serving.realtime import add_realtime_route
         from shared.serving.transcriptions import add_transcription_routes
 
         add_transcription_routes(app, handler)
+        add_realtime_route(app, handler, metrics)
         kind = "speech"
     if hasattr(handler, "complete"):
         add_completion_routes(app, handler, model)
@@ -116,6 +119,11 @@ def serve(handler: Any, model: str, settings: ServerSettings, interface: str, po
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         http="h11",  # the other parser, httptools, takes headers of any size
         h11_max_incomplete_event_size=_HEAD_BYTES,
+        ws_max_size=settings.live.message_mb * MEBIBYTE,
+        ws_per_message_deflate=False,  # audio hardly shrinks, and the event loop would pay for it
+        # Events are too small to fill a socket, so only a ping shows that a client has stopped.
+        ws_ping_interval=min(_PING_SECONDS, settings.send_timeout_seconds),
+        ws_ping_timeout=settings.send_timeout_seconds,
     )
     # A full collection stops every thread, and torch alone gives it a million objects to visit.
     gc.collect()

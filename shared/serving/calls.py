@@ -26,6 +26,24 @@ _BODY_IN_MEMORY = 8 * MEBIBYTE  # a larger one waits in a temporary file
 _EVENT_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
+async def on_thread(threads: ThreadPoolExecutor, function: Callable[[], Result]) -> Result:
+    def guarded() -> tuple[Any, Exception | None]:
+        # Left to asyncio, a cancelled future's error would read as this task being cancelled.
+        try:
+            return function(), None
+        except Exception as error:
+            return None, error
+
+    loop = asyncio.get_running_loop()
+    result, error = await loop.run_in_executor(threads, contextvars.copy_context().run, guarded)
+    try:
+        if error is not None:
+            raise error
+    finally:
+        del error  # or it and this frame would hold each other, and the request's body
+    return result
+
+
 class Call:
     """One request's work. The event loop only moves bytes; parsing and encoding run on threads."""
 
@@ -57,23 +75,7 @@ class Call:
             self._cancellation.cancel()
 
     async def _on_thread(self, function: Callable[[], Result]) -> Result:
-        def guarded() -> tuple[Any, Exception | None]:
-            # Left to asyncio, a cancelled future's error would read as this task being cancelled.
-            try:
-                return self._cancellation.run(function), None
-            except Exception as error:
-                return None, error
-
-        loop = asyncio.get_running_loop()
-        result, error = await loop.run_in_executor(
-            self._threads, contextvars.copy_context().run, guarded
-        )
-        try:
-            if error is not None:
-                raise error
-        finally:
-            del error  # or it and this frame would hold each other, and the request's body
-        return result
+        return await on_thread(self._threads, lambda: self._cancellation.run(function))
 
     def json_reply(self, reply: Any, headers: Mapping[str, str] | None = None) -> Response:
         """A short reply goes whole, with its length. A long one is written as it is made."""

@@ -1,4 +1,7 @@
-"""What every request passes first: its id, the key, and the limits on queue and body."""
+"""What every request passes first: its id, the key, and the limits on queue and body.
+
+A WebSocket is a request that stays open.
+"""
 
 import asyncio
 import hmac
@@ -6,12 +9,14 @@ import math
 import re
 import time
 import uuid
+from urllib.parse import unquote
 
 from loguru import logger
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from shared.errors import EngineStoppedError
 from shared.serving.failures import Failure
 from shared.serving.metrics import Metrics
 from shared.serving.settings import ServerSettings
@@ -19,6 +24,10 @@ from shared.settings import MEBIBYTE
 
 _REQUEST_ID = re.compile(r"[!-~]{1,200}")
 _OPEN_PAGES = ("/", "/health", "/docs", "/openapi.json", "/playground")
+_KEY_SUBPROTOCOL = "openai-insecure-api-key."  # a browser cannot give a WebSocket headers
+_FIRST_MESSAGES = ("http.response.start", "websocket.http.response.start", "websocket.accept")
+_UPGRADED = 101
+_QUEUE_FULL = "The queue is full. Try again shortly"
 
 
 class Queue:
@@ -29,13 +38,15 @@ class Queue:
         self.requests = 0
         self.bytes = 0
         self.uploads_end = math.inf
+        self.closed = asyncio.Event()
 
     def close(self) -> None:
         """At a shutdown. Otherwise an upload that trickles in could hold it for ever."""
         self.uploads_end = time.monotonic() + self.settings.upload_timeout_seconds
+        self.closed.set()
 
 
-class _Place:
+class Place:
     """One request's place in the queue, which grows as its body arrives."""
 
     def __init__(self, queue: Queue, receive: Receive) -> None:
@@ -48,12 +59,17 @@ class _Place:
         queue, settings = self._queue, self._queue.settings
         if size > settings.body_megabytes * MEBIBYTE:
             raise HTTPException(413, f"The body is over the limit of {settings.body_megabytes} MiB")
-        more = max(0, size - self._reserved)
-        too_big = queue.bytes + more > settings.queue_megabytes * MEBIBYTE
-        if too_big or (not self._received and queue.requests > settings.queue_requests):
-            raise HTTPException(429, "The queue is full. Try again shortly")
+        if not self._received and queue.requests > settings.queue_requests:
+            raise HTTPException(429, _QUEUE_FULL)
+        self.hold(max(size, self._reserved))
+
+    def hold(self, size: int) -> None:
+        """Count this many bytes as the request's, in place of those counted so far."""
+        queue, more = self._queue, size - self._reserved
+        if queue.bytes + more > queue.settings.queue_megabytes * MEBIBYTE:
+            raise HTTPException(429, _QUEUE_FULL)
         queue.bytes += more
-        self._reserved += more
+        self._reserved = size
 
     async def receive(self) -> Message:
         if not self._uploading:
@@ -86,7 +102,7 @@ class Gate:
         metrics.open_bytes.set_function(lambda: queue.bytes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
+        if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
         headers = Headers(scope=scope)
         given = headers.get("x-request-id", "")
@@ -95,8 +111,9 @@ class Gate:
 
         async def send_with_id(message: Message) -> None:
             nonlocal status
-            if message["type"] == "http.response.start":
-                status = message["status"]
+            if message["type"] in _FIRST_MESSAGES:
+                status = message.get("status", _UPGRADED)
+                message.setdefault("headers", [])
                 MutableHeaders(scope=message)["x-request-id"] = request_id
             await send(message)
 
@@ -107,28 +124,64 @@ class Gate:
                 response = Failure.of(error).response(scope["path"])
                 if not status:
                     await response(scope, receive, send_with_id)
-            if scope["method"] == "POST":
+            if _is_queued(scope):
                 self._record(scope, status, time.perf_counter() - started)
 
     async def _admit(self, scope: Scope, headers: Headers, receive: Receive, send: Send) -> None:
-        is_open = scope["method"] in ("GET", "HEAD") and scope["path"] in _OPEN_PAGES
-        if self._key and not is_open:
-            scheme, _, key = headers.get("authorization", "").partition(" ")
-            matches = hmac.compare_digest(key.strip().encode("latin-1"), self._key)
-            if scheme.lower() != "bearer" or not matches:
+        if self._key and not _is_open(scope):
+            keys = _given_keys(scope, headers)
+            if not any(hmac.compare_digest(key, self._key) for key in keys):
                 raise HTTPException(401, "Send the API key as 'Authorization: Bearer KEY'")
-        if scope["method"] != "POST":
+        if not _is_queued(scope):
             return await self._app(scope, receive, send)
-        place = _Place(self._queue, receive)
+        place = Place(self._queue, receive)
         try:
             place.reserve(int(headers.get("content-length", 0)))
-            await self._app(scope, place.receive, send)
+            if scope["type"] == "websocket":
+                self._check_socket(headers)
+                scope.setdefault("state", {})["place"] = place
+            else:
+                receive = place.receive
+            await self._app(scope, receive, send)
         finally:
             place.leave()
+
+    def _check_socket(self, headers: Headers) -> None:
+        if self._queue.closed.is_set():
+            raise EngineStoppedError("The server is stopping")
+        # CORS does not cover WebSockets: a browser connects from any page, and only says which.
+        origin = headers.get("origin", "").lower()
+        hosts = [headers.get(name, "").lower() for name in ("host", "x-forwarded-host")]
+        is_own = origin.partition("://")[2] in filter(None, hosts)
+        if origin and not (is_own or {origin, "*"} & {*self._queue.settings.cors_origins}):
+            raise HTTPException(403, "This page's origin is not in CORS_ORIGINS")
 
     def _record(self, scope: Scope, status: int, seconds: float) -> None:
         # Only a matched path: any other is the client's text, and would grow the metrics.
         route = scope["path"] if "endpoint" in scope else "other"
         self._metrics.requests.labels(route, status).inc()
-        self._metrics.seconds.labels(route).observe(seconds)
-        logger.info("POST {} {} in {:.3f} s", route, status, seconds)
+        if status != _UPGRADED:  # a session lasts as long as its client likes
+            self._metrics.seconds.labels(route).observe(seconds)
+        logger.info(
+            "{} {} {} in {:.3f} s", scope.get("method", "WebSocket"), route, status, seconds
+        )
+
+
+def _is_open(scope: Scope) -> bool:
+    is_page = scope["path"] in _OPEN_PAGES or scope["path"].startswith("/playground/")
+    return bool(is_page and scope.get("method") in ("GET", "HEAD"))
+
+
+def _is_queued(scope: Scope) -> bool:
+    return bool(scope["type"] == "websocket" or scope["method"] == "POST")
+
+
+def _given_keys(scope: Scope, headers: Headers) -> list[bytes]:
+    scheme, _, key = headers.get("authorization", "").partition(" ")
+    keys = [key.encode("latin-1").strip()] if scheme.lower() == "bearer" else []
+    for protocol in scope.get("subprotocols", ()):
+        if protocol.startswith(_KEY_SUBPROTOCOL):
+            # A subprotocol cannot hold characters such as / and =, so they come percent-encoded.
+            key = protocol.removeprefix(_KEY_SUBPROTOCOL)
+            keys += [key.encode(), unquote(key).encode()]
+    return keys

@@ -66,3 +66,17 @@ class Metrics:
         self.open_bytes = Gauge(
             "endpoint_open_bytes", "The size of their bodies", registry=registry
         )
+
+
+class LiveMetrics:
+    def __init__(self, registry: CollectorRegistry) -> None:
+        self.sessions = Gauge("endpoint_live_sessions", "Open sessions", registry=registry)
+        self.final_seconds = Histogram(
+            "endpoint_live_final_seconds",
+            "From handing a live turn to the model until its final text",
+            buckets=(0.1, 0.25, 0.5, 1, 1.5, 2, 3, 5, 10, 30),
+            registry=registry,
+        )
+        self.partials = Counter(
+            "endpoint_live_partials", "Partial decodings begun", ["outcome"], registry=registry
+        )

@@ -25,6 +25,24 @@ def _read_origins() -> tuple[str, ...]:
 
 
 @dataclass(frozen=True)
+class LiveLimits:
+    sessions: int = 64
+    message_mb: int = 24  # OpenAI allows 15 MiB of audio in an event, which is 20 in base64
+    buffer_mb: int = 48
+    idle_seconds: int = 300
+
+    @classmethod
+    def from_env(cls) -> "LiveLimits":
+        message = env_integer("MAX_LIVE_MESSAGE_MB", cls.message_mb)
+        return cls(
+            env_integer("MAX_LIVE_SESSIONS", cls.sessions),
+            message,
+            env_integer("MAX_LIVE_BUFFER_MB", max(cls.buffer_mb, 2 * message)),
+            env_integer("LIVE_IDLE_SECONDS", cls.idle_seconds),
+        )
+
+
+@dataclass(frozen=True)
 class ServerSettings:
     body_megabytes: int = 200
     queue_requests: int = 256
@@ -34,6 +52,7 @@ class ServerSettings:
     send_timeout_seconds: int = 30
     json_limits: JsonLimits = field(default_factory=JsonLimits)
     cors_origins: tuple[str, ...] = ()
+    live: LiveLimits = field(default_factory=LiveLimits)
 
     @classmethod
     def from_env(cls) -> "ServerSettings":
@@ -49,4 +68,5 @@ class ServerSettings:
             send_timeout_seconds=env_integer("SEND_TIMEOUT_SECONDS", cls.send_timeout_seconds),
             json_limits=JsonLimits.from_env(body),
             cors_origins=_read_origins(),
+            live=LiveLimits.from_env(),
         )

@@ -50,7 +50,16 @@ class WatchfulServer(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._on_shutdown()
+        # uvicorn would cut live sessions off at once, before their last text.
+        for server in self.servers:
+            server.close()
+        while self._has_websockets() and not self.force_exit:
+            await asyncio.sleep(_LOOK_SECONDS)
         await super().shutdown(sockets)
+
+    def _has_websockets(self) -> bool:
+        kind: Any = self.config.ws_protocol_class
+        return any(type(connection) is kind for connection in self.server_state.connections)
 
     async def _watch(self) -> None:
         backlogs: dict[Any, _Backlog] = {}

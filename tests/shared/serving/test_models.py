@@ -6,11 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import openai
 import pytest
+import soundfile
 from huggingface_hub import InferenceClient
 
 from shared.entry import matches, sample_request
-from support.audio import RATE, SAMPLE, SAMPLE_TEXT, samples
+from support.audio import RATE, SAMPLE, SAMPLE_TEXT, samples, words
 from support.handlers import ROOT
+from support.live import transcripts
+from support.realtime import speak
 from support.server import wait_until
 
 FOLDERS = sorted(file.parent.name for file in ROOT.glob("*/endpoint.toml"))
@@ -39,6 +42,15 @@ def test_whisper_fr_serves_both_clients(served):
     assert [chunk.text.strip() for chunk in reply.chunks] == SAMPLE_TEXT.split()
     create = server.openai().audio.transcriptions.create
     assert create(file=SAMPLE.read_bytes(), model="any").text == reply.text == SAMPLE_TEXT
+
+
+@pytest.mark.parametrize("folder", ["whisper_fr", "asr_llm"])
+def test_a_live_turn_gets_the_file_routes_words(served, folder):
+    server, file = served(folder), ROOT / folder / "samples" / "conf-onlyperson.flac"
+    clip = soundfile.read(file, dtype="float32")[0]
+    (text,) = transcripts(speak(server, [clip], commits=True, paced=False))
+    reply = server.openai().audio.transcriptions.create(file=file.read_bytes(), model="any")
+    assert words(text) == words(reply.text) != []
 
 
 def test_asr_llm_transcribes_and_says_what_it_cannot_do(served):

@@ -14,6 +14,8 @@ import pytest
 from support import audio
 from support.audio import ENGLISH, RATE, SAMPLE, clip_file, joined, samples, silence, wav, words
 from support.host import staged
+from support.live import transcripts
+from support.realtime import RATES, speak
 from support.server import VLLM_BIN, VLLM_ENVIRONMENT, form, serving, wait_until
 
 CLIP = clip_file("en-conf-onlyperson").read_bytes()
@@ -165,6 +167,15 @@ def test_a_bad_request_gets_openais_error(transcribe, file, fields, parameter):
         transcribe(file, **fields)
     assert (caught.value.type, caught.value.param) == ("invalid_request_error", parameter)
     assert caught.value.request_id
+
+
+@pytest.mark.parametrize("commits", [False, True])
+@pytest.mark.parametrize("name", RATES)
+def test_openais_realtime_client_is_heard(server, name, commits):
+    clip = joined(["en-conf-leaderhasleft"], 0 if commits else 0.8)[0]
+    # For the torch engine, the long tests have the real pace.
+    events = speak(server, [clip], name, commits=commits, paced="vLLM is ready" in server.log)
+    assert words(*transcripts(events)) == words(ENGLISH["en-conf-leaderhasleft"])
 
 
 def _processor_seconds(server):
