@@ -12,9 +12,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
-from gpt_serving.engine import GPTModel, TextRequest, start_engine
+from gpt_serving.engine import GPTModel, start_engine
 from gpt_serving.options import GenerationOptions, Limits, Prompt, parse_prompts, read_options
 from gpt_serving.replies import format_reply
+from gpt_serving.request import TextRequest, make_requests
+from gpt_serving.tokenizing import RequestTokenizer
 from loguru import logger
 
 from shared.completion import Completion, Emit
@@ -24,6 +26,11 @@ from shared.lazy import materialize
 from shared.logs import configure_logging
 from shared.options import Parameters
 from shared.settings import Settings
+
+_CANNOT_STREAM = (
+    "This container cannot stream. Leave out stream, or run the project's server: "
+    "endpoint-handlers deploy --server"
+)
 
 
 class EndpointHandler:
@@ -35,7 +42,9 @@ class EndpointHandler:
             settings = replace(settings, device=str(device).lower())
         self._settings, self._limits = settings, Limits.from_env()
         self._thread = EngineThread(lambda: start_engine(model_dir or path, settings))
-        self._tokenizer = cast(GPTModel, self._thread.engine.model).tokenizer
+        model = cast(GPTModel, self._thread.engine.model)
+        self._tokenizer, self._block_size = model.tokenizer, model.plan.max_positions
+        self.tokenizer = RequestTokenizer(model.tokenizer, self._limits, self._block_size)
         self.stats = self._thread.stats
 
     @property
@@ -43,6 +52,9 @@ class EndpointHandler:
         return self._thread.alive
 
     def __call__(self, data: Any) -> list[Any]:
+        if isinstance(data, dict) and data.get("stream") is True:
+            # Always raised: a client that awaits events reads an error object as an empty stream.
+            raise RequestError(_CANNOT_STREAM, parameter="stream")
         try:
             return materialize(self.lazy_reply(data))
         except Exception as error:
@@ -59,7 +71,8 @@ class EndpointHandler:
         several = isinstance(inputs, list | tuple)
         prompts = self._prompts(inputs if several else [inputs], options)
         finished = self._thread.map(self._requests(prompts, options))
-        replies = [format_reply(request, self._tokenizer) for request in finished]
+        finished.sort(key=lambda request: request.prompt.index)
+        replies = [format_reply(request) for request in finished]
         return iter(replies) if several else replies[0]
 
     def complete(
@@ -84,12 +97,12 @@ class EndpointHandler:
         return options
 
     def _prompts(self, inputs: Any, options: GenerationOptions) -> list[Prompt]:
-        return parse_prompts(inputs, options, self._tokenizer, self._limits)
+        return parse_prompts(inputs, options, self._tokenizer, self._limits, self._block_size)
 
     def _requests(
         self, prompts: list[Prompt], options: GenerationOptions, emit: Emit | None = None
     ) -> list[TextRequest]:
-        return [TextRequest(prompt, options, self._tokenizer, emit) for prompt in prompts]
+        return make_requests(prompts, options, self._tokenizer, emit)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,12 +1,45 @@
 """What a handler's `complete` gives: text as it is produced, for a server to stream."""
 
 import queue
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
+
+
+class Candidate(NamedTuple):
+    """One of the likeliest tokens at a position."""
+
+    id: int
+    name: str  # its text alone, or OpenAI's `bytes:\xe2\x80` if that is no whole character
+    logprob: float
+    special: bool
+
+
+class Token(NamedTuple):
+    """A token of a prompt or of its continuation."""
+
+    id: int
+    name: str  # a special token's spelling, and otherwise the text
+    text: str  # what it adds. A character that spans tokens belongs to the last of them
+    offset: int  # of that text, in characters from the prompt's start
+    logprob: float | None  # None for a prompt's first token
+    special: bool
+    top: tuple[Candidate, ...] = ()
+
+
+def tgi_token(token: Token) -> dict[str, Any]:
+    """As Text Generation Inference writes it, in `details` and in a stream."""
+    return {"id": token.id, "text": token.text, "logprob": token.logprob, "special": token.special}
+
+
+def tgi_top_tokens(token: Token) -> list[dict[str, Any]]:
+    return [
+        {"id": one.id, "text": one.name, "logprob": one.logprob, "special": one.special}
+        for one in token.top
+    ]
 
 
 @dataclass(frozen=True)
@@ -18,6 +51,8 @@ class Piece:
     text: str
     finish_reason: FinishReason | None
     generated_tokens: int  # by this sequence so far
+    # With `details`, the new token. With `decoder_input_details`, a first piece has the prompt's.
+    tokens: Iterable[Token] = ()
 
 
 Emit = Callable[[Piece], None]
@@ -66,3 +101,14 @@ class Completion:
 class Completer(Protocol):
     def complete(self, prompts: Sequence[str | Sequence[int]], parameters: Any, /) -> Completion:
         """Raise RequestError at once, or start generating."""
+
+
+class TextTokenizer(Protocol):
+    """A handler's `tokenizer`, which gives the server /tokenize and /detokenize."""
+
+    max_model_len: int
+    eos_token: str | None
+
+    def tokenize(self, prompt: Any, *, add_special_tokens: bool) -> Sequence[int]: ...
+
+    def detokenize(self, tokens: Any) -> str: ...

@@ -1,7 +1,7 @@
 """A request's prompts and parameters, checked and frozen."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -10,7 +10,12 @@ from gpt_serving import windows
 from gpt_serving.tokenizer import Tokenizer
 from shared import values
 from shared.errors import RequestError, TooLargeError
-from shared.generation.sequence import LARGEST_SEED, SamplingParams
+from shared.generation.sequence import (
+    LARGEST_SEED,
+    MAX_BIASED_TOKENS,
+    MAX_TOP_LOGPROBS,
+    SamplingParams,
+)
 from shared.generation.stopping import Stopping
 from shared.options import Parameters, one_or_more
 from shared.settings import env_integer
@@ -20,6 +25,12 @@ _MOST_STOPS = 32
 _LONGEST_STOP = 256
 _STOP_SCHEMA = one_or_more({"type": "string", "maxLength": _LONGEST_STOP}, maxItems=_MOST_STOPS)
 _HUGE = 2**31
+_LARGEST_BIAS = 100
+_BIAS_SCHEMA = {
+    "type": "object",
+    "maxProperties": MAX_BIASED_TOKENS,
+    "additionalProperties": {"type": "number", "minimum": -_LARGEST_BIAS, "maximum": _LARGEST_BIAS},
+}
 
 
 @dataclass(frozen=True)
@@ -29,6 +40,7 @@ class Limits:
     prompts: int = 1024
     prompt_characters: int = 4_000_000  # a request
     total_tokens: int = 1_000_000  # new ones, a request
+    logprobs: int = 2_500_000  # a reply
 
     @classmethod
     def from_env(cls) -> "Limits":
@@ -38,6 +50,7 @@ class Limits:
             env_integer("MAX_PROMPTS", cls.prompts),
             env_integer("MAX_PROMPT_CHARACTERS", cls.prompt_characters),
             env_integer("MAX_TOTAL_TOKENS", cls.total_tokens),
+            env_integer("MAX_LOGPROBS", cls.logprobs),
         )
 
 
@@ -49,6 +62,7 @@ class GenerationOptions:
     max_new_tokens: int | None
     stop: tuple[str, ...]
     return_full_text: bool
+    scores_prompt: bool
 
     @property
     def details(self) -> bool:
@@ -73,9 +87,10 @@ class GenerationOptions:
 @dataclass(frozen=True)
 class Prompt:
     index: int
-    tokens: Sequence[int]
+    tokens: "array[int]"
     shown: str  # what each reply's text starts with
     stopping: Stopping
+    characters: int = 0  # counted only for details, whose offsets follow the prompt
 
     @cached_property
     def distinct_tokens(self) -> list[int]:
@@ -87,6 +102,9 @@ class Prompt:
 
 def read_options(given: Parameters, limits: Limits) -> GenerationOptions:
     temperature = given.number("temperature", 1.0, 0, 100)
+    details = given.flag("details", False)
+    scores_prompt = given.flag("decoder_input_details", False)
+    top_logprobs = given.integer("top_n_tokens", 0, 0, MAX_TOP_LOGPROBS)
     return GenerationOptions(
         SamplingParams(
             max_new_tokens=0,
@@ -98,15 +116,32 @@ def read_options(given: Parameters, limits: Limits) -> GenerationOptions:
             repetition_penalty=given.number("repetition_penalty", 1.0, 0.01, 100),
             presence_penalty=given.number("presence_penalty", 0.0, -2, 2),
             frequency_penalty=given.number("frequency_penalty", 0.0, -2, 2),
-            logprobs=given.flag("details", False),
+            logit_bias=_logit_bias(given.raw("logit_bias", _BIAS_SCHEMA)),
+            logprobs=bool(details or scores_prompt or top_logprobs),
+            top_logprobs=top_logprobs,
         ),
         sequences=given.integer(
             "num_return_sequences", min(4, limits.sequences), 1, limits.sequences
         ),
         max_length=given.integer("max_length", None, 1, _HUGE),
-        max_new_tokens=given.integer("max_new_tokens", None, 1, limits.new_tokens),
+        max_new_tokens=given.integer("max_new_tokens", None, 0, limits.new_tokens),
         stop=_stop_strings(given.raw("stop", _STOP_SCHEMA)),
         return_full_text=given.flag("return_full_text", True),
+        scores_prompt=scores_prompt,
+    )
+
+
+def _logit_bias(value: Any) -> tuple[tuple[int, float], ...]:
+    if not value:
+        return ()
+    if not isinstance(value, Mapping) or len(value) > MAX_BIASED_TOKENS:
+        allowed = f"an object that maps at most {MAX_BIASED_TOKENS} token ids to numbers"
+        raise values.refusal("logit_bias", allowed, value)
+    if wrong := [key for key in value if not (str(key).isdecimal() and len(str(key)) < 10)]:
+        raise values.refusal("logit_bias", "keyed by token ids, as /tokenize gives them", wrong[0])
+    return tuple(
+        (int(token), values.to_number("logit_bias", bias, -_LARGEST_BIAS, _LARGEST_BIAS))
+        for token, bias in value.items()
     )
 
 
@@ -120,7 +155,7 @@ def _stop_strings(value: Any) -> tuple[str, ...]:
 
 
 def parse_prompts(
-    inputs: Any, options: GenerationOptions, tokenizer: Tokenizer, limits: Limits
+    inputs: Any, options: GenerationOptions, tokenizer: Tokenizer, limits: Limits, block_size: int
 ) -> list[Prompt]:
     """`inputs` is a list, of texts or of lists of token ids."""
     if not isinstance(inputs, list | tuple) or not all(
@@ -132,43 +167,68 @@ def parse_prompts(
     if not inputs or not all(inputs):
         where = f" at index {list(map(bool, inputs)).index(False)}" if len(inputs) > 1 else ""
         raise RequestError(f"Input prompt is missing{where}", parameter="inputs")
-    _within("prompts", len(inputs), limits.prompts, "inputs")
-    _within("characters of prompt", sum(map(len, inputs)), limits.prompt_characters, "inputs")
+    if options.max_new_tokens == 0 and not (options.return_full_text or options.scores_prompt):
+        raise values.refusal("max_new_tokens", "at least 1, unless the prompt is echoed", 0)
+    check_ids([token for token, _ in options.sampling.logit_bias], tokenizer, "logit_bias")
+    within("prompts", len(inputs), limits.prompts, "inputs")
+    within("characters of prompt", sum(map(len, inputs)), limits.prompt_characters, "inputs")
     prompts = [
         _prompt(n, _tokens(one, tokenizer), options, tokenizer) for n, one in enumerate(inputs)
     ]
     lengths = [prompt.stopping.max_new_tokens for prompt in prompts]
     name = "max_length" if options.max_new_tokens is None else "max_new_tokens"
-    _within("new tokens in a sequence", max(lengths), limits.new_tokens, name)
-    _within("new tokens in all", sum(lengths) * options.sequences, limits.total_tokens, name)
+    within("new tokens in a sequence", max(lengths), limits.new_tokens, name)
+    within("new tokens in all", sum(lengths) * options.sequences, limits.total_tokens, name)
+    if options.scores_prompt:
+        lengths += [_scored_length(prompt, block_size) for prompt in prompts]
+    if options.details:
+        count = sum(lengths) * options.sequences * (1 + options.sampling.top_logprobs)
+        within("log-probabilities", count, limits.logprobs, "inputs")
     return prompts
 
 
-def _within(what: str, count: int, limit: int, parameter: str) -> None:
+def _scored_length(prompt: Prompt, block_size: int) -> int:
+    if len(prompt.tokens) > block_size:
+        raise TooLargeError(
+            f"inputs has {len(prompt.tokens):,} tokens at index {prompt.index}, and the model "
+            f"scores at most {block_size:,} at once. Score it in windows of that size. "
+            f"With lm_eval, add max_length={block_size + 1} to --model_args",
+            parameter="inputs",
+        )
+    return len(prompt.tokens)
+
+
+def within(what: str, count: int, limit: int, parameter: str) -> None:
     if count > limit:
         message = f"{parameter} gives {count:,} {what}, and the limit is {limit:,}"
         raise TooLargeError(message, parameter=parameter)
 
 
-def _tokens(prompt: str | list[Any], tokenizer: Tokenizer) -> Sequence[int]:
+def _tokens(prompt: str | list[Any], tokenizer: Tokenizer) -> "array[int]":
     if isinstance(prompt, str):
         if tokens := tokenizer.encode(values.well_formed(prompt)):
             return tokens
         raise RequestError("The tokenizer leaves nothing of the prompt", parameter="inputs")
-    if not all(type(token) is int and 0 <= token < tokenizer.size for token in prompt):
-        raise RequestError(
-            f"Token ids must be whole numbers between 0 and {tokenizer.size - 1}",
-            parameter="inputs",
-        )
+    check_ids(prompt, tokenizer, "inputs")
     return array("i", prompt)
 
 
+def check_ids(tokens: Sequence[Any], tokenizer: Tokenizer, parameter: str) -> None:
+    if not all(type(token) is int and 0 <= token < tokenizer.size for token in tokens):
+        raise RequestError(
+            f"{parameter} must have token ids that are whole numbers between 0 and "
+            f"{tokenizer.size - 1}",
+            parameter=parameter,
+        )
+
+
 def _prompt(
-    index: int, tokens: Sequence[int], options: GenerationOptions, tokenizer: Tokenizer
+    index: int, tokens: "array[int]", options: GenerationOptions, tokenizer: Tokenizer
 ) -> Prompt:
     end = None if options.sampling.ignore_eos else tokenizer.end_of_text
     stopping = Stopping(
         options.new_tokens(len(tokens)), () if end is None else (end,), options.stop
     )
-    shown = windows.decode(tokenizer.decode, tokens) if options.return_full_text else ""
-    return Prompt(index, tokens, shown, stopping)
+    needs_text = options.return_full_text or options.details
+    text = windows.decode(tokenizer.decode, tokens) if needs_text else ""
+    return Prompt(index, tokens, text if options.return_full_text else "", stopping, len(text))

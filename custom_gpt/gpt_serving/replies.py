@@ -3,36 +3,33 @@
 from collections.abc import Iterator
 from typing import Any
 
-from gpt_serving.engine import TextRequest
-from gpt_serving.tokenizer import Tokenizer
+from gpt_serving.request import TextRequest
+from shared.completion import tgi_token, tgi_top_tokens
 from shared.generation.sequence import Sequence
-from shared.generation.stopping import TextDecoder
 
 
-def format_reply(request: TextRequest, tokenizer: Tokenizer) -> Iterator[dict[str, Any]]:
+def format_reply(request: TextRequest) -> Iterator[dict[str, Any]]:
     """One object for each sequence, made at its turn, since each repeats the prompt."""
     for sequence in request.sequences:
         text = request.continuation(sequence).text
         reply: dict[str, Any] = {"generated_text": request.prompt.shown + text}
         if request.options.details:
-            reply["details"] = _details(request, sequence, tokenizer)
+            reply["details"] = _details(request, sequence)
         yield reply
 
 
-def _details(request: TextRequest, sequence: Sequence, tokenizer: Tokenizer) -> dict[str, Any]:
-    decoder = TextDecoder(tokenizer.decode, request.prompt.tokens)
-    return {
+def _details(request: TextRequest, sequence: Sequence) -> dict[str, Any]:
+    tokens = request.new_tokens(sequence)
+    details = {
         "finish_reason": request.continuation(sequence).finish_reason,
-        "generated_tokens": len(sequence.tokens),
+        "generated_tokens": len(tokens),
         "seed": request.params.seed,
-        "prefill": [],
-        "tokens": [
-            {
-                "id": token,
-                "text": decoder.push(token),
-                "logprob": logprob,
-                "special": token in tokenizer.special,
-            }
-            for token, logprob in zip(sequence.tokens, sequence.logprobs, strict=True)
+        "prefill": [
+            {"id": token.id, "text": token.name, "logprob": token.logprob}
+            for token in request.scored_prompt or ()
         ],
+        "tokens": [tgi_token(token) for token in tokens],
     }
+    if request.params.top_logprobs:
+        details["top_tokens"] = [tgi_top_tokens(token) for token in tokens]
+    return details

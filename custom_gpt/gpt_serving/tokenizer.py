@@ -1,6 +1,7 @@
 """The checkpoint's tokenizer: its own files, nanoGPT's characters, or else GPT-2's."""
 
 import json
+import re
 from array import array
 from pathlib import Path
 from typing import Any, Protocol
@@ -19,6 +20,9 @@ _FALLBACK_SIZE = 50257
 _END_OF_TEXT = "<|endoftext|>"
 _CHARACTERS_FILE = "characters.json"
 _CHARACTERS_VERSION = 1
+# Byte-level BPE spells a printable byte as itself, and the others as the characters from U+0100 on.
+_UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_BYTES = {chr(256 + _UNPRINTABLE.index(n) if n in _UNPRINTABLE else n): n for n in range(256)}
 
 
 class Tokenizer(Protocol):
@@ -26,10 +30,12 @@ class Tokenizer(Protocol):
     end_of_text: int | None
     special: frozenset[int]
 
-    def encode(self, text: str) -> "array[int]": ...
+    def encode(self, text: str, add_special_tokens: bool = True) -> "array[int]": ...
 
-    def decode(self, tokens: list[int]) -> str:
-        """Without special tokens."""
+    def decode(self, tokens: list[int], skip_special_tokens: bool = True) -> str: ...
+
+    def name(self, token: int) -> str:
+        """One token's text. Part of a character is spelled as OpenAI does: `bytes:\xe2\x80`."""
 
     def fits(self, vocab_size: int) -> bool:
         """Whether a vocabulary of this size could be this one, padded."""
@@ -52,7 +58,7 @@ class Characters:
         self._ids = {character: number for number, character in enumerate(characters)}
         self.size = len(characters)
 
-    def encode(self, text: str) -> "array[int]":
+    def encode(self, text: str, add_special_tokens: bool = True) -> "array[int]":
         if unknown := sorted(set(text) - self._ids.keys()):
             listed = ", ".join(map(repr, unknown[:10]))
             raise RequestError(
@@ -60,8 +66,11 @@ class Characters:
             )
         return array("i", (self._ids[character] for character in text))
 
-    def decode(self, tokens: list[int]) -> str:
+    def decode(self, tokens: list[int], skip_special_tokens: bool = True) -> str:
         return "".join(self._characters[token] for token in tokens)
+
+    def name(self, token: int) -> str:
+        return self._characters[token]
 
     def fits(self, vocab_size: int) -> bool:
         return vocab_size in (self.size + -self.size % multiple for multiple in (1, 8, 64, 128))
@@ -83,11 +92,25 @@ class Subwords:
         self.special = frozenset(number for number, token in added.items() if token.special)
         self._tokenizer = tokenizer
 
-    def encode(self, text: str) -> "array[int]":
-        return windows.encode(self._tokenizer, text)
+    def encode(self, text: str, add_special_tokens: bool = True) -> "array[int]":
+        return windows.encode(self._tokenizer, text, add_special_tokens)
 
-    def decode(self, tokens: list[int]) -> str:
-        return str(self._tokenizer.decode(tokens))
+    def decode(self, tokens: list[int], skip_special_tokens: bool = True) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens))
+
+    def name(self, token: int) -> str:
+        # Some tokenizers drop a text's leading space, so the token is decoded behind itself.
+        once, twice = (self.decode([token] * count, False) for count in (1, 2))
+        if "\ufffd" not in once:
+            return twice.removeprefix(once)
+        spelling = self._tokenizer.id_to_token(token)
+        if byte_fallback := re.fullmatch(r"<0x(\w\w)>", spelling):
+            content = bytes.fromhex(byte_fallback[1])
+        elif _BYTES.keys() >= set(spelling):
+            content = bytes(_BYTES[character] for character in spelling)
+        else:
+            return once
+        return "bytes:" + content.decode("ascii", "backslashreplace")
 
     def fits(self, vocab_size: int) -> bool:
         # 50,257 is padded as far as 51,200. Past that, it is likelier another vocabulary.

@@ -51,11 +51,14 @@ def _following(tokenizer: tokenizers.Tokenizer, text: str, window: _Window) -> _
     return None
 
 
-def encode(tokenizer: tokenizers.Tokenizer, text: str) -> "array[int]":
+def encode(
+    tokenizer: tokenizers.Tokenizer, text: str, add_special_tokens: bool = True
+) -> "array[int]":
     if len(text) <= WINDOW:
         # Only the batch form lets go of the interpreter, which the model's thread needs.
-        return array("i", tokenizer.encode_batch([text])[0].ids)
-    sample = tokenizer.encode("a")
+        (encoding,) = tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)
+        return array("i", encoding.ids)
+    sample = tokenizer.encode("a", add_special_tokens=add_special_tokens)
     own = [place for place, owner in enumerate(sample.sequence_ids) if owner is not None] or [0]
     tokens = array("i", sample.ids[: own[0]])  # such as a start-of-text token
     done = 0

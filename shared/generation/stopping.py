@@ -30,12 +30,16 @@ class TextDecoder:
         self._context = list(prompt[-_CONTEXT_TOKENS:])
         self._before = decode(self._context)
         self._waiting: list[int] = []
+        self._given = 0  # characters of the waiting tokens that were whole, and so went ahead
 
     def push(self, token: int) -> str:
         self._waiting.append(token)
         text = self._waiting_text()
         if not text or text.endswith(_UNFINISHED):
-            return ""
+            whole = text.rstrip(_UNFINISHED)
+            self._given += len(whole)
+            return whole
+        self._given = 0
         self._context, self._waiting = (self._context + self._waiting)[-_CONTEXT_TOKENS:], []
         self._before = self._decode(self._context)
         return text
@@ -43,7 +47,7 @@ class TextDecoder:
     def _waiting_text(self) -> str:
         after = self._decode(self._context + self._waiting)
         same = os.path.commonprefix([self._before, after])  # noqa: RUF071 (text, not paths)
-        return after[len(same) :]
+        return after[len(same) + self._given :]
 
     def flush(self, last: Sequence[int] = ()) -> str:
         """What is left when no token will follow but these."""
@@ -80,7 +84,7 @@ class Continuation:
     def __init__(self, rule: Stopping, decode: Decode, prompt: Sequence[int] = ()) -> None:
         self.tokens: list[int] = []
         self.text = ""
-        self.finish_reason: FinishReason | None = None
+        self.finish_reason: FinishReason | None = None if rule.max_new_tokens else "length"
         self._rule = rule
         self._decoder = TextDecoder(decode, prompt)
         self._stops = StopStrings(rule.strings)

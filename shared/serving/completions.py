@@ -1,32 +1,49 @@
 """OpenAI's completions route."""
 
+import itertools
 import secrets
 import time
 import uuid
-from collections.abc import Iterator
-from typing import IO, Any
+from collections.abc import Iterable, Iterator
+from typing import IO, Any, cast
 
 from fastapi import FastAPI, Request, Response
 
 from shared import values
-from shared.completion import Completer, Completion
+from shared.completion import Completer, Completion, Piece, TextTokenizer, Token
 from shared.errors import RequestError
-from shared.options import describe, one_or_more
+from shared.options import Schema, describe, one_or_more
 from shared.serving.calls import Call
 from shared.serving.schemas import ANY_MODEL, TEXT, request_body
+from shared.serving.tokenizing import add_tokenizer_routes
 
-_RENAMED = {"max_tokens": "max_new_tokens", "n": "num_return_sequences", "echo": "return_full_text"}
+_RENAMED = {
+    "max_tokens": "max_new_tokens",
+    "n": "num_return_sequences",
+    "echo": "return_full_text",
+    "logprobs": "top_n_tokens",
+}
 _OPENAI_NAMES = {ours: theirs for theirs, ours in _RENAMED.items()} | {"inputs": "prompt"}
 _DEFAULTS = {"max_tokens": 16, "n": 1, "echo": False, "top_k": 0}
-_UNSUPPORTED = ("logprobs", "logit_bias", "suffix")
-_READ_HERE = ("prompt", "model", "user", "stream", "stream_options", "best_of", *_UNSUPPORTED)
+# Ignoring one of these would give a wrong answer, so a handler that does not read it refuses it.
+_OPTIONAL = ("logprobs", "logit_bias", "suffix")
+# What `logprobs` and `echo` stand for on this route.
+_DETAILS = ("details", "decoder_input_details")
+_READ_HERE = ("prompt", "model", "user", "stream", "stream_options", "best_of", *_DETAILS)
 
 
-def _start(handler: Completer, data: dict[str, Any]) -> Completion:
+def _wants_logprobs(data: dict[str, Any]) -> bool:
+    """0 asks for the log-probabilities of the tokens themselves, with no others."""
+    return data.get("logprobs") is not None and data["logprobs"] is not False
+
+
+def _start(handler: Completer, readable: dict[str, Schema], data: dict[str, Any]) -> Completion:
     given: dict[str, Any] = _DEFAULTS | {"seed": secrets.randbits(62)}
     given |= {name: value for name, value in data.items() if value is not None}
-    for name in _UNSUPPORTED:
-        if given.get(name):
+    if not _wants_logprobs(data):
+        given.pop("logprobs", None)
+    for name in _OPTIONAL:
+        if _RENAMED.get(name, name) not in readable and given.pop(name, None):
             raise RequestError(f"{name} is not supported", parameter=name)
     if given.get("best_of", 1) not in (1, given["n"]):
         raise RequestError("best_of is not supported, unless it equals n", parameter="best_of")
@@ -34,39 +51,71 @@ def _start(handler: Completer, data: dict[str, Any]) -> Completion:
     several = isinstance(prompt, list) and not (prompt and isinstance(prompt[0], int))
     prompts: Any = prompt if several else [prompt]
     parameters = {_RENAMED.get(k, k): value for k, value in given.items() if k not in _READ_HERE}
+    if "logprobs" in given:
+        parameters |= {"details": True, "decoder_input_details": given["echo"]}
     try:
         return handler.complete(prompts, parameters)
     except RequestError as error:
-        if error.parameter not in _OPENAI_NAMES:
+        name = "echo" if error.parameter in _DETAILS else _OPENAI_NAMES.get(str(error.parameter))
+        if name is None:
             raise
-        name = _OPENAI_NAMES[error.parameter]
         message = str(error).replace(str(error.parameter), name, 1)
         raise type(error)(message, parameter=name) from None
+
+
+def _top_logprobs(token: Token) -> dict[str, float] | None:
+    """The likeliest tokens, and then the token itself if it is not among them."""
+    if token.logprob is None:
+        return None
+    top: dict[str, float] = {}
+    for one in token.top:
+        top.setdefault(token.name if one.id == token.id else one.name, one.logprob)
+    top.setdefault(token.name, token.logprob)
+    return top
+
+
+def _logprobs(found: Iterable[Token]) -> dict[str, Any]:
+    tokens = list(found)
+    return {
+        "tokens": [token.name for token in tokens],
+        "token_logprobs": [token.logprob for token in tokens],
+        "top_logprobs": [_top_logprobs(token) for token in tokens],
+        "text_offset": [token.offset for token in tokens],
+    }
 
 
 class _Choices:
     """Numbers the pieces of every sequence as OpenAI does, and counts their tokens."""
 
-    def __init__(self, completion: Completion) -> None:
-        self._completion = completion
+    def __init__(self, completion: Completion, logprobs: bool) -> None:
+        self._completion, self._logprobs = completion, logprobs
         self._tokens = [0] * (len(completion.prompt_tokens) * completion.sequences)
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
+    def _numbered(self) -> Iterator[tuple[int, Piece]]:
         for piece in self._completion:
             index = piece.prompt_index * self._completion.sequences + piece.sequence_index
             self._tokens[index] = piece.generated_tokens
-            ended = piece.finish_reason
-            reason = ended and ("length" if ended == "length" else "stop")
-            yield {"text": piece.text, "index": index, "logprobs": None, "finish_reason": reason}
+            yield index, piece
+
+    def _choice(self, index: int, pieces: list[Piece]) -> dict[str, Any]:
+        ended = pieces[-1].finish_reason if pieces else None
+        tokens = itertools.chain.from_iterable(piece.tokens for piece in pieces)
+        return {
+            "text": "".join(piece.text for piece in pieces),
+            "index": index,
+            "logprobs": _logprobs(tokens) if self._logprobs else None,
+            "finish_reason": ended and ("length" if ended == "length" else "stop"),
+        }
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return (self._choice(index, [piece]) for index, piece in self._numbered())
 
     def whole(self) -> Iterator[dict[str, Any]]:
-        """Wait for the end. A text is joined only at its turn, as each may echo a long prompt."""
-        texts: list[list[str]] = [[] for _ in self._tokens]
-        last: list[dict[str, Any]] = [{} for _ in self._tokens]
-        for choice in self:
-            texts[choice["index"]].append(choice["text"])
-            last[choice["index"]] = choice
-        return (one | {"text": "".join(parts)} for one, parts in zip(last, texts, strict=True))
+        """Wait for the end. A choice is made only at its turn, as each may echo a long prompt."""
+        sequences: list[list[Piece]] = [[] for _ in self._tokens]
+        for index, piece in self._numbered():
+            sequences[index].append(piece)
+        return itertools.starmap(self._choice, enumerate(sequences))
 
     def usage(self) -> dict[str, int]:
         prompt, generated = sum(self._completion.prompt_tokens), sum(self._tokens)
@@ -81,9 +130,10 @@ def _events(choices: _Choices, head: dict[str, Any], usage: bool) -> Iterator[di
         yield head | {"choices": [], "usage": choices.usage()}
 
 
-def _schema(handler: Completer) -> dict[str, Any]:
-    own = describe(getattr(handler, "read_options", None))
+def _schema(readable: dict[str, Schema]) -> dict[str, Any]:
+    own = {name: dict(schema) for name, schema in readable.items() if name not in _DETAILS}
     properties = {_OPENAI_NAMES.get(name, name): schema for name, schema in own.items()}
+    properties.get("logprobs", {}).pop("default", None)  # 0 is not the same as none
     for name, default in _DEFAULTS.items():
         properties[name] = properties.get(name, {}) | {"default": default}
     properties.get("seed", {}).pop("default", None)  # on this route it is random
@@ -93,7 +143,11 @@ def _schema(handler: Completer) -> dict[str, Any]:
 
 
 def add_completion_routes(app: FastAPI, handler: Completer, model: str) -> None:
-    @app.post("/v1/completions", openapi_extra=_schema(handler))
+    readable = describe(getattr(handler, "read_options", None))
+    if hasattr(tokenizer := getattr(handler, "tokenizer", None), "detokenize"):
+        add_tokenizer_routes(app, cast(TextTokenizer, tokenizer))
+
+    @app.post("/v1/completions", openapi_extra=_schema(readable))
     async def complete(request: Request) -> Response:
         """Continue one prompt or several. The handler's own parameters are taken too."""
         call = Call(request)
@@ -101,7 +155,7 @@ def add_completion_routes(app: FastAPI, handler: Completer, model: str) -> None:
         def answer(body: IO[bytes]) -> Response:
             data = call.read_json(body)
             stream = values.to_flag("stream", data.get("stream") or False)
-            choices = _Choices(_start(handler, data))
+            choices = _Choices(_start(handler, readable, data), _wants_logprobs(data))
             head: dict[str, Any] = {"id": f"cmpl-{uuid.uuid4().hex}", "object": "text_completion"}
             head |= {"created": int(time.time()), "model": model}
             if stream:

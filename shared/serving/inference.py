@@ -1,16 +1,17 @@
 """POST /, as the default container takes it."""
 
-from collections.abc import Callable
 from typing import IO, Any
 
 from fastapi import FastAPI, Request, Response
 from starlette.responses import PlainTextResponse
 
+from shared import values
 from shared.errors import RequestError
 from shared.lazy import laziest_call
 from shared.options import describe, one_or_more
 from shared.serving.calls import Call
 from shared.serving.schemas import FILE, TEXT, request_body
+from shared.serving.tgi_stream import start_stream
 
 
 def _read(call: Call, body: IO[bytes], content_type: str, takes_audio: bool) -> dict[str, Any]:
@@ -32,13 +33,16 @@ def _schema(handler: Any, takes_audio: bool) -> dict[str, Any]:
     """`read_parameters` is for a handler whose call reads more than its `read_options` does."""
     read = getattr(handler, "read_parameters", getattr(handler, "read_options", None))
     parameters = {"type": "object", "properties": describe(read)}
-    body = request_body("application/json", {"inputs": one_or_more(TEXT), "parameters": parameters})
+    properties = {"inputs": one_or_more(TEXT), "parameters": parameters}
+    if hasattr(handler, "complete"):
+        properties["stream"] = {"type": "boolean", "default": False}
+    body = request_body("application/json", properties)
     if takes_audio:
         body["requestBody"]["content"]["application/octet-stream"] = {"schema": FILE}
     return body
 
 
-def add_inference_routes(app: FastAPI, handler: Callable[[Any], Any], takes_audio: bool) -> None:
+def add_inference_routes(app: FastAPI, handler: Any, takes_audio: bool) -> None:
     handle = laziest_call(handler)
 
     async def predict(request: Request) -> Response:
@@ -49,6 +53,8 @@ def add_inference_routes(app: FastAPI, handler: Callable[[Any], Any], takes_audi
             data = _read(call, body, content_type, takes_audio)
             if not data.get("parameters"):
                 data["parameters"] = dict(request.query_params)
+            if hasattr(handler, "complete") and values.to_flag("stream", data.get("stream") or 0):
+                return call.stream(start_stream(handler, data))
             reply = handle(data)
             return PlainTextResponse(reply) if isinstance(reply, str) else call.json_reply(reply)
 

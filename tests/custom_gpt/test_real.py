@@ -51,6 +51,14 @@ def test_float32_matches_transformers_and_the_plain_loop(folder, tokenizer, mode
     reply = ask(handler, prompt, max_length=14, ignore_eos=True)
     assert texts(reply) == tokenizer.decode_batch(rows)
 
+    texts_to_score = ["Le café 🙂 coûte 3 € à 東京.", "Le café 🙂 est bon, <|endoftext|> naïve"]
+    replies = ask(handler, texts_to_score, decoder_input_details=True, max_new_tokens=0)
+    for text, reply in zip(texts_to_score, replies, strict=True):
+        ids = torch.tensor(tokenizer.encode(text).ids)
+        exact = model(ids[None, :-1]).logits[0].log_softmax(-1).gather(1, ids[1:, None])
+        found = [token["logprob"] for token in reply[0]["details"]["prefill"]]
+        assert found == pytest.approx([None, *exact.flatten().tolist()], abs=0.002)
+
 
 @pytest.mark.parametrize(
     ("dtype", "device"),

@@ -64,7 +64,7 @@ def test_no_prompt(tiny, data):
         (["a"] * 99, {"max_new_tokens": 8000}, "the limit is 1,000,000"),
         ("abc", {"max_length": 3}, "no room after a prompt of 3 tokens"),
         ("a", {"max_length": 9000}, "the limit is 8,192"),
-        ("a", {"max_new_tokens": 0}, "max_new_tokens must be"),
+        ("a", {"max_new_tokens": 0, "return_full_text": False}, "max_new_tokens must be"),
         ("a", {"num_return_sequences": 65}, "between 1 and 64"),
         ("a", {"temperature": -1}, "temperature must be"),
         ("a", {"temperature": "nan"}, "temperature must be"),

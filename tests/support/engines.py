@@ -52,9 +52,12 @@ def gpt_engine(folder, dtype="float32", device="cpu", **plan):
 class Tokens(Request):
     """A GPT request in token ids. Its result is the tokens of each sequence."""
 
+    needs_scores = False
+
     def __init__(self, tokens, new_tokens, sequences=1, **params):
         super().__init__(SamplingParams(new_tokens, **params), len(tokens), tokens, sequences)
         self.prompt, self.resumes = mock.Mock(tokens=tokens), self.params.beams == 1
+        self.group = mock.Mock(waiting=set())
 
     def result(self):
         return [sequence.tokens for sequence in self.sequences]

@@ -101,7 +101,8 @@ def test_openais_defaults_stops_echo_and_token_ids(complete):
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("max_tokens", 0), ("n", 65), ("logprobs", 2), ("best_of", 3), ("top_p", 2)]
+    ("name", "value"),
+    [("max_tokens", 0), ("n", 65), ("logprobs", 21), ("best_of", 3), ("top_p", 2)],
 )
 def test_a_bad_completion_is_refused_under_openais_name(complete, name, value):
     with pytest.raises(openai.BadRequestError) as caught:
