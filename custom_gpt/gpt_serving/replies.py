@@ -20,7 +20,7 @@ def format_reply(request: TextRequest) -> Iterator[dict[str, Any]]:
 
 def _details(request: TextRequest, sequence: Sequence) -> dict[str, Any]:
     tokens = request.new_tokens(sequence)
-    details = {
+    details: dict[str, Any] = {
         "finish_reason": request.continuation(sequence).finish_reason,
         "generated_tokens": len(tokens),
         "seed": request.params.seed,

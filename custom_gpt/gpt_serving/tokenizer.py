@@ -103,7 +103,7 @@ class Subwords:
         once, twice = (self.decode([token] * count, False) for count in (1, 2))
         if "\ufffd" not in once:
             return twice.removeprefix(once)
-        spelling = self._tokenizer.id_to_token(token)
+        spelling = str(self._tokenizer.id_to_token(token))
         if byte_fallback := re.fullmatch(r"<0x(\w\w)>", spelling):
             content = bytes.fromhex(byte_fallback[1])
         elif _BYTES.keys() >= set(spelling):

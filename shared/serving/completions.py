@@ -56,9 +56,9 @@ def _start(handler: Completer, readable: dict[str, Schema], data: dict[str, Any]
     try:
         return handler.complete(prompts, parameters)
     except RequestError as error:
-        name = "echo" if error.parameter in _DETAILS else _OPENAI_NAMES.get(str(error.parameter))
-        if name is None:
+        if error.parameter not in (*_OPENAI_NAMES, *_DETAILS):
             raise
+        name = _OPENAI_NAMES.get(str(error.parameter), "echo")
         message = str(error).replace(str(error.parameter), name, 1)
         raise type(error)(message, parameter=name) from None
 
