@@ -11,6 +11,7 @@ from huggingface_hub import hf_hub_download
 
 from gpt_serving import windows
 from gpt_serving.checkpoint import GPTCheckpoint
+from shared.byte_bpe import token_bytes
 from shared.checkpoint import read_json
 from shared.errors import RequestError, StartupError
 from shared.pickles import read_plain_pickle
@@ -20,9 +21,6 @@ _FALLBACK_SIZE = 50257
 _END_OF_TEXT = "<|endoftext|>"
 _CHARACTERS_FILE = "characters.json"
 _CHARACTERS_VERSION = 1
-# Byte-level BPE spells a printable byte as itself, and the others as the characters from U+0100 on.
-_UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-_BYTES = {chr(256 + _UNPRINTABLE.index(n) if n in _UNPRINTABLE else n): n for n in range(256)}
 
 
 class Tokenizer(Protocol):
@@ -104,12 +102,8 @@ class Subwords:
         if "\ufffd" not in once:
             return twice.removeprefix(once)
         spelling = str(self._tokenizer.id_to_token(token))
-        if byte_fallback := re.fullmatch(r"<0x(\w\w)>", spelling):
-            content = bytes.fromhex(byte_fallback[1])
-        elif _BYTES.keys() >= set(spelling):
-            content = bytes(_BYTES[character] for character in spelling)
-        else:
-            return once
+        byte_fallback = re.fullmatch(r"<0x(\w\w)>", spelling)
+        content = bytes.fromhex(byte_fallback[1]) if byte_fallback else token_bytes(spelling)
         return "bytes:" + content.decode("ascii", "backslashreplace")
 
     def fits(self, vocab_size: int) -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, pre_tokenizers
 
+from shared.byte_bpe import token_bytes
 from shared.errors import RequestError, StartupError
 from shared.models.whisper.config import WhisperConfig
 from shared.speech.engine import SpeechOptions
@@ -14,9 +15,6 @@ SECONDS_A_TIMESTAMP = 0.02
 
 _ENGLISH_ONLY_END = 50256  # these models keep GPT-2's vocabulary
 _LANGUAGE_TOKEN = re.compile(r"<\|([a-z]{2,3})\|>")
-# Byte-level BPE writes a printable byte as itself, and the others as the letters from U+0100 on.
-_UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-_BYTES_OF_LETTERS = dict(enumerate(_UNPRINTABLE, 0x100))
 
 
 def _load_tokenizer(folder: Path) -> Tokenizer:
@@ -91,7 +89,7 @@ class Vocabulary:
         """A token's bytes, which may be part of a character."""
         if (letters := self._text.id_to_token(token)) is None:
             return self.decode([token]).encode()
-        return str(letters).translate(_BYTES_OF_LETTERS).encode("latin-1", "replace")
+        return token_bytes(letters)
 
     def opening(self, prompt: str, keywords: Sequence[str] = ()) -> list[int]:
         """Up to start-of-transcript, in half the positions. A long prompt keeps its end."""
