@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 _HUB_TOKEN = re.compile(r"\b(?:hf|api_org)_[A-Za-z0-9_]{30,}")
 
@@ -33,3 +33,16 @@ def complain(message: str) -> None:
 
 def indented(lines: Iterable[str]) -> str:
     return "\n".join(f"  {line}" for line in lines)
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """A table's lines, with its first column on the left and its figures on the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
+    ]
+
+
+def printable(line: str) -> str:
+    """Users' text may hold line breaks, and codes that a terminal would obey."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)

@@ -2,12 +2,16 @@
 
 import contextlib
 import csv
+import email
 import io
 import json
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+
+import openpyxl
+from openpyxl.cell import WriteOnlyCell
 
 from support.toy import write
 
@@ -31,6 +35,7 @@ class EndpointHandler:
         parameters.finish(strict=bool(os.environ.get("STRICT_PARAMETERS")))
         texts = data["inputs"]
         time.sleep(float(os.environ.get("PAUSE", 0)))
+        texts = [" & ".join(one.values()) if isinstance(one, dict) else one for one in texts]
         if os.environ.get("STOP_AT") in texts:
             raise KeyboardInterrupt
         if os.environ.get("DIE_AT") in texts:
@@ -43,7 +48,7 @@ class EndpointHandler:
         mates = zlib.crc32("".join(texts).encode("utf-8", "replace"))
         return [{"length": len(text) * scale, "mates": mates} for text in texts]
 """
-# A "recording" holds its own words, one to a second.
+# A "recording" holds its own words, one to a second. Its second speaker speaks in capitals.
 _EARS = """
 import base64, os
 from shared.errors import RequestError
@@ -62,9 +67,12 @@ class EndpointHandler:
         if text == "noise":
             raise RequestError("Invalid or empty audio file")
         reply = {"text": text}
-        if data["parameters"].get("return_timestamps"):
+        speakers = data["parameters"].get("speakers")
+        if speakers or data["parameters"].get("return_timestamps"):
             words = enumerate(text.split())
             reply["chunks"] = [{"text": f" {w}", "timestamp": [n, n + 1]} for n, w in words]
+            for chunk in reply["chunks"] if speakers else ():
+                chunk["speaker"] = "AB"[chunk["text"].isupper()]
         return reply
 """
 
@@ -75,9 +83,10 @@ def _folder(path, code, smoke, batch):
     return write(path, files | {"sample.wav": "hello"})
 
 
-def lists_folder(parent, batch=4):
+def lists_folder(parent, batch=4, run=""):
+    """`run` holds more lines for that table of endpoint.toml."""
     smoke = 'inputs = ["hello"]\nexpect = [{ length = 5 }]'
-    return _folder(parent / "lists", _LISTS, smoke, batch)
+    return _folder(parent / "lists", _LISTS, smoke, f"{batch}\n{run}")
 
 
 def ears_folder(parent):
@@ -96,6 +105,27 @@ def numbered(file, count):
     return file
 
 
+def workbook(file, **sheets):
+    """A cell is a value, or a value and its number format."""
+    book = openpyxl.Workbook(write_only=True)
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append([_formatted(sheet, *x) if isinstance(x, tuple) else x for x in row])
+    book.save(file)
+
+
+def _formatted(sheet, value, number_format):
+    cell = WriteOnlyCell(sheet, value)
+    cell.number_format = number_format
+    return cell
+
+
+def sheet_rows(file, title="results"):
+    header, *rows = openpyxl.load_workbook(file)[title].values
+    return [dict(zip(header, row, strict=True)) for row in rows]
+
+
 def rows_of(text, separator=","):
     return list(csv.DictReader(io.StringIO(text, newline=""), delimiter=separator))
 
@@ -106,11 +136,11 @@ class _Request(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
-        if (answer := self.server.container.answer(self.headers, body)) is None:
+        if (answer := self.server.container.answer(self.path, self.headers, body)) is None:
             self.close_connection = True
             return
         status, reply, headers = answer
-        content = json.dumps(reply).encode()
+        content = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
         self.send_response(status)
         usual = {"Content-Type": "application/json", "Content-Length": len(content)}
         for name, value in (usual | headers).items():
@@ -145,7 +175,7 @@ class Container:
             finally:
                 server.shutdown()
 
-    def answer(self, headers, body):
+    def answer(self, path, headers, body):
         given = headers.get("Authorization")
         if self.token and given != f"Bearer {self.token}":
             return 401, {"error": f"Invalid credentials in {given}"}, {}
@@ -165,3 +195,25 @@ class Container:
                 return 200, self.handler(data), {}
         except Exception as error:
             return 400, {"error": str(error)}, {}
+
+
+class Hfendpoints(Container):
+    """The original whisper_vllm's server: one route, five fields, and errors in plain text."""
+
+    def answer(self, path, headers, body):
+        plain = {"Content-Type": "text/plain"}
+        if path != "/api/v1/audio/transcriptions":
+            return 404, b"", plain
+        form = email.message_from_bytes(
+            f"Content-Type: {headers['Content-Type']}\n\n".encode() + body
+        )
+        fields = {
+            part.get_param("name", header="Content-Disposition"): part.get_payload(decode=True)
+            for part in form.get_payload()
+        }
+        if fields.keys() - {"file", "language", "prompt", "temperature", "response_format"}:
+            return 403, b"Unknown field", plain
+        try:
+            return 200, self.handler({"inputs": fields["file"], "parameters": {}}), {}
+        except Exception as error:
+            return 500, str(error).encode(), plain

@@ -21,9 +21,17 @@ _AHEAD = 4  # finished blocks wait for a slow one before them. This bounds them,
 class Item(NamedTuple):
     source: str
     place: int | str  # follows the source in a message
-    content: str | Path | None  # None has nothing for the model
+    content: str | dict[str, str] | Path | None  # a text, a pair, a recording, or nothing
     size: int = 0
     problem: str | None = None  # found on reading it
+    known: Result | None = None  # from an earlier run
+
+    @property
+    def ready_result(self) -> Result | None:
+        """Its result, if that needs no model."""
+        if self.problem:
+            return {"error": self.problem}
+        return {} if self.content is None else self.known
 
 
 def in_blocks(items: Iterable[Item], most: int) -> Iterator[list[Item]]:
@@ -68,14 +76,14 @@ class Asker:
         results: list[Result] = [{} for _ in block]
         inputs: dict[int, Any] = {}
         for index, item in enumerate(block):
-            if item.problem:
-                results[index] = {"error": item.problem}
+            if (ready := item.ready_result) is not None:
+                results[index] = ready
             elif isinstance(item.content, Path):
                 try:
                     inputs[index] = item.content.read_bytes()
                 except OSError as error:
                     results[index] = {"error": f"It cannot be read: {error.strerror}"}
-            elif item.content is not None:
+            else:
                 inputs[index] = item.content
         answers = self._settle(list(inputs.values()), whole=True) if inputs else []
         for index, result in zip(inputs, answers, strict=True):
@@ -83,7 +91,7 @@ class Asker:
         return results
 
     def _ask(self, inputs: list[Any]) -> list[Any]:
-        if len(inputs) == 1 and not (self.takes_lists and isinstance(inputs[0], str)):
+        if len(inputs) == 1 and (not self.takes_lists or isinstance(inputs[0], bytes)):
             return [self.model.ask(inputs[0], self.parameters)]
         replies = self.model.ask(inputs, self.parameters)
         if not isinstance(replies, list) or len(replies) != len(inputs):

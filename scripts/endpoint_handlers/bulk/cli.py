@@ -1,12 +1,13 @@
 """The `run` command's arguments."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
 from endpoint_handlers.arguments import Model, Weights
+from endpoint_handlers.bulk import arguments
 from endpoint_handlers.project.folders import find_folder
 
 app = typer.Typer()
@@ -15,33 +16,46 @@ app = typer.Typer()
 @app.command()
 def run(
     model: Model,
-    files: Annotated[
-        list[Path],
-        Argument(metavar="FILE...", help="Recordings and folders, or txt, csv, tsv, jsonl, xlsx."),
-    ],
+    files: arguments.Files,
     out: Annotated[
         str | None, Option(metavar="PATH", help="A file or a folder. Default: standard output.")
     ] = None,
     format: Annotated[
         str | None, Option(help="csv, tsv, jsonl or xlsx. For speech, also txt, json, srt or vtt.")
     ] = None,
-    parameter: Annotated[
-        list[str] | None,
-        Option("--parameter", "-p", metavar="NAME=VALUE", help="For the handler. Repeatable."),
+    each: Annotated[
+        Literal["sentence", "segment"] | None,
+        Option(case_sensitive=False, help="A row for each sentence, or each timed segment."),
     ] = None,
+    excel: Annotated[bool, Option("--excel", help="CSV that opens by a double click.")] = False,
+    decimal_comma: Annotated[
+        bool | None,
+        Option(
+            "--decimal-comma/--decimal-point",
+            help="For --excel: 0,5 and semicolons. Default: if the input has semicolons.",
+        ),
+    ] = None,
+    parameter: arguments.Parameter = None,
     weights: Weights = None,
     url: Annotated[str | None, Option(help="An endpoint, in place of this machine.")] = None,
-    token: Annotated[
-        str | None, Option(envvar="ENDPOINT_TOKEN", help="For --url. Default: your Hub login.")
-    ] = None,
+    token: arguments.Token = None,
     concurrency: Annotated[int, Option(min=1, max=256, help="Requests in flight to --url.")] = 4,
-    wait: Annotated[int, Option(min=0, help="Seconds to wait for a busy endpoint.")] = 900,
-    column: Annotated[str | None, Option(help="The column to read. Default: text.")] = None,
-    sheet: Annotated[str | None, Option(help="Default: the one that has the column.")] = None,
-    encoding: Annotated[str | None, Option(help="Such as cp1251. Default: detected.")] = None,
+    wait: arguments.Wait = 900,
+    column: arguments.Column = None,
+    pair_column: arguments.PairColumn = None,
+    sheet: arguments.Sheet = None,
+    header: arguments.Header = None,
+    quotes: arguments.Quotes = None,
+    encoding: arguments.Encoding = None,
+    truth: Annotated[
+        str | None, Option(metavar="NAME", help="The column of true labels, for accuracy and F1.")
+    ] = None,
     references: Annotated[
         Path | None, Option(help="True transcripts, for the word error rate: a table or a folder.")
     ] = None,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Keep no backup of a transcript that is replaced.")
+    ] = False,
     restart: Annotated[bool, Option("--restart", help="Discard an interrupted run.")] = False,
 ) -> None:
     """Transcribe recordings, or add the model's results to a table.
@@ -50,9 +64,27 @@ def run(
     """
     from endpoint_handlers.bulk import command, options
 
-    parameters = options.parse_parameters(parameter or [])
-    source = (weights, url, token, concurrency, wait)
     chosen = options.BulkOptions(
-        out, format, parameters, *source, column, sheet, encoding, references, restart
+        out=out,
+        format=format,
+        each=each,
+        excel=excel,
+        decimal_comma=decimal_comma,
+        parameters=options.parse_parameters(parameter or []),
+        weights=weights,
+        url=url,
+        token=token,
+        concurrency=concurrency,
+        wait=wait,
+        column=column,
+        pair_column=pair_column,
+        sheet=sheet,
+        header=header,
+        quotes=quotes,
+        encoding=encoding,
+        truth=truth,
+        references=references,
+        overwrite=overwrite,
+        restart=restart,
     )
     raise typer.Exit(command.run(find_folder(model), files, chosen))

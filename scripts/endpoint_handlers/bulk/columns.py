@@ -8,6 +8,8 @@ from endpoint_handlers.bulk.journal import Result
 
 
 def to_columns(reply: Any) -> Result:
+    if isinstance(reply, dict) and reply.keys() == {"text", "sentences"}:  # an HTML advert
+        return {"sentences": reply["sentences"], "plain_text": reply["text"]}
     if isinstance(reply, dict):
         return {name: value for name, value in reply.items() if name != "error"}
     if not (isinstance(reply, list) and reply and all(isinstance(one, dict) for one in reply)):

@@ -22,16 +22,37 @@ def _batch(folder: Folder) -> int | None:
     return batch
 
 
+def takes_audio(folder: Folder) -> bool:
+    return "audio" in folder.table("smoke")
+
+
+def prepare(folder: Folder, files: list[Path]) -> list[Path]:
+    """Make the folder's modules importable, and find the files."""
+    # A staged folder has its own shared/, and one outside the checkout has none beside it.
+    sys.path[:0] = [str(path) for path in (folder.path, folder.root) if str(path) not in sys.path]
+    files = [file.expanduser() for file in files]
+    if missing := [str(file) for file in files if not file.exists()]:
+        raise Failure(f"There is no file {', '.join(missing)}.")
+    return files
+
+
+def refuse_other_kind(folder: Folder, options: BulkOptions) -> None:
+    if takes_audio(folder):
+        only_text = ("column", "pair_column", "truth")
+        options.refuse(f"is for text, and {folder.name} takes recordings.", *only_text)
+    else:
+        options.refuse(f"is for speech, and {folder.name} takes text.", "references")
+
+
 def _job(folder: Folder, files: list[Path], options: BulkOptions) -> Job:
-    if "audio" in folder.table("smoke"):
+    refuse_other_kind(folder, options)
+    if takes_audio(folder):
         from endpoint_handlers.bulk.speech import SpeechJob
 
-        options.refuse(f"is for text, and {folder.name} takes recordings.", "column")
         # The default container may refuse a list of recordings.
         return SpeechJob(folder, files, options, None if options.url else _batch(folder))
     from endpoint_handlers.bulk.texts import TextJob
 
-    options.refuse(f"is for speech, and {folder.name} takes text.", "references")
     return TextJob(folder, files, options, _batch(folder))
 
 
@@ -46,11 +67,7 @@ def _model(folder: Folder, options: BulkOptions) -> Model:
 
 def run(folder: Folder, files: list[Path], options: BulkOptions) -> int:
     """The exit status."""
-    # A staged folder has its own shared/, and one outside the checkout has none beside it.
-    sys.path[:0] = [str(path) for path in (folder.path, folder.root) if str(path) not in sys.path]
-    files = [file.expanduser() for file in files]
-    if missing := [str(file) for file in files if not file.exists()]:
-        raise Failure(f"There is no file {', '.join(missing)}.")
+    files = prepare(folder, files)
     model, job = _model(folder, options), _job(folder, files, options)
     try:
         failed = carry_out(job, folder, model, restart=options.restart)

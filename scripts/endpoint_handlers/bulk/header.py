@@ -1,5 +1,6 @@
 """Find a table's header among its first rows, and name its columns."""
 
+import statistics
 import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -33,14 +34,31 @@ def matching(names: Iterable[Any], wanted: str) -> list[Any]:
     return [name for name in alike if str(name).strip() == wanted] or alike
 
 
+def _is_title(head: Sequence[Cells], index: int) -> bool:
+    """Whether it is narrower than most rows below it. A spreadsheet pads a title with blanks."""
+    own = 1 if width(head[index]) == 1 else len(head[index])
+    below = [count for count in map(width, head[index + 1 :]) if count]
+    return not below or own < statistics.median_low(below)
+
+
+def _could_be_data(head: Sequence[Cells], index: int) -> bool:
+    """Whether a row above it is full enough to be the header, with no gap to set the two apart."""
+    cells, below = head[index], head[index + 1 :]
+    full = min(filled(cells), max(map(width, below), default=0) or filled(cells))
+    if not any(filled(above) >= full for above in head[:index]):
+        return False
+    set_apart = not filled(head[index - 1]) and any(map(filled, below[:1]))
+    return not set_apart or any(str(cell).strip().isdecimal() for cell in cells)
+
+
 def find_header(head: Sequence[Cells], column: str | None) -> int | None:
-    """The widest row that names the column, since a title above it may name it too."""
+    """The first row that names the column, unless it is too narrow to be more than a title."""
     rows = [index for index, cells in enumerate(head) if matching(cells, column or DEFAULT_COLUMN)]
-    if column is None:
-        # Nobody said that there is such a column, and "text" is also a common value.
-        rows = [i for i in rows if i == 0 or filled(head[i - 1]) < filled(head[i])]
-        rows = [i for i in rows if not any(str(cell).strip().isdecimal() for cell in head[i])]
-    return max(rows, key=lambda index: width(head[index]), default=None)
+    if not rows:
+        return None
+    first = next((index for index in rows if not _is_title(head, index)), rows[0])
+    # Nobody said that there is such a column, and "text" is also a common value.
+    return None if column is None and _could_be_data(head, first) else first
 
 
 def likely_header(head: Sequence[Cells]) -> Cells:

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from tqdm import tqdm
 
+from endpoint_handlers.bulk import version_1
 from endpoint_handlers.bulk.blocks import Asker, Item, in_blocks, in_order
 from endpoint_handlers.bulk.journal import Journal, Result, open_journal
 from endpoint_handlers.bulk.models import Model
@@ -31,6 +32,8 @@ class Job(Protocol):
 
     def items(self) -> Iterable[Item]: ...
 
+    def as_version_1(self) -> version_1.Run: ...
+
     def to_result(self, reply: Any) -> Result: ...
 
     def take(self, result: Result) -> None:
@@ -45,8 +48,8 @@ class _Tally:
         self._job = job
         self.failed = 0
 
-    def add(self, block: list[Item], results: Iterable[Result]) -> None:
-        for item, result in zip(block, results, strict=True):
+    def add(self, items: Iterable[Item], results: Iterable[Result]) -> None:
+        for item, result in zip(items, results, strict=True):
             self._job.take(result)
             if "error" in result:
                 self.failed += 1
@@ -54,38 +57,56 @@ class _Tally:
                     complain(f"{item.source}{item.place}: {result['error']}")
 
 
-def _work(job: Job, model: Model, journal: Journal) -> int:
-    tally, blocks = _Tally(job), in_blocks(job.items(), job.batch or 1)
-    if journal.blocks:
-        note(f"Resuming after {journal.items:,} of {job.total:,} {job.unit}s")
-        earlier = journal.results()
-        for block in itertools.islice(blocks, journal.blocks):
-            tally.add(block, itertools.islice(earlier, len(block)))
-    if journal.items == job.total:
+def _work(job: Job, items: Iterator[Item], model: Model, journal: Journal) -> int:
+    tally = _Tally(job)
+    if done := max(journal.items, journal.version_1.items):
+        note(f"Resuming after {min(done, job.total):,} of {job.total:,} {job.unit}s")
+        tally.add(itertools.islice(items, journal.items), journal.results())
+    asker = Asker(model, job.parameters, job.batch is not None, job.sample, job.to_result)
+    blocks = in_blocks(items, job.batch or 1)
+    for first in blocks:  # the model loads only once a block needs it
+        if any(item.ready_result is None for item in first):
+            break
+        journal.append(results := asker.answer(first))
+        tally.add(first, results)
+    else:
         return tally.failed
     model.start()
-    asker = Asker(model, job.parameters, job.batch is not None, job.sample, job.to_result)
     pause = 0.1 if sys.stderr.isatty() else _SECONDS_BETWEEN_LOGGED_BARS
     with tqdm(
         total=job.total, initial=journal.items, unit=job.unit, mininterval=pause, smoothing=0.05
     ) as bar:
-        for block, results in in_order(asker.answer, blocks, model.concurrency):
+        rest = itertools.chain([first], blocks)
+        for block, results in in_order(asker.answer, rest, model.concurrency):
             journal.append(results)
             tally.add(block, results)
             bar.update(len(block))
     return tally.failed
 
 
+def _resume(job: Job, folder: Folder, model: Model, journal: Journal) -> Iterator[Item]:
+    """The job's items, once it is sure that the journal is of this same run."""
+    items = iter(job.items())
+    if not journal.path:
+        return items
+    facts = {"input": job.fingerprint(), "parameters": job.parameters, "model": folder.name}
+    if journal.version_1.items:
+        earlier = job.as_version_1()
+        journal.describe(facts, in_version_1=earlier.facts)
+        items = version_1.with_results(items, earlier.items, journal.version_1_results())
+    else:
+        journal.describe(facts)
+    journal.describe(model.describe(journal.earlier))
+    return items
+
+
 def carry_out(job: Job, folder: Folder, model: Model, *, restart: bool) -> int:
     """The number of items that failed."""
     with open_journal(job.destination.journal, restart=restart) as journal:
-        if journal.path:
-            facts = {"input": job.fingerprint(), "parameters": job.parameters}
-            journal.describe(facts | {"model": [folder.name, job.batch]})
-            journal.describe(model.describe(journal.earlier))
+        items = _resume(job, folder, model, journal)
         try:
             with stdout_kept_clean():
-                failed = _work(job, model, journal)
+                failed = _work(job, items, model, journal)
         except BaseException:
             if journal.items and journal.path:
                 note(f"Stopped after {journal.items:,} {job.unit}s. The same command resumes.")

@@ -1,4 +1,7 @@
-"""The record that a run resumes from: a line that describes the run, then a line for each block."""
+"""The record that a run resumes from: a line that describes the run, then a line for each block.
+
+A file of version 1 is left as it is, and the run that resumes it writes its own lines below.
+"""
 
 import contextlib
 import fcntl
@@ -6,12 +9,14 @@ import json
 import os
 import tempfile
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
+from endpoint_handlers.bulk.places import naming_failures
 from endpoint_handlers.console import Failure
 
-VERSION = 1
+VERSION = 2
 
 Result = dict[str, Any]  # an item's new columns
 
@@ -23,61 +28,94 @@ def _parse(line: bytes) -> Any:
     return None
 
 
+@dataclass
+class _Section:
+    """One description of a run, and the blocks below it."""
+
+    run: dict[str, Any] = field(default_factory=dict)
+    start: int = 0  # of its first block, in bytes
+    end: int = 0
+    items: int = 0
+
+
 class Journal:
     def __init__(self, stream: IO[bytes], path: Path | None) -> None:
         self._stream, self.path = stream, path
-        self.earlier: dict[str, Any] | None = None  # the description of the run being resumed
-        self.blocks = self.items = 0
+        self.version_1, self._own = _Section(), _Section()
         self._facts: dict[str, Any] = {}
+
+    @property
+    def items(self) -> int:
+        return self._own.items
+
+    @property
+    def earlier(self) -> dict[str, Any] | None:
+        """The description of the run being resumed."""
+        return next((one.run for one in (self._own, self.version_1) if one.items), None)
 
     def load(self) -> None:
         self._stream.seek(0)
-        first = self._stream.readline()
-        if not first.endswith(b"\n"):
-            return
-        head = _parse(first)
-        if not isinstance(head, dict) or head.get("version") != VERSION:
-            raise self._refusal("it is not in a format that this version reads")
-        end = len(first)
+        section, end = None, 0
         for line in self._stream:
-            if not isinstance(results := _parse(line), list):
+            value = _parse(line)
+            if section and isinstance(value, list):
+                section.items += len(value)
+            elif isinstance(value, dict) or (not section and line.endswith(b"\n")):
+                section = self._begin(value, end + len(line))
+            else:
                 break
-            end += len(line)
-            self._count(results)
+            section.end = end = end + len(line)
         self._stream.truncate(end)
-        self.earlier = head["run"] if self.blocks else None
 
-    def describe(self, facts: dict[str, Any]) -> None:
+    def _begin(self, head: Any, start: int) -> _Section:
+        if not isinstance(head, dict) or head.get("version") not in (1, VERSION):
+            raise self._refusal("it is not in a format that this version reads")
+        if head["version"] == VERSION:
+            self._own = _Section(head["run"], start)
+            return self._own
+        name, _block_size = head["run"]["model"]
+        self.version_1 = _Section(head["run"] | {"model": name}, start)
+        return self.version_1
+
+    def describe(self, facts: dict[str, Any], in_version_1: dict[str, Any] | None = None) -> None:
         """Add to what is known of this run, and refuse to resume one that differed."""
         self._facts |= facts
-        earlier = self.earlier or facts
-        if changed := [name for name, fact in facts.items() if earlier.get(name) != fact]:
-            raise self._refusal(f"the {' and the '.join(changed)} changed")
+        for section, now in ((self._own, facts), (self.version_1, facts | (in_version_1 or {}))):
+            changed = [name for name, fact in now.items() if section.run.get(name) != fact]
+            if section.items and changed:
+                raise self._refusal(f"the {' and the '.join(changed)} changed")
 
     def _refusal(self, reason: str) -> Failure:
         return Failure(f"Cannot resume from {self.path}: {reason}. --restart discards it.")
 
     def append(self, results: list[Result]) -> None:
-        if not self.blocks:  # only now, so that a mistyped --restart discards nothing
-            self._stream.truncate(0)
-            self._write({"version": VERSION, "run": self._facts})
-        self._write(results)
-        self._count(results)
+        if not self.items:  # only now, so that a mistyped --restart discards nothing
+            self._stream.truncate(self.version_1.end if self.version_1.items else 0)
+            self._own.start = self._write({"version": VERSION, "run": self._facts})
+        self._own.end = self._write(results)
+        self._own.items += len(results)
 
-    def _count(self, results: list[Result]) -> None:
-        self.blocks += 1
-        self.items += len(results)
+    def _write(self, value: Any) -> int:
+        """Where the line ends."""
+        with naming_failures(self.path or Path(tempfile.gettempdir())):
+            self._stream.seek(0, os.SEEK_END)
+            self._stream.write(json.dumps(value, separators=(",", ":")).encode() + b"\n")
+            self._stream.flush()
+        return self._stream.tell()
 
-    def _write(self, value: Any) -> None:
-        self._stream.seek(0, os.SEEK_END)
-        self._stream.write(json.dumps(value, separators=(",", ":")).encode() + b"\n")
-        self._stream.flush()
+    def _results(self, section: _Section) -> Iterator[Result]:
+        position = section.start
+        while section.items and position < section.end:
+            self._stream.seek(position)  # the file may have been written to meanwhile
+            line = self._stream.readline()
+            position += len(line)
+            yield from json.loads(line)
 
     def results(self) -> Iterator[Result]:
-        self._stream.seek(0)
-        self._stream.readline()
-        for line in self._stream:
-            yield from json.loads(line)
+        return self._results(self._own)
+
+    def version_1_results(self) -> Iterator[Result]:
+        return self._results(self.version_1)
 
 
 @contextlib.contextmanager

@@ -2,8 +2,11 @@
 
 import sys
 
+from tqdm import tqdm
+
 from endpoint_handlers.console import redacted
 
 
 def note(message: str) -> None:
-    print(redacted(message), file=sys.stderr, flush=True)
+    with tqdm.external_write_mode(sys.stderr):  # clear of a progress bar
+        print(redacted(message), file=sys.stderr, flush=True)

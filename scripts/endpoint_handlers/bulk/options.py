@@ -1,12 +1,16 @@
 """What the command line asks of a run."""
 
 import json
+import os
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from endpoint_handlers.console import Failure
+from endpoint_handlers.bulk.places import with_ending
+from endpoint_handlers.console import Failure, warn
+
+_OFF = ("none", "false", "0", "no", "off", "", "[]")
 
 
 @dataclass(frozen=True)
@@ -24,27 +28,55 @@ class BulkOptions:
     encoding: str | None = None
     references: Path | None = None
     restart: bool = False
+    each: str | None = None
+    pair_column: str | None = None
+    truth: str | None = None
+    header: int | None = None
+    quotes: bool | None = None
+    excel: bool = False
+    decimal_comma: bool | None = None
+    overwrite: bool = False
+
+    def is_on(self, parameter: str) -> bool:
+        """Whether a parameter is given, and is not a way of writing false."""
+        return str(self.parameters.get(parameter)).strip().lower() not in _OFF
+
+    def with_default(self, parameter: str) -> "BulkOptions":
+        """Turn on a parameter that the output needs."""
+        if self.is_on(parameter):
+            return self
+        if self.parameters.get(parameter) is not None:
+            raise Failure(f"This output needs {parameter}. Leave -p {parameter} out.")
+        return replace(self, parameters=self.parameters | {parameter: True})
 
     def refuse(self, reason: str, *names: str) -> None:
         for name in names:
             if getattr(self, name) is not None:
-                raise Failure(f"--{name} {reason}")
+                raise Failure(f"--{name.replace('_', '-')} {reason}")
 
 
 def _json_or_text(text: str) -> Any:
     try:
         return json.loads(text, parse_constant=str)
-    except ValueError:
+    except (ValueError, RecursionError):
         return text
 
 
 def parse_parameters(pairs: Iterable[str]) -> dict[str, Any]:
-    parameters = {}
+    """A value is JSON, or else text. Each `name[]=text` adds to a list, as in a form."""
+    parameters: dict[str, Any] = {}
     for pair in pairs:
-        name, equals, value = pair.partition("=")
-        if not (name.strip() and equals):
+        typed, equals, value = pair.partition("=")
+        name = typed.strip().removesuffix("[]")
+        if not (name and equals):
             raise Failure(f"Write a parameter as NAME=VALUE, not {pair!r}.")
-        parameters[name.strip()] = _json_or_text(value)
+        if typed.strip().endswith("[]"):
+            earlier = parameters.get(name, [])
+            parameters[name] = [*(earlier if isinstance(earlier, list) else [earlier]), value]
+            continue
+        if name in parameters:
+            warn(f"Only the last -p {name} counts. For a list, repeat -p '{name}[]=VALUE'.")
+        parameters[name] = _json_or_text(value)
     return parameters
 
 
@@ -62,6 +94,16 @@ class Destination:
 
     @classmethod
     def choose(cls, options: BulkOptions, formats: Collection[str]) -> "Destination":
+        where = cls._named(options, formats)
+        if not options.excel:
+            options.refuse("needs --excel.", "decimal_comma")
+            return where
+        if where.format not in (None, "csv"):
+            raise Failure(f"--excel is for CSV, and the output is {where.format}.")
+        return cls(where.path, where.is_folder, "csv")
+
+    @classmethod
+    def _named(cls, options: BulkOptions, formats: Collection[str]) -> "Destination":
         allowed = ", ".join(formats)
         wanted = options.format and options.format.lower().removeprefix(".")
         if wanted and wanted not in formats:
@@ -71,9 +113,10 @@ class Destination:
                 raise Failure("A workbook cannot go to standard output. Add --out.")
             return cls(None, False, wanted)
         path = Path(str(options.out)).expanduser()
-        if path.is_dir() or str(options.out).endswith("/") or not (path.suffix or path.exists()):
+        exists = os.path.exists(path)  # unlike Path's, it does not raise on a bad path
+        if os.path.isdir(path) or str(options.out).endswith("/") or not (path.suffix or exists):
             return cls(path, True, wanted)
-        if path.exists() and not path.is_file():
+        if exists and not path.is_file():
             raise Failure(f"{path} is not a file or a folder. Leave --out out to use a pipe.")
         kind = kind_of(path)
         if kind not in formats and not wanted:
@@ -86,4 +129,4 @@ class Destination:
     def journal(self) -> Path | None:
         if self.path is None:
             return None
-        return self.path / ".resume" if self.is_folder else Path(f"{self.path}.resume")
+        return self.path / ".resume" if self.is_folder else with_ending(self.path, ".resume")

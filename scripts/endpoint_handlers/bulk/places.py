@@ -1,15 +1,25 @@
 """Where outputs go: under names of their own, never onto an input, and whole or not at all."""
 
 import contextlib
+import errno
+import filecmp
+import hashlib
+import itertools
 import os
+import shutil
 import sys
+import tempfile
 import unicodedata
+import zipfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
+from endpoint_handlers.bulk.notes import note
 from endpoint_handlers.console import Failure
+
+_LONGEST_NAME = 255  # bytes
 
 
 def short_names(files: Sequence[Path], given: Sequence[Path]) -> list[str]:
@@ -44,32 +54,111 @@ def _identity(file: Path) -> tuple[int, int]:
 
 
 def protect(inputs: Iterable[Path], outputs: Iterable[Path | None]) -> None:
-    """Links and other spellings of a path count too."""
+    """Refuse an output that is an input or cannot be written. Links to an input count too."""
     known = {_identity(file): file for file in inputs if file.exists()}
-    for output in outputs:
-        if output and output.exists() and (file := known.get(_identity(output))):
+    folders: set[Path] = set()
+    for output in filter(None, outputs):
+        if os.path.exists(output) and (file := known.get(_identity(output))):
             raise Failure(f"The output would overwrite the input {file}. Choose another --out.")
-        if output and output.is_dir():
+        if os.path.isdir(output):
             raise Failure(f"The output {output} is a folder's name. Choose another --out.")
+        with naming_failures(output):
+            _try_writing(Path(os.path.realpath(output)), folders)
+
+
+def _try_writing(file: Path, tried: set[Path]) -> None:
+    """It leaves nothing behind, not even the folders that the file will need."""
+    if not all(map(fits, file.parts)):
+        raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG))
+    if os.path.lexists(file):
+        os.close(os.open(file, os.O_WRONLY | os.O_NONBLOCK))
+    folder = next(filter(os.path.lexists, file.parents))
+    if folder not in tried:
+        tempfile.TemporaryFile(dir=folder).close()
+        tried.add(folder)
 
 
 @contextlib.contextmanager
-def writing(file: Path | None) -> Iterator[BinaryIO]:
-    """A file that appears once it is whole, or standard output."""
+def naming_failures(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Failure(f"{file} cannot be written: {error.strerror or error}.") from error
+
+
+def fits(name: str) -> bool:
+    return len(os.fsencode(name)) <= _LONGEST_NAME
+
+
+def _digest(name: str) -> str:
+    return hashlib.sha256(os.fsencode(name)).hexdigest()[:12]
+
+
+def with_ending(file: Path, ending: str) -> Path:
+    """A name that would grow too long is cut, and a hash of it keeps it apart from others."""
+    name = file.name
+    if not fits(name + ending):
+        ending = f"-{_digest(name)}{ending}"
+        while not fits(name + ending):
+            name = name[:-1]
+    return file.with_name(name + ending)
+
+
+def _same(old: Path, new: Path) -> bool:
+    def sheets(file: Path) -> dict[str, int]:  # a workbook also holds the time it was saved
+        with zipfile.ZipFile(file) as book:
+            return {one.filename: one.CRC for one in book.filelist if one.filename[:3] == "xl/"}
+
+    if old.suffix.lower() == ".xlsx" and zipfile.is_zipfile(old) and zipfile.is_zipfile(new):
+        return sheets(old) == sheets(new)
+    filecmp.clear_cache()  # it would trust sizes and times
+    return filecmp.cmp(old, new, shallow=False)
+
+
+def _back_up(file: Path) -> None:
+    """Numbered as by `cp --backup`, so that it is no recording's transcript or reference."""
+    names = (with_ending(file, f".~{number}~") for number in itertools.count(1))
+    backup = next(itertools.filterfalse(os.path.lexists, names))
+    shutil.copy2(file, backup)
+    note(f"{file} has changed. The earlier one is kept as {backup.name}")
+
+
+def _inherit(old: Path, new: Path) -> None:
+    status = old.stat()
+    for owner in ((-1, status.st_gid), (status.st_uid, -1)):
+        with contextlib.suppress(OSError):  # not everyone may give a file away
+            os.chown(new, *owner)
+    with contextlib.suppress(PermissionError):  # some file systems have no modes
+        shutil.copystat(old, new)
+        os.utime(new)
+
+
+@contextlib.contextmanager
+def writing(file: Path | None, *, backup: bool = False) -> Iterator[BinaryIO]:
+    """A file that appears once it is whole, with its earlier mode and links, or standard output."""
     if file is None:
         yield sys.stdout.buffer
         sys.stdout.buffer.flush()
         return
-    file.parent.mkdir(parents=True, exist_ok=True)
-    partial = file.with_name(f".{file.name}.partial")
-    try:
-        with partial.open("wb") as stream:
-            yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
-        partial.replace(file)
-    finally:
-        partial.unlink(missing_ok=True)
+    target = Path(os.path.realpath(file))
+    partial = target.with_name(f".{_digest(target.name)}.partial")
+    with naming_failures(file):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as stream:
+                if existed := target.exists():
+                    _inherit(target, partial)
+                yield stream
+                stream.flush()
+                os.fsync(stream.fileno())
+            if backup and existed and not _same(file, partial):
+                _back_up(file)
+            if existed and target.stat().st_nlink > 1:
+                shutil.copyfile(partial, target)  # renaming would leave its other names behind
+            else:
+                partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager

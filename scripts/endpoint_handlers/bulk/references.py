@@ -11,7 +11,8 @@ import jiwer
 from endpoint_handlers.bulk.header import matching
 from endpoint_handlers.bulk.notes import note
 from endpoint_handlers.bulk.options import BulkOptions
-from endpoint_handlers.bulk.reading import TextFile, read_table
+from endpoint_handlers.bulk.reading import read_table
+from endpoint_handlers.bulk.text_files import TextFile
 from endpoint_handlers.console import Failure
 
 _FILE_COLUMNS = ("file", "file_name", "path", "audio")

@@ -3,10 +3,12 @@
 import base64
 import contextlib
 import json
+import time
+from dataclasses import dataclass
 from typing import Any
 
 import httpx2 as httpx
-from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_random_exponential
+from tenacity import RetryCallState, Retrying, retry_if_result, wait_random_exponential
 
 from endpoint_handlers.bulk.models import Refused, checked
 from endpoint_handlers.bulk.notes import note
@@ -17,7 +19,9 @@ from endpoint_handlers.project.folders import Folder
 _BUSY = (429, 502, 503)
 _TIMED_OUT = (408, 504)
 _ONE_REQUEST_FAILED = (400, 413, 415, 422, 500)
-_CUT_OFF_ATTEMPTS = 4
+_NO_SUCH_ROUTE = (404, 405)
+_TRANSCRIPTIONS = "/api/v1/audio/transcriptions"
+_ATTEMPTS = 4
 _LONGEST_PAUSE_SECONDS = 30
 _TIMEOUT = httpx.Timeout(30, read=3600, write=600, pool=None)
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
@@ -25,24 +29,39 @@ _LONGEST_MESSAGE = 500
 _BACK_OFF = wait_random_exponential(multiplier=0.5, max=_LONGEST_PAUSE_SECONDS)
 
 
-class _Busy(Exception):
-    """No request is to blame, so it is worth waiting."""
+@dataclass(frozen=True)
+class Answer:
+    """What one attempt at a request gave."""
 
-    def __init__(self, message: str, seconds: float = 0) -> None:
-        super().__init__(message)
-        self.seconds = seconds
+    seconds: float
+    status: int | None = None  # None without HTTP, or without a response
+    reply: Any = None
+    error: str | None = None  # an error object that comes with status 200 is one too
+    connected: bool = True
+    retry_after: int = 0
+
+    @property
+    def message(self) -> str:
+        shown = self.status is not None and not 200 <= self.status < 300
+        return f"{self.error} (HTTP {self.status})" if shown else str(self.error)
+
+    @property
+    def is_busy(self) -> bool:
+        """No request is to blame, so it is worth waiting."""
+        return self.status in _BUSY or not self.connected
+
+    @property
+    def is_cut_off(self) -> bool:
+        """The network failed, or else this request takes too long."""
+        return self.status in _TIMED_OUT or (self.status is None and self.connected)
 
 
-class _CutOff(Refused):
-    """The network failed, or else this request takes too long."""
-
-
-def parse_url(text: str) -> httpx.URL:
+def parse_url(text: str, option: str = "--url") -> httpx.URL:
     with contextlib.suppress(httpx.InvalidURL):
         url = httpx.URL(text.strip())
         if url.scheme in ("http", "https") and url.host:
             return url
-    raise Failure("--url must be an address that starts with https:// or http://.")
+    raise Failure(f"{option} must be an address that starts with https:// or http://.")
 
 
 def choose_token(url: httpx.URL, given: str | None) -> str | None:
@@ -58,24 +77,134 @@ def choose_token(url: httpx.URL, given: str | None) -> str | None:
     return token or None
 
 
+def _last(state: RetryCallState) -> Answer:
+    assert state.outcome
+    answer: Answer = state.outcome.result()
+    return answer
+
+
 def _pause(state: RetryCallState) -> float:
-    error = state.outcome and state.outcome.exception()
-    return float(getattr(error, "seconds", 0) + _BACK_OFF(state))
+    return float(_last(state).retry_after + _BACK_OFF(state))
+
+
+class Endpoint:
+    """Requests in the form that an address takes, and its answers. Threads may share one."""
+
+    def __init__(self, url: httpx.URL, token: str | None, connections: int) -> None:
+        self._url, self._token = url, choose_token(url, token)
+        self.shown = str(url.copy_with(userinfo=b"", query=None))
+        headers = {"Accept": "application/json"}  # the default container takes exact values only
+        if self._token:
+            headers["Authorization"] = f"Bearer {self._token}"
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=connections)
+        self._client = httpx.Client(headers=headers, timeout=_TIMEOUT, limits=limits)
+        self._reached = self._awake = False
+
+    def request(self, inputs: Any, parameters: dict[str, Any]) -> httpx.Request:
+        """It can be sent any number of times."""
+        if isinstance(inputs, bytes) and self._url.path.endswith("/audio/transcriptions"):
+            # Times are a parameter of the handler. This route's formats have their own.
+            fields = {
+                f"{name}[]" if isinstance(value, list) else name: value
+                for name, value in parameters.items()
+                if name != "return_timestamps"
+            }
+            if parameters.get("return_timestamps"):
+                fields.setdefault("response_format", "verbose_json")
+            form = self._client.build_request(
+                "POST", self._url, data=fields, files={"file": inputs}
+            )
+            form.read()
+            return form
+        if isinstance(inputs, bytes):  # JSON is the one type that every container takes
+            inputs = base64.b64encode(inputs).decode()
+        body = json.dumps({"inputs": inputs, "parameters": parameters}).encode()
+        headers = {"Content-Type": "application/json"}
+        return self._client.build_request("POST", self._url, content=body, headers=headers)
+
+    def send(self, request: httpx.Request) -> Answer:
+        start = time.perf_counter()
+        try:
+            response = self._client.send(request)
+        except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
+            if not self._reached:
+                raise Failure(f"Could not connect to {self.shown}: {error}") from None
+            seconds = time.perf_counter() - start
+            return Answer(seconds, error=f"no connection ({error})", connected=False)
+        except httpx.RequestError as error:
+            cause = f"The connection failed: {type(error).__name__}"
+            return Answer(time.perf_counter() - start, error=cause)
+        self._reached = True
+        return self._read(response, time.perf_counter() - start)
+
+    def _read(self, response: httpx.Response, seconds: float) -> Answer:
+        status, kind = response.status_code, response.headers.get("Content-Type", "json").lower()
+        if response.is_success:
+            try:
+                reply = response.json() if "json" in kind else response.text
+                return Answer(seconds, status, checked(reply))
+            except (Refused, ValueError) as error:
+                return Answer(seconds, status, error=self._safe(str(error)))
+        said = (response.text.strip() if "text/plain" in kind else "") or response.reason_phrase
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            given = response.json()["error"]
+            said = str(given["message"] if isinstance(given, dict) else given)
+        after = response.headers.get("Retry-After", "")
+        pause = int(after) if after.isdecimal() else 0
+        return Answer(seconds, status, error=self._safe(said), retry_after=pause)
+
+    def _safe(self, said: str) -> str:
+        """A server's words go into the output, and may echo the token."""
+        said = said.replace(self._token, "<token>") if self._token else said
+        return redacted(said)[:_LONGEST_MESSAGE]
+
+    def persist(self, request: httpx.Request, wait: float, *, announce: bool = False) -> Answer:
+        """Retry a busy endpoint for up to `wait` seconds, and a lost request a few times."""
+        cut_offs = 0
+
+        def give_up(state: RetryCallState) -> bool:
+            nonlocal cut_offs
+            if _last(state).is_cut_off:
+                cut_offs += 1
+                return cut_offs >= _ATTEMPTS
+            if announce and state.attempt_number == 1:
+                note(f"Waiting up to {wait} s for the endpoint: {_last(state).message}")
+            return state.idle_for + state.upcoming_sleep > wait
+
+        retry = retry_if_result(lambda answer: answer.is_busy or answer.is_cut_off)
+        retrying = Retrying(retry=retry, wait=_pause, stop=give_up, retry_error_callback=_last)
+        return retrying(self.send, request)
+
+    def wake(self, sample: Any, parameters: dict[str, Any], wait: int) -> Answer:
+        """The first request, which also tries the token and the address."""
+        answer = self.persist(self.request(sample, parameters), wait, announce=True)
+        if answer.status in _NO_SUCH_ROUTE and isinstance(sample, bytes):
+            # An endpoint built on hfendpoints has this route alone.
+            self._url = self._url.copy_with(path=self._url.path.rstrip("/") + _TRANSCRIPTIONS)
+            answer = self.persist(self.request(sample, parameters), wait)
+        self.stop_if_unusable(answer)
+        self._awake = True
+        return answer
+
+    def stop_if_unusable(self, answer: Answer) -> None:
+        """Raise if the answer is one that every request would get."""
+        if answer.is_busy:
+            raise Failure(f"{self.shown} was not ready within --wait: {answer.message}")
+        status = answer.status
+        if status is None or status < 300 or status in (*_ONE_REQUEST_FAILED, *_TIMED_OUT):
+            return
+        if status == 403 and self._url.path.endswith(_TRANSCRIPTIONS) and self._awake:
+            return  # hfendpoints' status for a bad request
+        if status in (401, 403):
+            cause = "refused the token" if self._token else "needs a token"
+            raise Failure(f"{self.shown} {cause}: {answer.message}. Set ENDPOINT_TOKEN.")
+        raise Failure(f"{self.shown} answered: {answer.message}. Check --url.")
 
 
 class RemoteModel:
     def __init__(self, folder: Folder, options: BulkOptions) -> None:
-        self._folder, self._url = folder, parse_url(str(options.url))
-        self._shown = str(self._url.copy_with(userinfo=b"", query=None))
-        self._token = choose_token(self._url, options.token)
-        self.concurrency, self._wait = options.concurrency, options.wait
-        # The default container takes these exact values, and JSON is the one type that all take.
-        headers = {"Content-Type": "application/json", "Accept": "application/json"}
-        if self._token:
-            headers["Authorization"] = f"Bearer {self._token}"
-        limits = httpx.Limits(max_connections=None, max_keepalive_connections=self.concurrency)
-        self._client = httpx.Client(headers=headers, timeout=_TIMEOUT, limits=limits)
-        self._reached = False
+        self._folder, self.concurrency, self._wait = folder, options.concurrency, options.wait
+        self._endpoint = Endpoint(parse_url(str(options.url)), options.token, self.concurrency)
         self._sample: Any = None
 
     def describe(self, earlier: dict[str, Any] | None) -> dict[str, Any]:
@@ -85,84 +214,26 @@ class RemoteModel:
         self.start()
         before = (earlier or {}).get("weights")
         weights = before if matches(self._sample, before) else self._sample
-        return {"address": self._shown, "weights": weights}
+        return {"address": self._endpoint.shown, "weights": weights}
 
     def start(self) -> None:
         """The sample wakes the endpoint and tries the token, before any work is sent."""
-        from shared.entry import matches
+        from shared.entry import matches, sample_request
 
         if self._sample is not None:
             return
-        try:
-            self._sample = self.ask(**self._folder.sample_request())
-        except Refused as refusal:
-            name = self._folder.name
-            raise Failure(f"{self._shown} refused {name}'s sample: {refusal}") from None
-        if not matches(self._sample, self._folder.table("smoke")["expect"], shape_only=True):
-            warn(f"{self._shown} does not reply as {self._folder.name} does. Is it another model?")
+        name, shown, smoke = self._folder.name, self._endpoint.shown, self._folder.table("smoke")
+        sample = sample_request(self._folder.path, smoke)
+        answer = self._endpoint.wake(sample["inputs"], sample["parameters"], self._wait)
+        if answer.error is not None:
+            raise Failure(f"{shown} refused {name}'s sample: {answer.message}")
+        self._sample = answer.reply
+        if not matches(self._sample, smoke["expect"], shape_only=True):
+            warn(f"{shown} does not reply as {name} does. Is it another model?")
 
     def ask(self, inputs: Any, parameters: dict[str, Any]) -> Any:
-        if isinstance(inputs, bytes):
-            inputs = base64.b64encode(inputs).decode()
-        body = json.dumps({"inputs": inputs, "parameters": parameters}).encode()
-        cut_offs = 0
-
-        def give_up(state: RetryCallState) -> bool:
-            nonlocal cut_offs
-            error = state.outcome and state.outcome.exception()
-            if isinstance(error, _CutOff):
-                cut_offs += 1
-                return cut_offs >= _CUT_OFF_ATTEMPTS
-            if state.attempt_number == 1 and self._sample is None:
-                note(f"Waiting up to {self._wait} s for the endpoint: {error}")
-            return state.idle_for + state.upcoming_sleep > self._wait
-
-        retry = retry_if_exception_type((_Busy, _CutOff))
-        try:
-            return Retrying(retry=retry, wait=_pause, stop=give_up, reraise=True)(self._post, body)
-        except _Busy as busy:
-            raise Failure(f"{self._shown} was not ready within --wait: {busy}") from None
-
-    def _post(self, body: bytes) -> Any:
-        try:
-            response = self._client.post(self._url, content=body)
-        except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
-            if not self._reached:
-                raise Failure(f"Could not connect to {self._shown}: {error}") from None
-            raise _Busy(f"no connection ({error})") from None
-        except httpx.RequestError as error:
-            raise _CutOff(f"The connection failed: {type(error).__name__}") from None
-        self._reached = True
-        if not response.is_success:
-            raise self._error(response)
-        try:
-            reply = response.json() if "json" in _content_type(response) else response.text
-            return checked(reply)
-        except (Refused, ValueError) as error:
-            raise Refused(self._safe(str(error))) from None
-
-    def _error(self, response: httpx.Response) -> Exception:
-        status, said = response.status_code, response.reason_phrase
-        with contextlib.suppress(ValueError, LookupError, TypeError):
-            said = str(response.json()["error"])
-        message = f"{self._safe(said)} (HTTP {status})"
-        if status in _BUSY:
-            after = response.headers.get("Retry-After", "")
-            return _Busy(message, int(after) if after.isdecimal() else 0)
-        if status in _TIMED_OUT:
-            return _CutOff(message)
-        if status in _ONE_REQUEST_FAILED:
-            return Refused(message)
-        if status in (401, 403):
-            cause = "refused the token" if self._token else "needs a token"
-            return Failure(f"{self._shown} {cause}: {message}. Set ENDPOINT_TOKEN.")
-        return Failure(f"{self._shown} answered: {message}. Check --url.")
-
-    def _safe(self, said: str) -> str:
-        """A server's words go into the output, and may echo the token."""
-        said = said.replace(self._token, "<token>") if self._token else said
-        return redacted(said)[:_LONGEST_MESSAGE]
-
-
-def _content_type(response: httpx.Response) -> str:
-    return str(response.headers.get("Content-Type", "application/json")).lower()
+        answer = self._endpoint.persist(self._endpoint.request(inputs, parameters), self._wait)
+        self._endpoint.stop_if_unusable(answer)
+        if answer.error is not None:
+            raise Refused(answer.message)
+        return answer.reply

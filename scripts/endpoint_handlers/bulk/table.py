@@ -5,18 +5,24 @@ import pickle
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from endpoint_handlers.bulk import version_1
 from endpoint_handlers.bulk.header import (
     DEFAULT_COLUMN,
+    HEAD_ROWS,
     Cells,
     column_names,
+    filled,
+    find_header,
     is_blank,
     likely_header,
     matching,
     width,
 )
+from endpoint_handlers.bulk.notes import note
 from endpoint_handlers.console import Failure
 
 # Its line or row in the file, its values, its text, and what is wrong with it.
@@ -26,10 +32,53 @@ _ROWS_AT_ONCE = 256
 _NAMES_SHOWN = 20
 
 
+@dataclass(frozen=True)
+class Reading:
+    """How to read a file as a table."""
+
+    column: str | None = None
+    header: int | None = None  # its row, counted from 1
+    quotes: bool | None = None  # whether they enclose cells
+    verbatim: bool = False  # white space is part of a text
+    as_version_1: bool = False  # with the faults that a version 1 resume file was written under
+
+    @property
+    def wanted(self) -> str:
+        return self.column or DEFAULT_COLUMN
+
+    @property
+    def head_rows(self) -> int:
+        return max(HEAD_ROWS, self.header or 0)
+
+    def is_text(self, cell: Any) -> bool:
+        return cell not in (None, "") if self.verbatim else not is_blank(cell)
+
+    def find_header(self, head: Sequence[Cells]) -> int | None:
+        if self.as_version_1:
+            return version_1.find_header(head, self.column)
+        if self.header is None:
+            return find_header(head, self.column)
+        named = self.header <= len(head) and matching(head[self.header - 1], self.wanted)
+        return self.header - 1 if named else None
+
+    def note_rows_above(self, file: Path, head: Sequence[Cells], header: int | None) -> None:
+        if header and any(map(filled, head[:header])) and not (self.header or self.as_version_1):
+            left_out = "what is above it is left out. --header names another"
+            note(f"{file}: the header is row {header + 1}, and {left_out}.")
+
+
 class Table:
-    def __init__(self, rows: Iterable[Row], order: Sequence[str] = (), unit: str = "line") -> None:
+    def __init__(
+        self,
+        rows: Iterable[Row],
+        reading: Reading,
+        order: Sequence[str] = (),
+        *,
+        separator: str | None = None,
+        unit: str = "line",
+    ) -> None:
         """Columns come as in `order`, which `rows` may add to, and then as they first appear."""
-        self.unit, self.count, self.texts = unit, 0, 0
+        self.separator, self.unit, self.count, self.texts = separator, unit, 0, 0
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._spool.close)
         seen: dict[str, Any] = {}
@@ -39,7 +88,7 @@ class Table:
             self.count += len(chunk)
             for _, values, text, _ in chunk:
                 seen.update(values)
-                self.texts += not is_blank(text)
+                self.texts += reading.is_text(text)
         self.columns = [name for name in dict.fromkeys((*order, *seen)) if name in seen]
 
     def __iter__(self) -> Iterator[Row]:
@@ -48,29 +97,39 @@ class Table:
             yield from pickle.load(self._spool)
 
 
-def no_such_column(file: Path, column: str | None, names: Iterable[Any]) -> Failure:
+def listed(names: Iterable[Any]) -> str:
     shown = [repr(str(name).strip()[:40]) for name in names if not is_blank(name)]
-    if not shown:
+    return ", ".join(shown[:_NAMES_SHOWN])
+
+
+def no_such_column(file: Path, column: str | None, names: Iterable[Any]) -> Failure:
+    if not (shown := listed(names)):
         return Failure(f"{file} is empty.")
     cause = (
         f"has no column {column!r}" if column else f'has no header with "{DEFAULT_COLUMN}" in it'
     )
     return Failure(
-        f"{file} {cause}. Its columns seem to be {', '.join(shown[:_NAMES_SHOWN])}. Name one with "
-        "--column. A file without a header can be a .txt file, with one text on each line."
+        f"{file} {cause}. Its columns seem to be {shown}. Name one with "
+        "--column, or the header's row with --header. A file without a header can be a .txt "
+        "file, with one text on each line."
     )
 
 
-def no_header(file: Path, column: str | None, head: Sequence[Cells]) -> Failure:
-    return no_such_column(file, column, likely_header(head))
+def no_header(file: Path, reading: Reading, head: Sequence[Cells]) -> Failure:
+    if reading.header is None:
+        return no_such_column(file, reading.column, likely_header(head))
+    if reading.header > len(head) or not filled(head[reading.header - 1]):
+        return Failure(f"Row {reading.header} of {file} is empty. Check --header.")
+    return no_such_column(file, reading.column, head[reading.header - 1])
 
 
 def from_grid(
-    file: Path, grid: Iterator[tuple[int, Cells]], column: str | None, *, separator: str | None
+    file: Path, grid: Iterator[tuple[int, Cells]], reading: Reading, *, separator: str | None
 ) -> Table:
     """`grid` starts at the header. A workbook has no separator."""
-    _, header = next(grid)
-    wanted = matching(header, column or DEFAULT_COLUMN)
+    first, header = next(grid)
+    if not (wanted := matching(header, reading.wanted)):
+        raise Failure(f"{file}, line {first}: a quote in the header does not enclose its cell.")
     if len(wanted) > 1:
         raise Failure(f"{file} has {len(wanted)} columns named {wanted[0]!r}. Rename all but one.")
     place, named = list(header).index(wanted[0]), len(header)
@@ -79,7 +138,9 @@ def from_grid(
 
     def rows() -> Iterator[Row]:
         for number, cells in grid:
-            if all(map(is_blank, cells)):
+            if all(map(is_blank, cells)) and not any(
+                map(reading.is_text, cells[place : place + 1])
+            ):
                 continue
             problem = None
             if len(cells) < named:
@@ -98,4 +159,4 @@ def from_grid(
                     del values[names[index]]
             yield number, values, cells[place], problem
 
-    return Table(rows(), names, "line" if separator else "row")
+    return Table(rows(), reading, names, separator=separator, unit="line" if separator else "row")

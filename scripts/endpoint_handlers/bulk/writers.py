@@ -1,20 +1,23 @@
 """Rows as CSV, TSV, JSON Lines or a workbook."""
 
+import codecs
 import csv
 import datetime
 import itertools
 import json
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from endpoint_handlers.bulk.places import writing
-from endpoint_handlers.console import Failure
+from endpoint_handlers.console import warn
 
 TABLE_FORMATS = ("csv", "tsv", "jsonl", "xlsx")
 
-_EXCEL_ROWS = 1_048_575  # below a header
+EXCEL_CELL = 32_767  # characters
+
 _FORMULA = re.compile(r"\s*(?![+-]\d[\d.,]*(?:[eE][+-]?\d+)?%?\s*$)[=+@-]")
 _PLAIN = (float, int, type(None))
 
@@ -37,9 +40,30 @@ def _csv_cell(value: Any) -> Any:
     return to_json(value) if isinstance(value, dict | list) else _as_text(value)
 
 
-def check_room(kind: str, rows: int) -> None:
-    if kind == "xlsx" and rows > _EXCEL_ROWS:
-        raise Failure(f"Excel holds {_EXCEL_ROWS:,} rows, not {rows:,}. Use another format.")
+@dataclass(frozen=True)
+class ExcelCsv:
+    """Where numbers have a decimal comma, Excel expects semicolons between the cells."""
+
+    decimal_comma: bool
+
+    def cell(self, value: Any) -> Any:
+        if self.decimal_comma and isinstance(value, float):
+            return str(value).replace(".", ",")
+        return _csv_cell(value)
+
+    def write(self, stream: BinaryIO, grid: Iterable[Sequence[Any]]) -> None:
+        stream.write(codecs.BOM_UTF8)  # or Excel reads the system's own encoding
+        writer = csv.writer(_Lines(stream, "\r\n"), delimiter=";" if self.decimal_comma else ",")
+        too_long = []
+        for number, values in enumerate(grid, 1):
+            writer.writerow(cells := list(map(self.cell, values)))
+            if any(isinstance(cell, str) and len(cell) > EXCEL_CELL for cell in cells):
+                too_long.append(number)
+        if too_long:
+            warn(
+                f"Excel will break a cell of over {EXCEL_CELL:,} characters in row {too_long[0]} "
+                f"({len(too_long):,} in all). An .xlsx output has room for them."
+            )
 
 
 def _encoded(text: str) -> bytes:
@@ -48,27 +72,35 @@ def _encoded(text: str) -> bytes:
 
 
 class _Lines:
-    """Ends rows with LF. Asked to do so itself, csv would leave a cell's CR unquoted."""
+    """Ends the rows. Asked to end them with LF itself, csv would leave a cell's CR unquoted."""
 
-    def __init__(self, stream: BinaryIO) -> None:
-        self._stream = stream
+    def __init__(self, stream: BinaryIO, end: str = "\n") -> None:
+        self._stream, self._end = stream, end
 
     def write(self, row: str) -> None:
-        self._stream.write(_encoded(row.removesuffix("\r\n") + "\n"))
+        self._stream.write(_encoded(row.removesuffix("\r\n") + self._end))
 
 
-def write_text(file: Path | None, text: str) -> None:
-    with writing(file) as stream:
+def write_text(file: Path | None, text: str, *, backup: bool = False) -> None:
+    with writing(file, backup=backup) as stream:
         stream.write(_encoded(text))
 
 
 def write_table(
-    file: Path | None, kind: str, columns: Sequence[str], rows: Iterable[dict[str, Any]]
+    file: Path | None,
+    kind: str,
+    columns: Sequence[str],
+    rows: Iterable[dict[str, Any]],
+    *,
+    excel: ExcelCsv | None = None,
+    backup: bool = False,
 ) -> None:
     grid = itertools.chain([columns], (list(map(row.get, columns)) for row in rows))
-    with writing(file) as stream:
-        if kind == "xlsx":
-            from endpoint_handlers.bulk.workbooks import write_workbook
+    with writing(file, backup=backup) as stream:
+        if excel:
+            excel.write(stream, grid)
+        elif kind == "xlsx":
+            from endpoint_handlers.bulk.workbook_writer import write_workbook
 
             write_workbook(stream, grid)
         elif kind == "jsonl":

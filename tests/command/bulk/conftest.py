@@ -1,3 +1,4 @@
+import functools
 import os
 import sys
 from dataclasses import dataclass
@@ -6,6 +7,7 @@ from unittest import mock
 import pytest
 
 from endpoint_handlers import cli
+from endpoint_handlers.bulk import remote
 from endpoint_handlers.project.scaffold import scaffold
 from support.bulk import ears_folder, lists_folder, rows_of
 
@@ -21,8 +23,8 @@ class Outcome:
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, capfd):
-    """`run`, in this process and in an empty folder. It checks the exit status."""
+def command(tmp_path, monkeypatch, capfd):
+    """A command, in this process and in an empty folder. It checks the exit status."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setenv("HF_TOKEN", "")
@@ -31,12 +33,22 @@ def run(tmp_path, monkeypatch, capfd):
     def call(*arguments, status=0, **environment):
         capfd.readouterr()
         with mock.patch.dict(os.environ, environment), pytest.raises(SystemExit) as stopped:
-            cli.main(["run", *map(str, arguments)])
+            cli.main(list(map(str, arguments)))
         outcome = Outcome(*capfd.readouterr())
         assert stopped.value.code == status, outcome.err
         return outcome
 
     return call
+
+
+@pytest.fixture
+def run(command):
+    return functools.partial(command, "run")
+
+
+@pytest.fixture
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(remote, "_BACK_OFF", lambda state: 0.01)
 
 
 @pytest.fixture(scope="session")

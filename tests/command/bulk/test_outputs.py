@@ -1,20 +1,25 @@
 """Columns, formats, failed items, and where results go."""
 
+import errno
+import itertools
 import json
 import os
 import subprocess
+from unittest import mock
 
 import openpyxl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from openpyxl.utils.escape import unescape
 
+from endpoint_handlers.bulk import workbook_writer
 from endpoint_handlers.bulk.blocks import BLOCK_SIZE, Item, in_blocks
 from endpoint_handlers.bulk.columns import to_columns
 from endpoint_handlers.bulk.options import parse_parameters
 from endpoint_handlers.bulk.places import output_names
 from endpoint_handlers.bulk.writers import write_table
-from support.bulk import COMMAND, numbered, rows_of
+from support.bulk import COMMAND, numbered, rows_of, sheet_rows
 from support.toy import read, write
 
 RISKY = ["=1+1", "+cmd|x", "- a bullet", "@SUM(A1)", "#N/A", "-5.5", "bell\a _x0041_"]
@@ -32,13 +37,75 @@ def test_text_stays_text_in_a_spreadsheet(run, toy, tmp_path):
     assert [json.loads(line)["text"] for line in again] == RISKY
 
 
-def test_a_cell_too_long_for_excel_loses_no_work(run, lists, tmp_path):
-    write(tmp_path, {"a.txt": "x" * 200_000})
-    assert "Excel holds 32,767" in run(lists, "a.txt", "--out", "b.xlsx", status=1).err
-    assert not list(tmp_path.glob("*b.xlsx")) + list(tmp_path.glob("*.partial"))
-    os.rename("b.xlsx.resume", "b.jsonl.resume")
-    assert "Loading" not in run(lists, "a.txt", "--out", "b.jsonl").err
-    assert json.loads((tmp_path / "b.jsonl").read_text())["length"] == 200_000
+@pytest.mark.parametrize("long", ["x" * 70_000, "😀" * 20_000, "=\a" * 10_000], ids=list("abc"))
+def test_a_cell_too_long_for_excel_is_whole_on_another_sheet(run, lists, tmp_path, long):
+    write(tmp_path, {"a.txt": f"one\n{long}\nthree"})
+    assert "too long for Excel" in run(lists, "a.txt", "--out", "b.xlsx").err
+    rows = sheet_rows("b.xlsx")
+    assert [row["length"] for row in rows] == [3, len(long), 5]
+    assert [bool(row["error"]) for row in rows] == [False, True, False]
+    assert "whole on the sheet 'long cells', from row 2" in rows[1]["error"]
+    parts = sheet_rows("b.xlsx", "long cells")
+    assert {part["cell"] for part in parts} == {"A3"}
+    assert "".join(unescape(part["content"]) for part in parts) == long
+
+
+def test_rows_past_a_sheets_end_go_on_in_another(run, lists, tmp_path, monkeypatch):
+    monkeypatch.setattr(workbook_writer, "_EXCEL_ROWS", 2)
+    run(lists, numbered(tmp_path / "a.csv", 5), "--out", "b.xlsx")
+    sheets = [sheet_rows("b.xlsx", title) for title in ("results", "results 2", "results 3")]
+    assert [[row["id"] for row in rows] for rows in sheets] == [["0", "1"], ["2", "3"], ["4"]]
+
+
+@pytest.mark.parametrize(
+    ("given", "options", "separator", "score"),
+    [
+        (",", [], ",", "0.880797"),
+        (";", [], ";", "0,880797"),
+        (",", ["--decimal-comma"], ";", "0,880797"),
+        (";", ["--decimal-point"], ",", "0.880797"),
+    ],
+)
+def test_csv_for_excel(run, toy, tmp_path, given, options, separator, score):
+    write(tmp_path, {"a.csv": f'ID{given}text\n1{given}"=good; é,\nü"\n'})
+    run(toy, "a.csv", "--out", "b.csv", "--excel", *options)
+    lines = ["\ufeffID|text|label|score|error", f'1|"\'=good; é,\nü"|positive|{score}|', ""]
+    assert (tmp_path / "b.csv").read_bytes().decode() == "\r\n".join(lines).replace("|", separator)
+
+
+@pytest.mark.parametrize(
+    ("out", "cause"),
+    [
+        ("a.csv/b.csv", "Not a directory"),
+        ("a.csv/deep/", "Not a directory"),
+        ("x" * 252 + ".csv", "File name too long"),
+        ("loop.csv", "Too many levels of symbolic links"),
+    ],
+)
+def test_an_output_that_cannot_be_written_is_named_at_once(run, lists, tmp_path, out, cause):
+    os.symlink("loop.csv", "loop.csv")
+    err = run(lists, numbered(tmp_path / "a.csv", 2), "--out", out, status=1).err
+    assert out in err and f"cannot be written: {cause}" in err and "Loading" not in err
+
+
+def test_a_full_disk_is_named_and_loses_no_work(run, lists, tmp_path):
+    arguments = (lists, numbered(tmp_path / "a.csv", 2), "--out", "x" * 251 + ".csv")
+    with mock.patch("os.fsync", side_effect=OSError(errno.ENOSPC, "No space left")):
+        assert "x.csv cannot be written: No space left" in run(*arguments, status=1).err
+    assert "Loading" not in run(*arguments).err
+
+
+def test_an_output_keeps_its_mode_and_its_links(run, toy, tmp_path):
+    write(tmp_path, {"a.txt": "good", "kept/b.csv": "old", "c.csv": "old"})
+    os.chmod("kept/b.csv", 0o640)
+    os.symlink("kept/b.csv", "soft.csv")
+    os.link("c.csv", "hard.csv")
+    for out in ("soft.csv", "hard.csv"):
+        run(toy, "a.txt", "--out", out)
+    assert os.readlink("soft.csv") == "kept/b.csv"
+    assert os.stat("kept/b.csv").st_mode & 0o777 == 0o640
+    files = read(tmp_path)
+    assert files["kept/b.csv"] == files["c.csv"] == files["hard.csv"] != b"old"
 
 
 def test_a_tables_own_columns_are_kept(run, toy, tmp_path):
@@ -93,6 +160,11 @@ def test_bad_items_are_found_within_their_blocks(run, lists, tmp_path):
         (["--format", "tsv"], "but --out ends in .csv"),
         (["--weights", "./no/such/weights"], "no/such/weights"),
         (["--references", "a.csv"], "is for speech"),
+        (["--each", "segment"], "is for speech"),
+        (["--pair-column", "id"], "needs a model that takes pairs"),
+        (["--truth", "id"], "--truth needs labels"),
+        (["--truth", "answer"], "no column 'answer' for --truth. Its columns are 'id', 'text'"),
+        (["--decimal-comma"], "needs --excel"),
         (["--url", "127.0.0.1"], "starts with https://"),
         (["missing.csv"], "There is no file missing.csv"),
     ],
@@ -138,7 +210,17 @@ def test_a_parameter_is_json_or_else_text():
     assert parse_parameters(pairs) == {"a": 1, "b": True, "c": ["\n"], "d": "x=y", "e": "NaN"}
 
 
-@given(st.lists(st.from_regex(r"[aA](-2)?(\.wav|\.WAV|\.mp3|\.txt){0,2}", fullmatch=True)))
+def test_a_list_is_json_or_repeated(capsys):
+    pairs = ["a[]=2024", "a[]=x, y", 'b=["c"]', "b[]=d", "e=1", "e=2"]
+    assert parse_parameters(pairs) == {"a": ["2024", "x, y"], "b": ["c", "d"], "e": 2}
+    assert "Only the last -p e counts" in capsys.readouterr().err
+
+
+ENDINGS = ("", ".wav", ".WAV", ".mp3", ".txt")
+NAMES = list(map("".join, itertools.product("aA", ("", "-2"), ENDINGS, ENDINGS)))
+
+
+@given(st.lists(st.sampled_from(NAMES)))
 def test_no_two_inputs_share_an_output(names):
     outputs = output_names(names, ["txt"] * len(names))
     assert len({name.lower() for name in outputs}) == len(names)

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from endpoint_handlers.bulk.options import BulkOptions
 from endpoint_handlers.bulk.reading import read_table
-from support.bulk import rows_of
+from support.bulk import Container, handler_of, lists_folder, rows_of, workbook
 from support.toy import write
 
 HEADER = ["id", "text", "city"]
@@ -148,6 +148,7 @@ def test_encoding_settles_doubt(run, toy, tmp_path):
         ("a.csv", "text,text\na,b\n", "2 columns named 'text'"),
         ("a.csv", 'T\nid,text\n1,ok\n2,"never closed\n3,ok\n', "line 4: a quote does not enclose"),
         ("a.jsonl", '[{"text": "a"}]', "holds a JSON array"),
+        ("a.jsonl", '[\n{"text": "a"},\n]', "holds a JSON array"),
         ("a.jsonl", '{\n"text": "a"\n}', "line 1: It is not JSON"),
         ("a.jsonl", '{"body": "a"}', "seem to be 'body'"),
         ("a.xlsx", "id,text\n", "cannot be read as a workbook"),
@@ -174,13 +175,137 @@ def test_a_malformed_row_is_kept_and_reported(run, toy, tmp_path):
     assert (second["line"], second["label"]) == ("{oops", None)
 
 
-def workbook(file, **sheets):
-    book = openpyxl.Workbook(write_only=True)
-    for title, rows in sheets.items():
-        sheet = book.create_sheet(title)
-        for row in rows:
-            sheet.append(row)
-    book.save(file)
+@pytest.mark.parametrize("name", ["a.csv", "a.xlsx"])
+@pytest.mark.parametrize(
+    ("lines", "options", "texts"),
+    [
+        (
+            "name,comment/ann,first/cat,comment,extra/dan,last",
+            "--column comment",
+            "first comment last",
+        ),
+        ("name,comment,/ann,first,x/cat,comment,extra", "--column comment", "first comment"),
+        ("text,2023,2024/good,1,2", "", "good"),
+        ("Sales/text,2023,2024/good,1,2", "", "good"),
+        (",text/0,good/1,text", "", "good text"),
+        ("Text,,/By,Ann,/id,text,city/1,good,Rome", "", "good"),
+        ("Column,text/id,text,city/1,good,Rome", "", "good"),
+        ("By,Ann//id,text/1,good", "", "good"),
+        ("kind,body,sender/image,,ann/text,hello,bob", "--column body", "None hello"),
+        ("a,text/id,text/1,good", "--header 2", "good"),
+        ("x/" * 120 + "id,text/1,good", "--header 121", "good"),
+    ],
+)
+def test_which_row_is_the_header(tmp_path, name, lines, options, texts):
+    option, _, value = options.partition(" ")
+    chosen = BulkOptions(header=int(value) if option == "--header" else None)
+    file = save(tmp_path / name, lines)
+    read = read_table(file, value if option == "--column" else None, chosen)
+    assert [text or "None" for _, _, text, _ in read] == texts.split()
+
+
+def save(file, lines):
+    if file.suffix == ".xlsx":
+        workbook(file, S=[line.split(",") for line in lines.split("/")])
+    else:
+        file.write_text(lines.replace("/", "\n"))
+    return file
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.xlsx"])
+@pytest.mark.parametrize("more", ["", "/text,bye,cy", "/image,,di"])
+def test_a_value_is_not_taken_for_the_header(run, toy, tmp_path, name, more):
+    save(tmp_path / name, f"kind,body,sender/image,,ann/text,hello there,bob{more}")
+    message = "seem to be 'kind', 'body', 'sender'. Name one with --column"
+    assert message in run(toy, name, status=1).err
+    assert "seem to be 'image', 'ann'" in run(toy, name, "--header", 2, status=1).err
+    assert "Row 9 of" in run(toy, name, "--header", 9, status=1).err
+
+
+def test_rows_above_the_header_are_not_left_out_silently(run, toy, tmp_path):
+    assert "the header is row 2" in run(toy, save(tmp_path / "a.csv", "Title/id,text/1,a")).err
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [["1", '"Big screen', "a"], ["2", "plain", "b"], ["3", 'a monitor of 27"', "c"]],
+        [["1", '"Big screen', "a"], ["2", "plain", '27"']],
+        [["1", '"Big screen', '27"'], ["2", "plain", "b"]],
+        [["1", '"Big screen'], ["2", 'a monitor of 27"']],
+    ],
+)
+def test_a_quote_and_an_inch_mark_join_no_rows_of_a_tsv(run, toy, tmp_path, rows):
+    write(tmp_path, {"a.tsv": "\n".join(map("\t".join, [HEADER, *rows]))})
+    outcome = run(toy, "a.tsv", "--format", "csv")
+    assert [row["text"] for row in outcome.rows] == [row[1] for row in rows]
+    assert "line 2: a quote joins" in outcome.err
+    assert "\t" in run(toy, "a.tsv", "--format", "csv", "--quotes").rows[0]["text"]
+
+
+@pytest.mark.parametrize("content", ['id,text\n1,"Big\n2,of 27"\n', 'text\n"Big\nof 27"\n'])
+def test_elsewhere_the_line_is_named(run, toy, tmp_path, content):
+    write(tmp_path, {"a.csv": content})
+    assert "line 2: a quote joins the lines up to 3" in run(toy, "a.csv").err
+    assert [row["text"] for row in run(toy, "a.csv", "--no-quotes").rows] == ['"Big', 'of 27"']
+
+
+def test_a_tsv_that_needs_its_quotes_keeps_them(run, toy, tmp_path):
+    rows = [["1", "Skills\n•\tSQL"], ["2", "Two\nlines"]]
+    write(tmp_path, {"a.tsv": table(rows, ["id", "text"], "\t")})
+    assert [row["text"] for row in run(toy, "a.tsv", "--format", "csv").rows] == [
+        r[1] for r in rows
+    ]
+
+
+@pytest.mark.parametrize("depth", [101, 600, 100_000])
+@pytest.mark.parametrize("frame", ["{}", '{{"text": "a", "more": {}}}'])
+def test_missing_values_and_deep_lines_in_json(run, toy, tmp_path, depth, frame):
+    lines = [frame.format("[" * depth + "]" * depth), '{"text": NaN}', '{"text": "good", "n": NaN}']
+    write(tmp_path, {"a.jsonl": "\n".join(lines)})
+    outcome = run(toy, "a.jsonl", status=3)
+    deep, missing, good = map(json.loads, outcome.out.splitlines())
+    assert deep["error"] and "1 of 3 rows failed" in outcome.err
+    assert (missing["text"], missing["label"], missing["error"]) == (None, None, None)
+    assert (good["label"], good["n"]) == ("positive", None)
+
+
+def test_a_workbooks_codes_are_read_as_the_user_sees_them(run, toy):
+    shown = {
+        (123, "00000"): "00123",
+        (1234567, "00000"): "1234567",
+        (0, "000"): "000",
+        (1234567, "00000\\-0000"): "00123-4567",
+        (7, '"ID-"000;@'): "ID-007",
+        (612345678, '0#" "##" "##" "##" "##'): "06 12 34 56 78",
+        (123, "General"): 123,
+        (1234, "#,##0"): 1234,
+        (1234, "#\\ ##0"): 1234,
+        (5, '0 "kg"'): 5,
+        (0.25, "00%"): 0.25,
+        (1.5, "000"): 1.5,
+    }
+    workbook("a.xlsx", S=[["id", "text"], *([cell, "good"] for cell in shown)])
+    lines = run(toy, "a.xlsx", "--format", "jsonl").out.splitlines()
+    assert [json.loads(line)["id"] for line in lines] == list(shown.values())
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.tsv", "a.jsonl", "a.xlsx"])
+def test_a_prompt_is_sent_as_it_is(run, tmp_path, name):
+    prompts = ["a ", " b", " ", "c\xa0e\u0301", *([] if name == "a.txt" else ["d\n", "\n"])]
+    rows = [[None, prompt] for prompt in prompts]
+    files = {
+        "a.txt": "\n\n".join(prompts) + "\n",
+        "a.csv": table(rows, ["id", "text"]),
+        "a.tsv": table(rows, ["id", "text"], "\t"),
+        "a.jsonl": "\n".join(map(json.dumps, prompts)),
+    }
+    write(tmp_path, files)
+    workbook("a.xlsx", S=[["id", "text"], *rows])
+    folder = lists_folder(tmp_path, batch=9, run="verbatim = true")
+    with Container(handler_of(folder)).serving() as stand_in:
+        run(folder, name, "--url", stand_in.url)
+    assert stand_in.requests[-1]["inputs"] == prompts
 
 
 def test_a_workbook_with_notes_and_a_title(run, toy):
@@ -211,5 +336,5 @@ cells = st.text('ab é,;\t|"\n=', max_size=8).map(lambda text: f"x{text}")
 def test_whatever_csv_writes_is_read_back(tmp_path_factory, rows, separator):
     file = tmp_path_factory.getbasetemp() / "written.csv"
     file.write_text(table(rows, separator=separator), encoding="utf-8")
-    read = read_table(file, None, BulkOptions(encoding="utf-8"))
+    read = read_table(file, None, BulkOptions(encoding="utf-8", quotes=True))
     assert [tuple(values.values()) for _, values, _, _ in read] == rows

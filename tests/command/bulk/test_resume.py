@@ -90,8 +90,8 @@ def test_version_1_is_read_and_finished_rows_are_not_asked_again(run, lists, tmp
         ("a.csv", "id", "id", ["-p", "scale=2"], {}, "the parameters changed"),
         ("a.csv", "id", "id", [], {"DTYPE": "float32"}, "the settings changed"),
         ("lists/w/model.safetensors", "1", "2", [], {}, "the weights changed"),
-        ("lists/endpoint.toml", "= 4", "= 3", [], {}, "the model changed"),
-        ("b.csv.resume", '"version":1', '"version":2', [], {}, "not in a format"),
+        ("b.csv.resume", '"lists"', '"other"', [], {}, "the model changed"),
+        ("b.csv.resume", '"version":2', '"version":3', [], {}, "not in a format"),
     ],
 )
 def test_a_changed_run_is_refused(
@@ -103,6 +103,13 @@ def test_a_changed_run_is_refused(
     assert (tmp_path / "b.csv.resume").read_bytes() == journal
     run(*stopped, *arguments, "--restart", **environment)
     assert (tmp_path / "b.csv").read_text() == run(*stopped[:2], *arguments, **environment).out
+
+
+def test_another_block_size_resumes(run, stopped, tmp_path):
+    swap(tmp_path / "lists/endpoint.toml", "= 4", "= 3")
+    assert "Resuming after 8 of 20" in run(*stopped, STOP_AT="row 7").err
+    rows = rows_of((tmp_path / "b.csv").read_text())
+    assert [row["length"] for row in rows] == ["5"] * 10 + ["6"] * 10
 
 
 def test_two_runs_cannot_share_an_output(run, stopped, tmp_path):

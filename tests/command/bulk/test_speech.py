@@ -1,11 +1,13 @@
 """Recordings in, and transcripts, subtitles and the word error rate out."""
 
+import base64
 import json
+import os
 
 import pysubs2
 import pytest
 
-from support.bulk import rows_of
+from support.bulk import Container, handler_of, rows_of, sheet_rows
 from support.toy import read, write
 
 
@@ -35,6 +37,103 @@ def test_one_recording_in_each_format(run, ears, tmp_path):
     assert cues == [(0, 1000, "one"), (1000, 2000, "‹two›")]
     by_word = run(ears, "a.wav", "--format", "vtt", "-p", "return_timestamps=word").out
     assert by_word == "WEBVTT\n\n00:00:00.000 --> 00:00:02.000\none &lt;two&gt;\n\n"
+
+
+def test_speakers_are_in_every_output(run, ears, tmp_path):
+    write(tmp_path, {"a.wav": "hello there. GOOD DAY. bye."})
+
+    def output(kind, *options):
+        return run(ears, "a.wav", "-p", "speakers=true", "--format", kind, *options).out
+
+    turns = "A: hello there.\nB: GOOD DAY.\nA: bye."
+    assert output("txt") == f"{turns}\n"
+    assert rows_of(output("csv")) == [{"file": "a.wav", "text": turns, "error": ""}]
+    assert [one["speaker"] for one in json.loads(output("json"))["chunks"]] == list("AABBA")
+    by_word = ("-p", "return_timestamps=word")
+    cues = pysubs2.SSAFile.from_string(output("srt", *by_word))
+    assert [cue.text for cue in cues] == turns.split("\n")
+    assert "<v B>GOOD DAY." in output("vtt", *by_word)
+
+
+@pytest.mark.parametrize(
+    ("layout", "cues"),
+    [
+        ([], [(0, 4000, "one two six ten")]),
+        (["max_line_width=7"], [(0, 4000, "one two\nsix ten")]),
+        (["max_line_width=7", "max_line_count=1"], [(0, 2000, "one two"), (2000, 4000, "six ten")]),
+        (["max_cue_seconds=2"], [(0, 2000, "one two"), (2000, 4000, "six ten")]),
+        (["min_cue_seconds=6"], [(0, 6000, "one two six ten")]),
+    ],
+)
+def test_the_layout_of_subtitles(run, ears, tmp_path, layout, cues):
+    write(tmp_path, {"a.wav": "one two six ten"})
+    options = [word for one in ("return_timestamps=word", *layout) for word in ("-p", one)]
+    with Container(handler_of(ears), speech=True).serving() as stand_in:
+        run(ears, "a.wav", "--out", "a.srt", "--url", stand_in.url, *options)
+    assert [(cue.start, cue.end, cue.plaintext) for cue in pysubs2.load("a.srt")] == cues
+    assert stand_in.requests[-1]["parameters"] == {"return_timestamps": "word"}
+
+
+def test_a_bad_layout_or_sample_stops_the_run_at_once(run, ears, tmp_path):
+    write(tmp_path, {"a.wav": "one"})
+    for parameter in ("max_line_count=0", "known_speaker_references[]=no.wav"):
+        err = run(ears, "a.wav", "--format", "srt", "-p", parameter, status=1).err
+        assert parameter[:14] in err and "Loading" not in err
+
+
+def test_a_known_speakers_sample_may_be_a_file(run, ears, tmp_path):
+    write(tmp_path, {"a.wav": "one", "ann.mp3": "I am Ann"})
+    with Container(handler_of(ears), speech=True).serving() as stand_in:
+        run(ears, "a.wav", "--url", stand_in.url, "-p", "known_speaker_references[]=ann.mp3")
+    sample = f"data:audio/mpeg;base64,{base64.b64encode(b'I am Ann').decode()}"
+    assert stand_in.requests[-1]["parameters"] == {"known_speaker_references": [sample]}
+
+
+def test_a_folder_becomes_a_sheet_of_timed_lines_and_resumes(run, ears, tmp_path):
+    write(tmp_path / "in", {"a.wav": "one TWO", "b.wav": "", "c.wav": "three", "d.wav": "noise"})
+    arguments = (ears, "in", "--each", "segment", "-p", "speakers=true", "--out", "lines.xlsx")
+    run(*arguments, status=130, STOP_AT="three")
+    assert "Resuming after 2 of 4" in run(*arguments, status=3, STOP_AT="one TWO").err
+    rows = sheet_rows("lines.xlsx")
+    assert list(rows[0]) == ["file", "segment_number", "start", "end", "speaker", "text", "error"]
+    assert [tuple(row.values()) for row in rows] == [
+        ("a.wav", 1, 0, 1, "A", "one", None),
+        ("a.wav", 2, 1, 2, "B", "TWO", None),
+        ("b.wav", *[None] * 6),
+        ("c.wav", 1, 0, 1, "A", "three", None),
+        ("d.wav", *[None] * 5, "Invalid or empty audio file"),
+    ]
+    assert "earlier one" not in run(*arguments, status=3).err
+    assert "writes one table" in run(*arguments[:-1], "out/", status=1).err
+
+
+def test_a_corrected_transcript_is_kept(run, ears, tmp_path):
+    folder = write(
+        tmp_path / "in", {"a.wav": "won", "a.txt": "one", "b.wav": "two", "b.txt": "two\n"}
+    )
+    os.chmod("in/a.txt", 0o600)
+    assert "The earlier one is kept as a.txt.~1~" in run(ears, "in", "--out", "in").err
+    write(folder, {"a.txt": "One."})
+    assert "Not taken" not in run(ears, "in/a.wav", "--out", "in/a.txt").err
+    write(folder, {"a.txt": "discarded"})
+    run(ears, "in", "--out", "in", "--overwrite")
+    assert {name: text for name, text in read(folder).items() if ".txt" in name} == {
+        "a.txt": b"won\n",
+        "a.txt.~1~": b"one",
+        "a.txt.~2~": b"One.",
+        "b.txt": b"two\n",
+    }
+    assert {file.stat().st_mode & 0o777 for file in folder.glob("a.txt*")} == {0o600}
+
+
+def test_a_long_name_is_written_or_fails_alone(run, ears, tmp_path):
+    long, longest = "é" * 122, "x" * 251
+    write(tmp_path / "in", {f"{long}.wav": "one", f"{longest}.wav": "two", "z.wav": "three"})
+    write(tmp_path / "out", {f"{longest}.txt": "corrected"})
+    run(ears, "in", "--out", "out")
+    assert sorted(read(tmp_path / "out").values()) == [b"corrected", b"one\n", b"three\n", b"two\n"]
+    assert "name is too long" in run(ears, "in", "--out", "json", "--format", "json", status=3).err
+    assert set(read(tmp_path / "json")) == {f"{long}.json", "z.json"}
 
 
 def test_several_recordings_need_a_table_or_a_folder(run, ears, tmp_path):

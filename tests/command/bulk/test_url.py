@@ -7,17 +7,14 @@ import time
 import pytest
 
 from endpoint_handlers.bulk import remote
-from support.bulk import Container, handler_of, numbered, rows_of
+from support.bulk import Container, Hfendpoints, handler_of, numbered, rows_of
 from support.handlers import ROOT
 from support.server import serving
 from support.toy import append, write
 
 TOKEN = "a-secret-for-this-test"
 
-
-@pytest.fixture(autouse=True)
-def short_pauses(monkeypatch):
-    monkeypatch.setattr(remote, "_BACK_OFF", lambda state: 0.01)
+pytestmark = pytest.mark.usefixtures("short_pauses")
 
 
 @pytest.fixture
@@ -116,6 +113,14 @@ def test_recordings_go_one_by_one_as_json(run, ears, tmp_path):
         rows = rows_of(run(ears, "in", "--url", stand_in.url, status=3).out, "\t")
     assert [row["text"] for row in rows] == ["one", "", "three"]
     assert rows[1]["error"] == "Invalid or empty audio file (HTTP 400)"
+
+
+def test_a_server_with_only_the_transcription_route_gets_forms(run, ears, tmp_path):
+    write(tmp_path, {"in/a.m4a": "one", "in/b.webm": "noise"})
+    with Hfendpoints(handler_of(ears)).serving() as stand_in:
+        rows = rows_of(run(ears, "in", "--url", stand_in.url, status=3).out, "\t")
+    assert [row["text"] for row in rows] == ["one", ""]
+    assert rows[1]["error"] == "Invalid or empty audio file (HTTP 500)"
 
 
 def test_a_token_is_sent_and_never_printed(run, lists, container, source):

@@ -1,0 +1,127 @@
+"""CSV and TSV: which separator a file has, and whether its quotes enclose cells."""
+
+import csv
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from endpoint_handlers.bulk.header import Cells, filled, likely_header
+from endpoint_handlers.bulk.table import Reading, Table, from_grid, no_header
+from endpoint_handlers.bulk.text_files import TextFile
+from endpoint_handlers.console import Failure, warn
+
+SEPARATORS = ",;\t|"
+
+_NO_SEPARATOR = "\uffff"  # not a character, so that no text holds it
+_LONGEST_CELL = 2**31 - 1
+
+
+def _reader(lines: Iterable[str], separator: str, *, padded: bool, strict: bool) -> Iterator[Cells]:
+    csv.field_size_limit(_LONGEST_CELL)
+    padded = padded and separator in ",;|"  # people type a space after these
+    return csv.reader(lines, delimiter=separator, skipinitialspace=padded, strict=strict)
+
+
+@dataclass(frozen=True)
+class Layout:
+    separator: str
+    head: list[Cells]
+    header: int | None
+
+    @property
+    def names(self) -> Cells:
+        return likely_header(self.head) if self.header is None else self.head[self.header]
+
+
+def find_layout(file: TextFile, separators: str, reading: Reading) -> Layout:
+    """The separator that gives the widest header. Each line is read alone: a title is not CSV."""
+    lines = list(itertools.islice(file.lines(), reading.head_rows))
+    layouts = []
+    for separator in separators:
+        readers = (_reader([line], separator, padded=True, strict=False) for line in lines)
+        head = [cells for reader in readers for cells in reader]
+        layouts.append(Layout(separator, head, reading.find_header(head)))
+    return max(layouts, key=lambda one: (one.header is not None, filled(one.names), len(one.names)))
+
+
+class _Grid:
+    """The rows from the header on, each with the line that it starts on."""
+
+    def __init__(self, file: TextFile, layout: Layout, skipped: int, *, verbatim: bool) -> None:
+        self._file, self._names, self._skipped = file, layout.names, skipped
+        # Spreadsheets leave a lone column's commas unquoted when their own separator is another.
+        self.separator = layout.separator if len(layout.names) > 1 else _NO_SEPARATOR
+        # A prompt's first space is its own, unless the header has one after its separators too.
+        self._padded = not verbatim or f"{self.separator} " in next(self._lines())
+        self.line = skipped + 1
+        self.doubt: str | None = None  # about the first quotes that may have joined rows
+        self.has_quoted_breaks = False  # a cell of several lines that cannot be separate rows
+
+    def _lines(self) -> Iterator[str]:
+        return itertools.islice(self._file.lines(), self._skipped, None)
+
+    def plain(self) -> Iterator[tuple[int, Cells]]:
+        lines = itertools.islice(self._lines(), 1, None)
+        rows = (line.rstrip("\n").split(self.separator) for line in lines)
+        return enumerate(itertools.chain([self._names], rows), self._skipped + 1)
+
+    def quoted(self) -> Iterator[tuple[int, Cells]]:
+        taken: list[str] = []  # the lines of the row being read
+
+        def lines() -> Iterator[str]:
+            for line in self._lines():
+                taken.append(line)
+                yield line
+
+        for cells in _reader(lines(), self.separator, padded=self._padded, strict=True):
+            if len(taken) > 1 or len(cells) < len(self._names):
+                self._weigh(taken, cells)
+            yield self.line, cells
+            self.line += len(taken)
+            taken.clear()
+
+    def _weigh(self, lines: list[str], cells: Cells) -> None:
+        """A cell that opens with a quote swallows all up to the next one, such as an inch mark."""
+        counts, named = [line.count(self.separator) + 1 for line in lines], len(self._names)
+        if len(lines) == 1:
+            doubtful = counts[0] == named and self.separator == "\t"
+        elif self.separator == "\t":  # few cells hold a tab, and many hold a comma
+            doubtful = min(counts[0], counts[-1]) >= max(2, min(named, len(cells)))
+        else:
+            inches = any("\n" in cell and cell[-1].isdecimal() for cell in cells)
+            doubtful = inches and set(counts) == {named}
+        if doubtful and not self.doubt:
+            last = self.line + len(lines) - 1
+            joined = f"the lines up to {last}" if len(lines) > 1 else "cells"
+            self.doubt = f"line {self.line}: a quote joins {joined}, which also fit the header"
+        self.has_quoted_breaks |= len(lines) > 1 and not doubtful
+
+
+def read_delimited(file: TextFile, layout: Layout, reading: Reading) -> Table:
+    if layout.header is None:
+        raise no_header(file.path, reading, layout.head)
+    reading.note_rows_above(file.path, layout.head, layout.header)
+    grid = _Grid(file, layout, layout.header, verbatim=reading.verbatim)
+
+    def table(rows: Iterator[tuple[int, Cells]]) -> Table:
+        return from_grid(file.path, rows, reading, separator=grid.separator)
+
+    if reading.quotes is False:
+        return table(grid.plain())
+    try:
+        quoted = table(grid.quoted())
+    except csv.Error:
+        cause = f"{file.path}, line {grid.line}: a quote does not enclose its cell"
+        if reading.quotes or grid.separator not in ("\t", _NO_SEPARATOR):
+            advice = 'Put the whole cell in quotes, and write a quote in it as ""'
+            raise Failure(f"{cause}. {advice}. --no-quotes reads quotes as text.") from None
+        if not reading.as_version_1:
+            warn(f"{cause}, so each line is read as a row, and quotes as text.")
+        return table(grid.plain())
+    if not grid.doubt or reading.quotes or reading.as_version_1:
+        return quoted
+    if grid.separator != "\t" or grid.has_quoted_breaks:
+        warn(f"{file.path}, {grid.doubt}. They are read as one. --no-quotes keeps them apart.")
+        return quoted
+    warn(f"{file.path}, {grid.doubt}. They are kept apart. --quotes reads them as one.")
+    return table(grid.plain())

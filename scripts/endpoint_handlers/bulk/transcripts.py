@@ -1,0 +1,90 @@
+"""A speech model's result as text, subtitles or rows, with its speakers in each."""
+
+import functools
+import itertools
+from typing import Any
+
+from endpoint_handlers.bulk.journal import Result
+from endpoint_handlers.console import Failure
+from shared.errors import RequestError
+from shared.options import Parameters
+from shared.speech.cues import Layout, read_layout
+from shared.speech.engine import Word
+from shared.speech.formats import Format, render_text, to_text
+from shared.speech.segments import Segment
+
+
+def split_layout(parameters: dict[str, Any]) -> tuple[Layout, dict[str, Any]]:
+    """The subtitles' layout, which is done here, and the parameters that are left for the model."""
+    given = Parameters({"parameters": parameters})
+    try:
+        layout = read_layout(given)
+    except RequestError as error:
+        raise Failure(str(error)) from None
+    if "response_format" in parameters:  # the model lays them out itself
+        return layout, parameters
+    return layout, {name: value for name, value in parameters.items() if name not in given.schemas}
+
+
+def as_transcript(reply: Any) -> Result:
+    result = dict(reply) if isinstance(reply, dict) else {"text": reply}
+    # The original handlers' name for the text.
+    result.setdefault("text", result.pop("transcription", None))
+    if not isinstance(result["text"], str):
+        raise Failure("The model's reply holds no text. Is it a speech model?")
+    return {name: value for name, value in result.items() if name != "error"}
+
+
+def has_times(result: Result) -> bool:
+    return "chunks" in result or "segments" in result
+
+
+def _chunks(result: Result) -> list[dict[str, Any]]:
+    """With `start` and `end`, as the segments of OpenAI's formats have them."""
+    if "chunks" not in result:
+        return list(result.get("segments", ()))
+    return [
+        one | {"start": one["timestamp"][0], "end": one["timestamp"][1]} for one in result["chunks"]
+    ]
+
+
+def _segments(result: Result, *, by_word: bool = False) -> list[Segment]:
+    segments = []
+    turns = itertools.groupby(
+        _chunks(result), lambda one: (one.get("speaker"), one.get("language"))
+    )
+    for (speaker, language), turn in turns:
+        spans = tuple(Word(chunk["text"], chunk["start"], chunk["end"]) for chunk in turn)
+        part = functools.partial(Segment, speaker=speaker, language=language)
+        if by_word:
+            text = "".join(word.text for word in spans)
+            segments.append(part(text, spans[0].start, spans[-1].end, spans))
+        else:
+            segments += [part(one.text, one.start, one.end) for one in spans]
+    return segments
+
+
+def spoken_text(result: Result) -> str:
+    """With speakers, a line for each turn."""
+    if any(chunk.get("speaker") for chunk in _chunks(result)):
+        return to_text(_segments(result))
+    return str(result["text"])
+
+
+def subtitles(result: Result, kind: str, layout: Layout, *, by_word: bool) -> str:
+    return render_text(_segments(result, by_word=by_word), Format(kind, layout))
+
+
+def segment_rows(result: Result) -> list[Result]:
+    return [
+        {
+            "segment_number": number,
+            **{
+                name: chunk[name]
+                for name in ("start", "end", "speaker", "language")
+                if name in chunk
+            },
+            "text": chunk["text"].strip(),
+        }
+        for number, chunk in enumerate(_chunks(result), 1)
+    ]
