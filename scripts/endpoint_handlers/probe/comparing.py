@@ -1,0 +1,214 @@
+"""The `compare` command."""
+
+import itertools
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from endpoint_handlers.bulk.blocks import in_order
+from endpoint_handlers.bulk.command import takes_audio
+from endpoint_handlers.bulk.models import LocalModel, Refused
+from endpoint_handlers.bulk.options import BulkOptions
+from endpoint_handlers.bulk.places import stdout_kept_clean
+from endpoint_handlers.bulk.remote import Answer, Endpoint, parse_url
+from endpoint_handlers.console import Failure, aligned, printable, say
+from endpoint_handlers.probe.differences import Difference, Span, find_differences
+from endpoint_handlers.probe.inputs import Input, Inputs
+from endpoint_handlers.probe.latency import Latency, milliseconds
+from endpoint_handlers.probe.reports import check_reports, write_reports
+from endpoint_handlers.project.folders import Folder
+
+BEYOND_TOLERANCE = 3
+
+_BUSY_SECONDS = 10  # once an endpoint is awake, a status that lasts longer is its answer
+_INPUTS_SHOWN, _DIFFERENCES_SHOWN = 10, 3  # in the terminal
+_EXCERPT, _CONTEXT = 300, 30  # characters
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    score: float
+    words: float  # a share of a reply's
+    inputs: float  # the share that may pass those two, or differ in any other way
+
+    def allows(self, difference: Difference) -> bool:
+        limits = {"score": self.score, "words": self.words}
+        return difference.kind in limits and difference.size <= limits[difference.kind]
+
+
+@dataclass(frozen=True)
+class CompareOptions:
+    against: str | None
+    against_token: str | None = field(repr=False)
+    tolerance: Tolerance
+    limit: int | None
+    reports: list[Path]
+
+
+class _Remote:
+    def __init__(self, endpoint: Endpoint, inputs: Inputs, wait: int) -> None:
+        self._endpoint, self._parameters = endpoint, inputs.parameters
+        self.name, self._wait = endpoint.shown, min(wait, _BUSY_SECONDS)
+        # Without the sample's own parameters, some of which crash the original handlers.
+        endpoint.wake(inputs.sample, {}, wait)
+
+    def ask(self, content: Any) -> Answer:
+        answer = self._endpoint.persist(
+            self._endpoint.request(content, self._parameters), self._wait
+        )
+        if not answer.connected:
+            raise Failure(f"{self.name} has stopped answering: {answer.error}")
+        return answer
+
+
+class _Local:
+    name = "this machine"
+
+    def __init__(self, model: LocalModel, inputs: Inputs) -> None:
+        self._model, self._parameters = model, inputs.parameters
+        model.start()
+
+    def ask(self, content: Any) -> Answer:
+        start = time.perf_counter()
+        try:
+            reply = self._model.ask(content, self._parameters)
+        except Refused as refusal:
+            return Answer(time.perf_counter() - start, error=str(refusal))
+        return Answer(time.perf_counter() - start, reply=reply)
+
+
+class _Comparison:
+    """Only the inputs that differ are kept."""
+
+    def __init__(self, tolerance: Tolerance, *, speech: bool) -> None:
+        self._tolerance, self._speech = tolerance, speech
+        self._seconds: tuple[list[float], list[float]] = [], []  # of each side's replies
+        self._differing: list[tuple[str, str | None, list[Difference]]] = []
+        self._count = 0
+        self.first_error: str | None = None
+
+    def add(self, one: Input, old: Answer, new: Answer) -> None:
+        self._count += 1
+        for seconds, answer in zip(self._seconds, (old, new), strict=True):
+            if answer.error is None:
+                seconds.append(answer.seconds)
+            else:
+                self.first_error = self.first_error or answer.message
+        if found := find_differences(old, new, speech=self._speech):
+            found.sort(key=self._tolerance.allows)
+            sides = one.content.values() if isinstance(one.content, dict) else [one.content]
+            text = None if self._speech else " | ".join(sides)[:_EXCERPT]
+            self._differing.append((one.name, text, found))
+
+    @property
+    def any_reply(self) -> bool:
+        return any(self._seconds)
+
+    def report(self, model: str, names: Sequence[str]) -> dict[str, Any]:
+        allows = self._tolerance.allows
+        self._differing.sort(key=lambda one: (allows(one[2][0]), one[2][0].rank))
+        beyond = sum(not allows(found[0]) for _, _, found in self._differing)
+        old, new = (
+            {"name": name, "errors": self._count - len(seconds), "latency": Latency.of(seconds)}
+            for name, seconds in zip(names, self._seconds, strict=True)
+        )
+        return {
+            "model": model,
+            "passed": beyond / self._count <= self._tolerance.inputs,
+            "tolerance": asdict(self._tolerance),
+            "inputs": self._count,
+            "same": self._count - len(self._differing),
+            "within_tolerance": len(self._differing) - beyond,
+            "beyond_tolerance": beyond,
+            "old": old,
+            "new": new,
+            "differing": [
+                {"input": name, "text": text, "tolerated": allows(found[0]), "differences": found}
+                for name, text, found in self._differing
+            ],
+        }
+
+
+def _verdict(report: dict[str, Any]) -> list[str]:
+    allowed = report["tolerance"]
+    return [
+        f"{'Passed' if report['passed'] else 'Failed'}. Of {report['inputs']:,} inputs, "
+        f"{report['same']:,} are the same, {report['within_tolerance']:,} differ within the "
+        f"tolerance, and {report['beyond_tolerance']:,} beyond it.",
+        f"The tolerance is {allowed['score']:g} in a score and {allowed['words'] * 100:g}% of a "
+        f"reply's words, and {allowed['inputs'] * 100:g}% of the inputs may be beyond it.",
+    ]
+
+
+def _sides(report: dict[str, Any]) -> list[list[str]]:
+    rows = [["Side", "Median ms", "95th percentile ms", "Errors"]]
+    for side in ("old", "new"):
+        name, latency, errors = (report[side][key] for key in ("name", "latency", "errors"))
+        rows.append([f"{side}: {name}", *milliseconds(latency), f"{errors:,}"])
+    return rows
+
+
+def _marked(spans: Sequence[Span]) -> str:
+    """One line, with what differs in brackets and little of the rest."""
+
+    def shown(text: str, differs: bool) -> str:
+        if differs:
+            words = text.strip(" ") or text
+            return text.replace(words, f"[{words}]", 1)
+        return f"{text[:_CONTEXT]} … {text[-_CONTEXT:]}" if len(text) > 3 * _CONTEXT else text
+
+    return "".join(shown(*span) for span in spans)[:_EXCERPT].rstrip(" ")
+
+
+def _print(report: dict[str, Any]) -> None:
+    lines = []
+    for one in report["differing"][:_INPUTS_SHOWN]:
+        remark = " (within the tolerance)" if one["tolerated"] else ""
+        lines.append(one["input"] + remark + (f": {one['text'][:60]}" if one["text"] else ""))
+        for found in one["differences"][:_DIFFERENCES_SHOWN]:
+            lines.append(f"  {found.summary}")
+            lines += [f"    old: {_marked(found.old)}", f"    new: {_marked(found.new)}"]
+        lines.append("")
+    if len(report["differing"]) > _INPUTS_SHOWN:
+        lines += [f"Those are the worst {_INPUTS_SHOWN}. --out writes them all.", ""]
+    for line in (*lines, *aligned(_sides(report)), "", *_verdict(report)):
+        say(printable(line))
+
+
+def compare(folder: Folder, files: list[Path], options: BulkOptions, own: CompareOptions) -> int:
+    """The exit status."""
+    inputs = Inputs(folder, files, options)
+    check_reports(own.reports, inputs.files)
+    first, second = Endpoint(parse_url(str(options.url)), options.token, options.concurrency), None
+    if own.against:
+        options.refuse("cannot go with --against: the endpoint has its own.", "weights")
+        address = parse_url(own.against, "--against")
+        second = Endpoint(address, own.against_token, options.concurrency)
+    comparison = _Comparison(own.tolerance, speech=takes_audio(folder))
+    with stdout_kept_clean():
+        old = _Remote(first, inputs, options.wait)
+        new = (
+            _Remote(second, inputs, options.wait)
+            if second
+            else _Local(LocalModel(folder, options.weights), inputs)
+        )
+        # One input to a request, since the original handlers do not all take lists.
+        answered = in_order(
+            lambda one: (old.ask(one.content), new.ask(one.content)),
+            itertools.islice(inputs, own.limit),
+            options.concurrency,
+        )
+        total = min(inputs.total, own.limit or inputs.total)
+        for one, answers in tqdm(answered, total=total, unit="input", disable=None, leave=False):
+            comparison.add(one, *answers)
+    if not comparison.any_reply:
+        cause = comparison.first_error or "no input could be read"
+        raise Failure(f"Neither side answered any input, so nothing was compared: {cause}")
+    report = comparison.report(folder.name, (old.name, new.name))
+    write_reports(own.reports, report, "compare", verdict=_verdict(report), table=_sides(report))
+    _print(report)
+    return 0 if report["passed"] else BEYOND_TOLERANCE

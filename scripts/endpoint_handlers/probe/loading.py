@@ -1,0 +1,188 @@
+"""The `load` command."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from endpoint_handlers.bulk.blocks import in_order
+from endpoint_handlers.bulk.command import takes_audio
+from endpoint_handlers.bulk.options import BulkOptions
+from endpoint_handlers.bulk.remote import Answer, Endpoint, parse_url
+from endpoint_handlers.console import Failure, printable, say, warn
+from endpoint_handlers.probe import workload
+from endpoint_handlers.probe.inputs import Inputs
+from endpoint_handlers.probe.latency import milliseconds
+from endpoint_handlers.probe.reports import check_reports, write_reports
+from endpoint_handlers.probe.steps import Plan, Step, best_step, climb, reason_to_stop
+from endpoint_handlers.probe.workload import AUDIO, TEXTS, TOKENS, Unit, Work
+from endpoint_handlers.project.folders import Folder
+
+_MOST_COUNTED = 32  # requests whose tokens are counted
+_COUNTING_CLIENTS = 4
+_ERRORS_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    plan: Plan
+    batch: int
+    price: float | None  # an hour
+    dry_run: bool
+    reports: list[Path]
+
+
+def _choose_work(folder: Folder, inputs: Inputs, own: LoadOptions) -> tuple[list[Work], Unit]:
+    most = own.plan.max_requests
+    if own.batch > 1 and (takes_audio(folder) or "batch" not in folder.table("run")):
+        raise Failure(f"--batch needs a model that takes lists of texts, unlike {folder.name}.")
+    if takes_audio(folder):
+        return workload.first_of(workload.of_recordings(inputs), most), AUDIO
+    texts = workload.of_texts(inputs, own.batch)
+    if "generated_text" in str(folder.table("smoke")["expect"]):
+        return workload.first_of(texts, min(most, _MOST_COUNTED)), TOKENS
+    return workload.first_of(texts, most), TEXTS
+
+
+def _announce(work: Sequence[Work], unit: Unit, plan: Plan, address: str) -> None:
+    steps = len(plan.clients)
+    sent = [work[number % len(work)] for number in range(plan.max_requests)]
+    amount = steps * sum(one.amount for one in sent)
+    held = f"{amount / 3600:,.1f} hours of audio" if unit is AUDIO else f"{amount:,.0f} texts"
+    megabytes = steps * sum(one.size for one in sent) / 1e6
+    first = f", and {len(work)} to count tokens" if unit is TOKENS else ""
+    say(
+        f"This sends to {address} for up to {steps * plan.seconds:g} s: {plan.seconds:g} s each "
+        f"with {', '.join(map(str, plan.clients))} clients.\n"
+        f"That is at most {steps * plan.max_requests:,} requests ({held}, {megabytes:,.1f} MB), "
+        f"after one to wake it{first}. Different requests: {len(work):,}."
+    )
+
+
+def _in_tokens(
+    endpoint: Endpoint, work: list[Work], parameters: dict[str, Any], wait: int
+) -> list[Work] | None:
+    """Counted beforehand: `details` slows a reply, and a request's seed fixes its tokens."""
+
+    def count(one: Work) -> int | None:
+        request = endpoint.request(one.inputs, parameters | {"details": True})
+        answer = endpoint.persist(request, wait)
+        return None if answer.error else workload.generated_tokens(answer.reply)
+
+    counted = [(one, n) for one, n in in_order(count, work, _COUNTING_CLIENTS) if n is not None]
+    if 0 < len(counted) < len(work):
+        warn(f"Requests that failed are left out: {len(work) - len(counted)} of {len(work)}.")
+    return [replace(one, amount=tokens) for one, tokens in counted] or None
+
+
+def _cost(step: Step, unit: Unit, price: float | None) -> float | None:
+    return None if price is None or not step.rate else price / 3600 * unit.per_priced / step.rate
+
+
+def _figure(value: float) -> str:
+    """At least three digits that count, and no exponent."""
+    return f"{value:,.{max(0, 2 - math.floor(math.log10(value or 100)))}f}"
+
+
+def _header(unit: Unit, price: float | None) -> list[str]:
+    rate = f"{unit.name.capitalize()}/s"
+    names = ["Clients", "Requests", "Requests/s", rate, "Median ms", "95th percentile ms", "Errors"]
+    return names + ([] if price is None else [f"Cost of {unit.priced}"])
+
+
+def _row(step: Step, unit: Unit, price: float | None) -> list[str]:
+    rates = map(_figure, ((step.requests - step.failed) / step.seconds, step.rate))
+    cells = [str(step.clients), f"{step.requests:,}", *rates, *milliseconds(step.latency)]
+    cost = _cost(step, unit, price)
+    priced = [] if price is None else ["-" if cost is None else _figure(cost)]
+    return [*cells, f"{step.failed:,}", *priced]
+
+
+def _verdict(steps: Sequence[Step], unit: Unit, price: float | None) -> list[str]:
+    best, reason = best_step(steps), reason_to_stop(steps)
+    clients = f"{best.clients} client{'s' * (best.clients > 1)}"
+    lines = [f"The endpoint gives {_figure(best.rate)} {unit.name} a second, with {clients}."]
+    if (cost := _cost(best, unit, price)) is not None:
+        lines.append(
+            f"At {price:g} an hour, {unit.priced} costs {_figure(cost)} if it is kept busy."
+        )
+    ending = f"{reason}." if reason else "that is the most allowed. --max-clients allows more."
+    lines.append(f"The test ended at {steps[-1].clients} clients, since {ending}")
+    errors = sum((Counter(step.errors) for step in steps), Counter[str]())
+    return lines + [f"Failed {n:,} times: {said}" for said, n in errors.most_common(_ERRORS_SHOWN)]
+
+
+def _plots(steps: Sequence[Step], unit: Unit) -> list[dict[str, Any]]:
+    """Each has lines of (step's index, value), and an axis from 0 in four round parts."""
+    timed = [(index, step.latency) for index, step in enumerate(steps) if step.latency]
+    plots = {
+        f"{unit.name.capitalize()} a second": {"Rate": list(enumerate(s.rate for s in steps))},
+        "Latency in milliseconds": {
+            "Median": [(index, one.median_seconds * 1000) for index, one in timed],
+            "95th percentile": [(index, one.p95_seconds * 1000) for index, one in timed],
+        },
+    }
+
+    def part(lines: dict[str, list[tuple[int, float]]]) -> float:
+        least = max(value for points in lines.values() for _, value in points) / 4 or 1
+        power = 10.0 ** math.floor(math.log10(least))
+        return next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least)
+
+    return [{"title": title, "lines": lines, "part": part(lines)} for title, lines in plots.items()]
+
+
+def _measure(
+    endpoint: Endpoint, work: list[Work], parameters: dict[str, Any], unit: Unit, own: LoadOptions
+) -> list[Step]:
+    requests = [endpoint.request(one.inputs, parameters) for one in work]
+
+    def send(number: int) -> tuple[Answer, float]:
+        return endpoint.send(requests[number % len(work)]), work[number % len(work)].amount
+
+    steps, header = [], _header(unit, own.price)
+    say("\n" + "  ".join(header))
+    for step in climb(send, own.plan):
+        steps.append(step)
+        say("  ".join(map(str.rjust, _row(step, unit, own.price), map(len, header))))
+    if not steps[0].latency:
+        raise Failure(f"{endpoint.shown} answered no request: {next(iter(steps[0].errors))}")
+    return steps
+
+
+def load(folder: Folder, files: list[Path], options: BulkOptions, own: LoadOptions) -> None:
+    inputs = Inputs(folder, files, options)
+    check_reports(own.reports, inputs.files)
+    endpoint = Endpoint(parse_url(str(options.url)), options.token, own.plan.max_clients)
+    work, unit = _choose_work(folder, inputs, own)
+    _announce(work, unit, own.plan, endpoint.shown)
+    if own.dry_run:
+        return
+    endpoint.wake(inputs.sample, {}, options.wait)
+    if unit is TOKENS:
+        if counted := _in_tokens(endpoint, work, inputs.parameters, options.wait):
+            work = counted
+        else:
+            warn(f"{endpoint.shown} does not count tokens in `details`, so the rate is in texts.")
+            unit = TEXTS
+    steps = _measure(endpoint, work, inputs.parameters, unit, own)
+    best, verdict = best_step(steps), _verdict(steps, unit, own.price)
+    say("\n" + "\n".join(map(printable, verdict)))
+    report = {
+        "model": folder.name,
+        "url": endpoint.shown,
+        "unit": unit.name,
+        "batch": own.batch,
+        "price_per_hour": own.price,
+        "clients": best.clients,
+        "rate": best.rate,
+        "cost": _cost(best, unit, own.price),
+        "cost_of": unit.priced,
+        "saturated": reason_to_stop(steps) is not None,
+        "steps": steps,
+    }
+    table = [_header(unit, own.price), *(_row(step, unit, own.price) for step in steps)]
+    write_reports(
+        own.reports, report, "load", verdict=verdict, table=table, plots=_plots(steps, unit)
+    )

@@ -1,0 +1,104 @@
+"""A load test's steps: a number of clients, each sending its next request once it is answered."""
+
+import itertools
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from multiprocessing.pool import ThreadPool
+
+from endpoint_handlers.bulk.remote import Answer
+from endpoint_handlers.probe.latency import Latency
+
+# Sends the request with this number, and gives its answer and its amount of work.
+Send = Callable[[int], tuple[Answer, float]]
+
+_GROWTH = 1.05  # less than this is within the noise between two steps
+_FLAT_STEPS = 2  # batching can pay at four clients where it did not at two
+_MORE_ERRORS = 0.05  # of the requests, beyond those that fail with one client
+_PAUSE_AFTER_ERROR = 0.1  # seconds, or refused clients would flood the endpoint
+
+
+@dataclass(frozen=True)
+class Plan:
+    seconds: float
+    max_clients: int
+    max_requests: int  # in a step
+
+    @property
+    def clients(self) -> list[int]:
+        most = min(self.max_clients, self.max_requests)
+        return [*(2**power for power in range((most - 1).bit_length())), most]
+
+
+@dataclass(frozen=True)
+class Step:
+    clients: int
+    seconds: float
+    requests: int
+    errors: dict[str, int]  # by their message
+    rate: float  # the work that was answered, a second
+    latency: Latency | None  # of the requests that were answered
+
+    @property
+    def failed(self) -> int:
+        return sum(self.errors.values())
+
+
+def run_step(send: Send, clients: int, plan: Plan) -> Step:
+    """The clock runs until the last answer, so every request that is counted is also timed."""
+    numbers, stopped = itertools.count(), threading.Event()
+    seconds: list[float] = []
+    amounts: list[float] = []
+    errors: list[str] = []
+
+    def client(_: int) -> None:
+        while not stopped.is_set() and (number := next(numbers)) < plan.max_requests:
+            answer, amount = send(number)
+            if answer.error is None:
+                seconds.append(answer.seconds)
+                amounts.append(amount)
+            else:
+                errors.append(answer.message)
+                stopped.wait(_PAUSE_AFTER_ERROR)
+            if time.perf_counter() - start >= plan.seconds:
+                return
+
+    with ThreadPool(clients) as pool:
+        start = time.perf_counter()
+        try:
+            pool.map(client, range(clients), chunksize=1)
+        finally:
+            stopped.set()
+        taken = time.perf_counter() - start
+    count, rate = len(seconds) + len(errors), sum(amounts) / taken
+    return Step(clients, taken, count, dict(Counter(errors)), rate, Latency.of(seconds))
+
+
+def _is_overloaded(step: Step, first: Step) -> bool:
+    return step.failed / step.requests > first.failed / first.requests + _MORE_ERRORS
+
+
+def reason_to_stop(steps: Sequence[Step]) -> str | None:
+    if not steps[-1].latency or _is_overloaded(steps[-1], steps[0]):
+        return "requests began to fail"
+    rates = [step.rate for step in steps]
+    earlier, last = rates[:-_FLAT_STEPS], rates[-_FLAT_STEPS:]
+    return "throughput stopped growing" if earlier and max(last) < max(earlier) * _GROWTH else None
+
+
+def climb(send: Send, plan: Plan) -> Iterator[Step]:
+    steps = []
+    for clients in plan.clients:
+        steps.append(run_step(send, clients, plan))
+        yield steps[-1]
+        if reason_to_stop(steps):
+            return
+
+
+def best_step(steps: Sequence[Step]) -> Step:
+    """The fewest clients that reach the peak, since more only wait longer."""
+    sound = [step for step in steps if not _is_overloaded(step, steps[0])]
+    peak = max(step.rate for step in sound)
+    return next(step for step in sound if step.rate * _GROWTH >= peak)
