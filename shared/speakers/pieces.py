@@ -1,6 +1,5 @@
 """Cut tracks of speech into short pieces, each with one voice, which is embedded once."""
 
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -15,7 +14,7 @@ SHORTEST_EMBEDDED_SECONDS = 0.25
 # The segmentation model misses some changes between similar voices. Short pieces let the
 # embeddings find those, but a shorter piece has a noisier embedding.
 _LONGEST = round(2.0 / FRAME_SECONDS)
-_SHORTEST_CUT = round(0.7 / FRAME_SECONDS)
+_SHORTEST_CUT = round(0.5 / FRAME_SECONDS)
 _SHORTEST_EMBEDDED = round(SHORTEST_EMBEDDED_SECONDS / FRAME_SECONDS)
 _QUIET_FRAMES = 7  # a cut goes where this many frames are quietest, so not into a plosive
 
@@ -34,13 +33,13 @@ def _runs(active: np.ndarray) -> list[list[int]]:
     return runs
 
 
-def _cuts(start: int, end: int, power: np.ndarray) -> Iterator[int]:
-    yield start
-    while end - start > _LONGEST:
-        earliest, latest = start + _SHORTEST_CUT, min(start + _LONGEST, end - _SHORTEST_CUT)
-        start = earliest + int(power[earliest:latest].argmin())
-        yield start
-    yield end
+def _cut(start: int, end: int, power: np.ndarray) -> list[tuple[int, int]]:
+    """At the quietest moment first, since a change of speaker is likeliest there."""
+    if end - start <= _LONGEST:
+        return [(start, end)]
+    earliest = start + _SHORTEST_CUT
+    middle = earliest + int(power[earliest : end - _SHORTEST_CUT].argmin())
+    return _cut(start, middle, power) + _cut(middle, end, power)
 
 
 def find_pieces(stretch: Stretch) -> Iterator[tuple[Piece, Samples]]:
@@ -52,7 +51,7 @@ def find_pieces(stretch: Stretch) -> Iterator[tuple[Piece, Samples]]:
         (start, end, track)
         for track in range(TRACKS)
         for first, last in _runs(stretch.active[:, track])
-        for start, end in itertools.pairwise(_cuts(first, last, power))
+        for start, end in _cut(first, last, power)
     )
     alone = stretch.active.sum(1) == 1
     for start, end, track in spans:

@@ -9,12 +9,10 @@ from shared.audio.chunks import CHUNK_SECONDS, Chunk
 from shared.audio.cuts import FRAME_SECONDS
 from shared.speakers.turns import Turn, letters
 from shared.speech.engine import Word
+from shared.speech.phrases import Phrase
 from shared.speech.segments import Segment
 
 _ONLY_SPEAKER = "A"  # of words in a recording in which the segmentation model heard nobody
-_SENTENCE_ENDS = tuple(".?!…。？！؟।")
-_CLAUSE_ENDS = tuple(",;:，、；：،—")
-_CLOSING_MARKS = "\"'”’»」』)] "
 
 # Costs are in seconds of speech given to the wrong speaker.
 _CHANGE_IN_CLAUSE, _CHANGE_AFTER_CLAUSE, _CHANGE_AFTER_SENTENCE = 0.25, 0.1, 0.01
@@ -50,10 +48,10 @@ class _Timeline:
 
 
 def _change_cost(before: Word, after: Word) -> float:
-    text = before.text.rstrip(_CLOSING_MARKS)
-    if text.endswith(_SENTENCE_ENDS) or after.start - before.end > _PAUSE_SECONDS:
+    phrase = Phrase(before.text.strip(), before.start, before.end, spaced=True)
+    if phrase.ends_sentence or after.start - before.end > _PAUSE_SECONDS:
         return _CHANGE_AFTER_SENTENCE
-    return _CHANGE_AFTER_CLAUSE if text.endswith(_CLAUSE_ENDS) else _CHANGE_IN_CLAUSE
+    return _CHANGE_AFTER_CLAUSE if phrase.ends_clause else _CHANGE_IN_CLAUSE
 
 
 def _choose_speakers(words: Sequence[Word], timeline: _Timeline) -> list[str]:
@@ -87,16 +85,7 @@ def _split(segment: Segment, speakers: Sequence[str]) -> Iterator[Segment]:
         return
     pairs = zip(segment.words, speakers, strict=True)
     for speaker, group in itertools.groupby(pairs, key=lambda pair: pair[1]):
-        words = tuple(word for word, _ in group)
-        yield replace(
-            segment,
-            text="".join(word.text for word in words),
-            start=words[0].start,
-            end=words[-1].end,
-            words=words,
-            tokens=tuple(token for word in words for token in word.tokens),
-            speaker=speaker,
-        )
+        yield replace(segment.part([word for word, _ in group]), speaker=speaker)
 
 
 def label_segments(segments: Sequence[Segment], turns: Sequence[Turn]) -> list[Segment]:
