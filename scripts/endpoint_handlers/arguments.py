@@ -32,6 +32,6 @@ Tokenizer = Annotated[
 Repo = Annotated[
     str | None, Option(metavar="OWNER/NAME", help="The Hub repo. Default: <you>/<MODEL>.")
 ]
-Bundle = Annotated[bool, Option("--bundle", help="Include the base models that the weights name.")]
+Bundle = Annotated[bool, Option("--bundle", help="Include the base models and the speaker models.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Show what would change, and write nothing.")]
 Force = Annotated[bool, Option("--force", help="Also replace files that no publish wrote.")]

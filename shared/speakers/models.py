@@ -169,6 +169,7 @@ def _blamed_on(source: ModelSource, kind: str) -> Iterator[None]:
         raise
     except Exception as error:  # ONNX Runtime's errors have no base class of their own
         problem = f"{source.chosen or source.default} does not run as {kind}: {error}"
+        problem = " ".join(problem.split()).rstrip(".")
         raise SpeakerModelError(source.setting, problem) from error
 
 

@@ -8,7 +8,7 @@ from shared.errors import RequestError
 
 BUNDLE_FOLDER = "speaker_models"
 
-_REPO_ROOT = Path(__file__).resolve().parents[2]
+_REPO_ROOT = Path(__file__).absolute().parents[2]  # not resolved: the Hub's cache is of links
 
 
 class SpeakerModelError(RequestError):
@@ -20,6 +20,7 @@ class SpeakerModelError(RequestError):
             "model's file, or to owner/repo/file on the Hub",
             parameter="speakers",
         )
+        self.setting, self.problem = setting, problem
 
 
 @dataclass(frozen=True)
@@ -33,16 +34,19 @@ class ModelSource:
     def chosen(self) -> str:
         return os.environ.get(self.setting, "").strip()
 
-    def locate(self) -> Path:
-        bundled = _REPO_ROOT / BUNDLE_FOLDER / self.bundled_name
+    def local_file(self) -> Path | None:
         if not self.chosen:
-            return bundled if bundled.is_file() else self._download(self.default)
-        file = Path(self.chosen).expanduser()
-        # A relative path may also count from the repo, which is not a container's working folder.
-        found = next((path for path in (file, _REPO_ROOT / file) if path.is_file()), None)
-        return found or self._download(self.chosen)
+            places = [_REPO_ROOT / BUNDLE_FOLDER / self.bundled_name]
+        else:
+            # A relative path may also count from the repo, which is not a container's own folder.
+            file = Path(self.chosen).expanduser()
+            places = [file, _REPO_ROOT / file]
+        return next(filter(Path.is_file, places), None)
 
-    def _download(self, name: str) -> Path:
+    def locate(self) -> Path:
+        return self.local_file() or self.download(self.chosen or self.default)
+
+    def download(self, name: str) -> Path:
         from huggingface_hub import hf_hub_download
 
         parts = name.split("/", 2)

@@ -10,7 +10,7 @@ from typing import Any
 from huggingface_hub import get_token
 
 from endpoint_handlers.check import containers, requirement_checks
-from endpoint_handlers.project import card, hub_client
+from endpoint_handlers.project import card, hub_client, speaker_models
 from endpoint_handlers.project.card import Card
 from endpoint_handlers.project.files import LARGE, size_of
 from endpoint_handlers.project.folders import MANIFEST, Folder
@@ -41,6 +41,7 @@ def stray_files(staged: Staged, modules: Modules) -> Iterator[str]:
         if name not in staged.code:
             yield f"{name} is missing. Add it to the folder."
     included = matching(staged.code, staged.folder.manifest.get("include", []))
+    included += speaker_models.among(staged.code)
     for name, file in staged.code.items():
         if "/" not in name and weight_like([name]):
             yield f"{name} holds weights. Move it out of the folder, and pass it with --weights."

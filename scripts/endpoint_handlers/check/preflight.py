@@ -11,7 +11,13 @@ from endpoint_handlers.project.card import Card
 from endpoint_handlers.project.folders import Folder
 from endpoint_handlers.project.imports import Modules
 from endpoint_handlers.project.record import Record
-from endpoint_handlers.project.staging import Staged, add_weights, stage_code, write_card
+from endpoint_handlers.project.staging import (
+    Staged,
+    add_weights,
+    bundles_base_models,
+    stage_code,
+    write_card,
+)
 from endpoint_handlers.project.weights import Weights, find_weights
 
 
@@ -79,14 +85,15 @@ def _default_weights(folder: Folder) -> Weights | None:
 
 
 def check_folder(folder: Folder, source: str | None, *, bundle: bool = False) -> None:
-    if bundle and not source:
+    base_models = bundles_base_models(folder, bundle)
+    if base_models and not source:
         raise Failure("--bundle needs --weights.")
     weights = find_weights(source, cache_ok=True) if source else _default_weights(folder)
     with tempfile.TemporaryDirectory() as scratch:
-        staged = stage_code(folder, Path(scratch))
+        staged = stage_code(folder, Path(scratch), bundle=bundle)
         if source and weights:
-            staged = add_weights(staged, weights, bundle=bundle, scratch=True)
+            staged = add_weights(staged, weights, bundle=base_models, scratch=True)
         write_card(staged, weights.credit if weights else None, Card.parse(b""), Record())
         inspect(staged, weights)
-        rehearse(staged, weights, bundle=bundle)
+        rehearse(staged, weights, bundle=base_models)
     say(f"{folder.name} passed its check.")

@@ -11,13 +11,19 @@ from endpoint_handlers.check import preflight
 from endpoint_handlers.console import Failure, say, warn
 from endpoint_handlers.hub import commits
 from endpoint_handlers.hub.plans import PUBLISH_TITLE, Plan, plan_publish, still_ours
-from endpoint_handlers.project import card, hub_client, record
+from endpoint_handlers.project import card, hub_client, record, speaker_models
 from endpoint_handlers.project.card import Card, Credit
 from endpoint_handlers.project.files import Digest, File, digests
 from endpoint_handlers.project.folders import Folder
 from endpoint_handlers.project.hub_client import Snapshot
 from endpoint_handlers.project.record import Record
-from endpoint_handlers.project.staging import Staged, add_weights, stage_code, write_card
+from endpoint_handlers.project.staging import (
+    Staged,
+    add_weights,
+    bundles_base_models,
+    stage_code,
+    write_card,
+)
 from endpoint_handlers.project.weights import (
     LICENCES,
     Weights,
@@ -156,11 +162,12 @@ def _plan(staged: Staged, target: Target, credit: Credit) -> tuple[Plan, Record]
     ours, present = target.ours, digests(target.head.files)
     kept = [] if staged.weights else [n for n in target.earlier.weight_files if n in ours]
     staged_record = write_card(staged, credit, target.card, target.earlier)
-    plan = plan_publish(staged_record.files, present, ours, kept)
+    bundled = [] if speaker_models.among(staged.code) else speaker_models.among(ours)
+    plan = plan_publish(staged_record.files, present, ours, [*kept, *bundled])
     # A file that the owner had already, byte for byte, stays theirs.
     written = {n: d for n, d in staged_record.files.items() if n in plan.written or n in ours}
     weight_files = sorted({*kept, *(staged.weights.keys() & written)})
-    files = {name: ours[name] for name in kept} | written
+    files = {name: ours[name] for name in (*kept, *bundled)} | written
     return plan, replace(staged_record, files=files, weight_files=weight_files)
 
 
@@ -203,7 +210,9 @@ def publish(folder: Folder, options: PublishOptions) -> None:
             "or add FORCE=1 (--force) to replace it."
         )
     with tempfile.TemporaryDirectory() as scratch:
-        staged, weights = _choose_weights(stage_code(folder, Path(scratch)), target, options)
+        staged = stage_code(folder, Path(scratch), bundle=options.bundle)
+        options = replace(options, bundle=bundles_base_models(folder, options.bundle))
+        staged, weights = _choose_weights(staged, target, options)
         plan, new_record = _plan(staged, target, weights.credit)
         if plan.empty:
             return say(f"Nothing to publish: {head.repo} is up to date, at {head.revision}.")

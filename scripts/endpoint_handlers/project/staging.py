@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from endpoint_handlers.console import Failure, indented, say, warn
-from endpoint_handlers.project import card, hub_client, record
+from endpoint_handlers.project import card, hub_client, record, speaker_models
 from endpoint_handlers.project.card import Card, Credit
 from endpoint_handlers.project.files import File, HubFile, digests, place
 from endpoint_handlers.project.folders import MANIFEST, Folder, list_files, source_commit
@@ -91,10 +91,16 @@ def _refuse_clashes(folder: Folder, own: set[str], others: set[str], whose: str)
         )
 
 
-def stage_code(folder: Folder, out: Path) -> Staged:
+def bundles_base_models(folder: Folder, bundle: bool) -> bool:
+    return bundle and not speaker_models.are_all_to_bundle(folder, _vendored(folder))
+
+
+def stage_code(folder: Folder, out: Path, *, bundle: bool = False) -> Staged:
     own, vendored = list_files(folder.path), _vendored(folder)
     _refuse_clashes(folder, {*own}, {*vendored, record.NAME}, "vendored ones")
     place(own | vendored, out)
+    if bundle:
+        speaker_models.bundle(folder, out)
     return Staged(folder, out, list_files(out))
 
 
@@ -232,15 +238,16 @@ def stage(folder: Folder, out: Path, source: str | None = None, *, bundle: bool 
         raise Failure(f"{out} is inside the folders being staged. Choose another.")
     if out.is_file():
         raise Failure(f"{out} is a file. Choose an empty folder.")
-    if bundle and not source:
+    base_models = bundles_base_models(folder, bundle)
+    if base_models and not source:
         raise Failure("--bundle needs --weights.")
     stale = _earlier_stage(out)
     weights = find_weights(source, cache_ok=True) if source else None
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=".staging-") as scratch:
-        staged = stage_code(folder, Path(scratch))
+        staged = stage_code(folder, Path(scratch), bundle=bundle)
         if weights:
-            staged = add_weights(staged, weights, bundle=bundle)
+            staged = add_weights(staged, weights, bundle=base_models)
         credit = weights.credit if weights else None
         written = write_card(staged, credit, Card.parse(b""), Record())
         (staged.path / record.NAME).write_bytes(written.encode())
