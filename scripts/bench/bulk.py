@@ -24,8 +24,8 @@ _WEIGHTS = "cross-encoder/ms-marco-MiniLM-L6-v2"
 _LARGEST_REQUEST = 100_000
 
 
-def direct() -> Callable[[list[str]], list[float]]:
-    handler = load_handler(_FOLDER, _WEIGHTS)
+def direct(weights: str) -> Callable[[list[str]], list[float]]:
+    handler = load_handler(_FOLDER, weights)
     return lambda texts: [scores[0]["score"] for scores in handler({"inputs": texts})]
 
 
@@ -39,14 +39,14 @@ def short_texts(data: Path, count: int, length: int) -> list[str]:
     return list(texts)
 
 
-def _command(texts: list[str]) -> tuple[list[float], float, float]:
+def _command(texts: list[str], weights: str) -> tuple[list[float], float, float]:
     """Scores, and the whole process's seconds and peak megabytes."""
     with tempfile.TemporaryDirectory() as folder:
         source, out = Path(folder, "in.csv"), Path(folder, "out.csv")
         with source.open("w", encoding="utf-8", newline="") as stream:
             csv.writer(stream).writerows([("id", "text"), *enumerate(texts)])
         program = str(Path(sys.executable).with_name("endpoint-handlers"))
-        line = [program, "run", _FOLDER, str(source), "--weights", _WEIGHTS, "--out", str(out)]
+        line = [program, "run", _FOLDER, str(source), "--weights", weights, "--out", str(out)]
         start = time.perf_counter()
         _, status, usage = os.wait4(os.posix_spawn(program, line, os.environ), 0)
         seconds = time.perf_counter() - start
@@ -62,12 +62,14 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--rows", type=int, default=200_000)
     parser.add_argument("--words", type=int, default=4)
+    parser.add_argument("--weights", default=_WEIGHTS)
     arguments = parser.parse_args()
+    weights = arguments.weights
     texts = short_texts(arguments.data, arguments.rows, arguments.words)
-    _, startup, _ = _command(texts[:1])
-    _, _, small_peak = _command(texts[: len(texts) // 20])
-    scores, seconds, peak = _command(texts)
-    with started([Contender("handler", "bench.bulk:direct")]) as (handler,):
+    _, startup, _ = _command(texts[:1], weights)
+    _, _, small_peak = _command(texts[: len(texts) // 10], weights)
+    scores, seconds, peak = _command(texts, weights)
+    with started([Contender("handler", "bench.bulk:direct", {"weights": weights})]) as (handler,):
         starts = range(0, len(texts), _LARGEST_REQUEST)
         answers = [handler.ask(texts[start : start + _LARGEST_REQUEST]) for start in starts]
     expected = [score for reply, _ in answers for score in reply]
@@ -82,7 +84,7 @@ def main() -> None:
     print_table(f"{len(texts):,} rows on {describe_machine()}", rows)
     gap = max(abs(ours - theirs) for ours, theirs in zip(scores, expected, strict=True))
     print(f"\nA run of one row took {startup:.1f} s, which is left out.")
-    print(f"A run of {len(texts) // 20:,} rows peaked at {small_peak:.0f} MB.")
+    print(f"A run of {len(texts) // 10:,} rows peaked at {small_peak:.0f} MB.")
     print(f"The largest difference in a score is {gap:.6f}.")
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import typer
 from typer import Option
 
-from endpoint_handlers.arguments import Model, Weights
+from endpoint_handlers.arguments import Model, Tokenizer, Weights
 from endpoint_handlers.bulk import arguments
 from endpoint_handlers.project.folders import find_folder
 
@@ -37,6 +37,7 @@ def run(
     ] = None,
     parameter: arguments.Parameter = None,
     weights: Weights = None,
+    tokenizer: Tokenizer = None,
     url: Annotated[str | None, Option(help="An endpoint, in place of this machine.")] = None,
     token: arguments.Token = None,
     concurrency: Annotated[int, Option(min=1, max=256, help="Requests in flight to --url.")] = 4,

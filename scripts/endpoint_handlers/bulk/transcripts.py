@@ -1,21 +1,26 @@
-"""A speech model's result as text, subtitles or rows, with its speakers in each."""
+"""A speech model's result as text, subtitles or rows, with its speakers in each.
+
+`shared` is imported late, since it is the copy that belongs to the model's folder.
+"""
 
 import functools
 import itertools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from endpoint_handlers.bulk.journal import Result
 from endpoint_handlers.console import Failure
-from shared.errors import RequestError
-from shared.options import Parameters
-from shared.speech.cues import Layout, read_layout
-from shared.speech.engine import Word
-from shared.speech.formats import Format, render_text, to_text
-from shared.speech.segments import Segment
+
+if TYPE_CHECKING:
+    from shared.speech.cues import Layout
+    from shared.speech.segments import Segment
 
 
-def split_layout(parameters: dict[str, Any]) -> tuple[Layout, dict[str, Any]]:
+def split_layout(parameters: dict[str, Any]) -> tuple["Layout", dict[str, Any]]:
     """The subtitles' layout, which is done here, and the parameters that are left for the model."""
+    from shared.errors import RequestError
+    from shared.options import Parameters
+    from shared.speech.cues import read_layout
+
     given = Parameters({"parameters": parameters})
     try:
         layout = read_layout(given)
@@ -48,7 +53,10 @@ def _chunks(result: Result) -> list[dict[str, Any]]:
     ]
 
 
-def _segments(result: Result, *, by_word: bool = False) -> list[Segment]:
+def _segments(result: Result, *, by_word: bool = False) -> list["Segment"]:
+    from shared.speech.engine import Word
+    from shared.speech.segments import Segment
+
     segments = []
     turns = itertools.groupby(
         _chunks(result), lambda one: (one.get("speaker"), one.get("language"))
@@ -66,12 +74,16 @@ def _segments(result: Result, *, by_word: bool = False) -> list[Segment]:
 
 def spoken_text(result: Result) -> str:
     """With speakers, a line for each turn."""
+    from shared.speech.formats import to_text
+
     if any(chunk.get("speaker") for chunk in _chunks(result)):
         return to_text(_segments(result))
     return str(result["text"])
 
 
-def subtitles(result: Result, kind: str, layout: Layout, *, by_word: bool) -> str:
+def subtitles(result: Result, kind: str, layout: "Layout", *, by_word: bool) -> str:
+    from shared.speech.formats import Format, render_text
+
     return render_text(_segments(result, by_word=by_word), Format(kind, layout))
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from endpoint_handlers.arguments import Model, Weights
+from endpoint_handlers.arguments import Model, Tokenizer, Weights
 from endpoint_handlers.bulk import arguments
 from endpoint_handlers.project.folders import find_folder
 
@@ -36,6 +36,7 @@ def compare(
     limit: Annotated[int | None, Option(min=1, help="Send only the first inputs.")] = None,
     parameter: arguments.Parameter = None,
     weights: Weights = None,
+    tokenizer: Tokenizer = None,
     token: arguments.Token = None,
     against_token: Annotated[
         str | None, Option(envvar="AGAINST_TOKEN", help="For --against. Default: as for --url.")

@@ -165,16 +165,17 @@ def _marked(spans: Sequence[Span]) -> str:
 
 
 def _print(report: dict[str, Any]) -> None:
-    lines = []
-    for one in report["differing"][:_INPUTS_SHOWN]:
+    """The worst inputs beyond the tolerance, or else the one that comes nearest to it."""
+    lines, shown = [], min(report["beyond_tolerance"], _INPUTS_SHOWN) or 1
+    for one in report["differing"][:shown]:
         remark = " (within the tolerance)" if one["tolerated"] else ""
         lines.append(one["input"] + remark + (f": {one['text'][:60]}" if one["text"] else ""))
         for found in one["differences"][:_DIFFERENCES_SHOWN]:
             lines.append(f"  {found.summary}")
             lines += [f"    old: {_marked(found.old)}", f"    new: {_marked(found.new)}"]
         lines.append("")
-    if len(report["differing"]) > _INPUTS_SHOWN:
-        lines += [f"Those are the worst {_INPUTS_SHOWN}. --out writes them all.", ""]
+    if (more := len(report["differing"]) - shown) > 0:
+        lines += [f"Inputs that differ less: {more:,}. The reports of --out list them all.", ""]
     for line in (*lines, *aligned(_sides(report)), "", *_verdict(report)):
         say(printable(line))
 

@@ -10,6 +10,7 @@ import jiwer
 
 from endpoint_handlers.bulk.references import plain_words
 from endpoint_handlers.bulk.remote import Answer
+from endpoint_handlers.bulk.transcripts import spoken_text
 
 KINDS = ("status", "shape", "label", "sentence", "words", "score")  # worst first
 
@@ -151,8 +152,6 @@ def _values(old: Any, new: Any) -> Iterator[Difference]:
 
 
 def _transcripts(old: Any, new: Any) -> Iterator[Difference]:
-    from endpoint_handlers.bulk.transcripts import spoken_text
-
     def words(reply: Any) -> list[str]:
         fields = reply if isinstance(reply, dict) else {"text": reply}
         text = spoken_text({"text": fields.get("transcription", "")} | fields)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import random
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -65,6 +66,7 @@ def first_of(work: Iterable[Work], most: int) -> list[Work]:
             break
     if not held:
         raise Failure("None of the inputs can be sent.")
+    random.Random(0).shuffle(held)  # a short step sends only the first, and files are often sorted
     return held
 
 
