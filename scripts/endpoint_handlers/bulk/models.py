@@ -10,7 +10,8 @@ from endpoint_handlers.console import Failure, warn
 from endpoint_handlers.project.files import digests
 from endpoint_handlers.project.folders import Folder
 
-_SETTINGS = ("DEVICE", "DTYPE")  # and those of a folder's [run] table: they change results
+# These change results, as do those of a folder's [run] table.
+_SETTINGS = ("DEVICE", "DTYPE", "SEGMENTATION_MODEL", "SPEAKER_MODEL")
 
 
 class Refused(Exception):
