@@ -19,7 +19,7 @@ from shared.speech.engine import SpeechOptions
 from shared.speech.formats import MEDIA_TYPES, Format, read_format, render, stream_events
 from shared.speech.pipeline import SpeechPipeline
 
-_STREAMED = ("json", "text", "diarized_json")
+_STREAMED = ("json", "text", "verbose_json", "diarized_json")
 _FIELD = re.compile(r"(\w+)\[(\w*)\]")  # a list's item, or an object's member
 _NO_FILE = "Send the audio as the multipart field 'file'"
 _MOST_FIELDS = 500
@@ -89,7 +89,7 @@ async def _respond(
         stream, format, options = _read_fields(handler, parameters)
         parameters.finish(strict=request.app.state.strict_parameters)
         if stream and format.kind not in _STREAMED:
-            message = "A stream needs response_format json, text or diarized_json"
+            message = "A stream needs response_format json, text, verbose_json or diarized_json"
             raise RequestError(message, parameter="stream")
         # Always with timestamps, so that every format shows one and the same decoding.
         options = replace(
@@ -104,7 +104,8 @@ async def _respond(
             raise
         (transcript,) = transcription.transcripts
         if stream:
-            return call.stream(stream_events(transcription, transcript, format, options))
+            items = transcription.with_progress()
+            return call.stream(stream_events(items, transcript, format, options))
         transcription.result()
         reply = render(transcript, format, options)
         headers = {"x-truncated": "true"} if transcript.truncated else {}

@@ -35,6 +35,7 @@ class Piece:
     channel: Channel
     chunk: Chunk
     speaker: str | None
+    progress: float  # the share of the recording that is done when this is
 
 
 @dataclass(eq=False)
@@ -90,8 +91,10 @@ class Assembly:
         if self.options.separate_channels:
             if not timed:  # then only a chunk's edges can show where a turn ends
                 cutting = cutting or Cutting(silence=round(_TURN_PAUSE_SECONDS / FRAME_SECONDS))
-            for channel, speaker in zip(track.split_channels(), letters(), strict=False):
-                yield from self._channel_pieces(self.chunker.chunks(channel, cutting), speaker)
+            channels = track.split_channels()
+            for number, (channel, speaker) in enumerate(zip(channels, letters(), strict=False)):
+                for piece in self._channel_pieces(self.chunker.chunks(channel, cutting), speaker):
+                    yield replace(piece, progress=(number + piece.progress) / len(channels))
             return
         if self.start_diarization is None:
             yield from self._channel_pieces(self.chunker.chunks(track, cutting))
@@ -118,7 +121,8 @@ class Assembly:
             if self.abilities.detection and not (options.language or options.multilingual):
                 first, channel.sample = look_ahead(chunks)
             for chunk in itertools.chain(first, chunks):
-                yield Piece(self, channel, chunk, speaker)
+                end = chunk.offset + chunk.seconds
+                yield Piece(self, channel, chunk, speaker, end / max(end, self.transcript.seconds))
 
 
 def _overheard(recording: Recording, diarization: Diarization) -> Iterator[Block]:

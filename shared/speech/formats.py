@@ -152,12 +152,19 @@ def render(transcript: Transcript, format: Format, options: SpeechOptions) -> An
 
 
 def stream_events(
-    segments: Iterable[Segment], transcript: Transcript, format: Format, options: SpeechOptions
+    items: Iterable[Segment | float], transcript: Transcript, format: Format, options: SpeechOptions
 ) -> Iterator[dict[str, Any]]:
-    """OpenAI's events. `transcript` grows as `segments` is read."""
-    sent = 0
-    for number, segment in enumerate(segments):
-        text = transcript.text
+    """OpenAI's events. `transcript` grows as `items`, its segments and progress, are read.
+
+    OpenAI does not stream verbose_json, so only that format has events and fields of our own.
+    """
+    verbose, sent, numbers = format.kind == "verbose_json", 0, itertools.count()
+    for item in items:
+        if not isinstance(item, Segment):
+            if verbose:
+                yield {"type": "transcript.progress", "progress": round(item, 4)}
+            continue
+        segment, number, text = item, next(numbers), transcript.text
         delta: dict[str, Any] = {"type": "transcript.text.delta", "delta": text[sent:]}
         delta |= {"start": segment.start, "end": segment.end}
         delta |= labels(segment, options) | logprobs_field([segment], options)
@@ -165,6 +172,13 @@ def stream_events(
         if format.kind == "diarized_json":
             whole = _diarized(number, segment, options)
             yield from (delta | {"segment_id": whole["id"]}, whole)
+        elif verbose:
+            yield delta | {
+                "language": segment.language or transcript.language,
+                "segment": _segment(number, segment) | labels(segment, options),
+                "words": list(_words(segment)) if options.word_times else [],
+            }
         else:
             yield delta
-    yield {"type": "transcript.text.done", **render(transcript, Format(), options)}
+    reply = render(transcript, format if verbose else Format(), options)
+    yield {"type": "transcript.text.done", **reply}

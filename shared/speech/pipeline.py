@@ -1,5 +1,6 @@
 """Recordings in, finished segments out in order, with a few chunks in flight."""
 
+import contextlib
 import itertools
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -117,11 +118,17 @@ class Transcription:
         return self.transcripts
 
     def __iter__(self) -> Iterator[Segment]:
+        with contextlib.closing(self.with_progress()) as items:
+            yield from (item for item in items if isinstance(item, Segment))
+
+    def with_progress(self) -> Generator[Segment | float, None, None]:
+        """The segments, and after each chunk the share of its recording that is done."""
         finished = self._finished()
         try:
             for assembly, works in itertools.groupby(finished, lambda work: work[0].assembly):
                 for piece, outcome in works:
                     yield from _appended(assembly.transcript, assembly.add(piece, outcome))
+                    yield piece.progress
                 yield from _appended(assembly.transcript, assembly.finish())
         finally:
             for assembly in self._assemblies:
