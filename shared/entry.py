@@ -91,7 +91,14 @@ def _smoke(make_handler: MakeHandler, weights: str, request: dict[str, Any]) -> 
     return reply
 
 
-def _serve(make_handler: MakeHandler, weights: str, name: str, host: str, port: int | None) -> None:
+def _serve(
+    make_handler: MakeHandler,
+    weights: str,
+    folder: Path,
+    smoke: dict[str, Any],
+    host: str,
+    port: int | None,
+) -> None:
     try:
         from shared.serving.app import serve
         from shared.serving.settings import ServerSettings
@@ -99,7 +106,9 @@ def _serve(make_handler: MakeHandler, weights: str, name: str, host: str, port: 
         raise StartupError(f"{error}. Run: pip install -r requirements-server.txt") from error
     settings, interface = ServerSettings.from_env(), os.environ.get("INTERFACE") or host
     port = port or env_integer("PORT", 8000, high=65535)
-    serve(make_handler(weights), name, settings, interface, port)
+    inputs = folder / smoke["audio"] if "audio" in smoke else smoke.get("inputs")
+    sample = {"inputs": inputs, "parameters": smoke.get("parameters", {})}
+    serve(make_handler(weights), folder.name, settings, interface, port, sample)
 
 
 def main(make_handler: MakeHandler, handler_file: str, *, container_serves: bool = False) -> None:
@@ -120,7 +129,7 @@ def main(make_handler: MakeHandler, handler_file: str, *, container_serves: bool
     weights, own = choose_weights(folder, manifest, given)
     try:
         if arguments.serve:
-            return _serve(make_handler, weights, folder.name, host, arguments.port)
+            return _serve(make_handler, weights, folder, smoke, host, arguments.port)
         reply = _smoke(make_handler, weights, _request(folder, smoke, arguments.input))
     except (OSError, RequestError, StartupError) as error:
         sys.exit(f"Error: {error}")

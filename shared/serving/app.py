@@ -16,6 +16,7 @@ from starlette.responses import RedirectResponse
 
 from shared.errors import EngineStoppedError
 from shared.serving.completions import add_completion_routes
+from shared.serving.docs import complete_docs
 from shared.serving.failures import Failure
 from shared.serving.gate import Gate, Queue
 from shared.serving.inference import add_inference_routes
@@ -51,7 +52,10 @@ def _add_model_routes(app: FastAPI, model: str) -> None:
         return card
 
 
-def create_app(handler: Any, model: str, settings: ServerSettings) -> FastAPI:
+def create_app(
+    handler: Any, model: str, settings: ServerSettings, sample: dict[str, Any] | None = None
+) -> FastAPI:
+    """`sample` is a request for /docs and the playground to offer. Audio is its file's path."""
     app = FastAPI(title=model, redoc_url=None, exception_handlers={HTTPException: _refuse})
     metrics = Metrics(handler)
     app.state.settings, app.state.queue = settings, Queue(settings)
@@ -97,7 +101,8 @@ def create_app(handler: Any, model: str, settings: ServerSettings) -> FastAPI:
         add_completion_routes(app, handler, model)
         kind = "completion"
     if kind:
-        add_playground(app, model, kind, needs_key=bool(settings.api_key))
+        add_playground(app, handler, kind, sample)
+    complete_docs(app, sample)
 
     @app.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
     async def home() -> Response:
@@ -106,9 +111,16 @@ def create_app(handler: Any, model: str, settings: ServerSettings) -> FastAPI:
     return app
 
 
-def serve(handler: Any, model: str, settings: ServerSettings, interface: str, port: int) -> None:
+def serve(
+    handler: Any,
+    model: str,
+    settings: ServerSettings,
+    interface: str,
+    port: int,
+    sample: dict[str, Any] | None = None,
+) -> None:
     """Until a signal. The requests in flight are then finished first."""
-    app = create_app(handler, model, settings)
+    app = create_app(handler, model, settings, sample)
     logger.info("Serving {} on http://{}:{}", model, interface, port)
     config = uvicorn.Config(
         app,

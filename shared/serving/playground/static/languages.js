@@ -1,0 +1,15 @@
+// Languages by name, and the choices that the model offers.
+import { config } from "./dom.js";
+
+const names = new Intl.DisplayNames("en", { type: "language" });
+
+export const languageName = (code) => names.of(code);
+
+// Pairs of a label and a value. The first is the model's default, for which nothing is sent.
+export function languageChoices() {
+  const usual = config.defaultLanguage;
+  const others = config.languages.filter((code) => code !== usual).map((code) => [languageName(code), code]);
+  others.sort(([a], [b]) => a.localeCompare(b));
+  if (!usual) return [["Detect it", ""], ...others];
+  return [[languageName(usual), ""], ...(config.detects ? [["Detect it", "auto"]] : []), ...others];
+}
