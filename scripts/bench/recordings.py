@@ -50,13 +50,14 @@ def _pauses(transcribe: Transcribe, clips: dict[str, list[Clip]]) -> Rows:
         (reply,) = transcribe([file], language=language, **_WORDS)
         texts = [one["text"] for one in alone]
         missing, doubled = scores.missing_and_doubled(reply["words"], spans, texts)
-        errors = np.abs(scores.first_cue_errors(cues_of(reply), spans))
+        cues, onsets = cues_of(reply), scores.sustained_onsets(file, spans)
         reference = " ".join(clip.text for clip in own)
         yield {
             "Clips": f"{len(own)} {language}",
             "Missing": len(missing),
             "Doubled": len(doubled),
-            "First cue within 0.3 s": int((errors <= scores.CUE_SLACK_SECONDS).sum()),
+            "First cue within 0.3 s of speech": scores.cues_on_time(cues, onsets),
+            "Of the 30 dB trim": scores.cues_on_time(cues, spans),
             "WER": f"{speech.error_rate([reference], [reply['text']]):.1f}",
         }
 

@@ -4,7 +4,10 @@ import bisect
 import itertools
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from bench import speech
 from bench.speech import Clip
@@ -14,6 +17,8 @@ Span = tuple[float, float]
 Entry = dict[str, Any]  # a word or a segment of verbose_json
 
 CUE_SLACK_SECONDS = 0.3
+
+_LEVEL_SECONDS, _LOUD_DECIBELS, _SUSTAINED_STEPS = 0.03, 20, 10
 
 
 def by_clip(entries: Sequence[Entry], spans: Sequence[Span]) -> list[list[Entry]]:
@@ -40,6 +45,23 @@ def missing_and_doubled(
     missing = [number for number, (found, due) in enumerate(counts) if found < due / 2]
     doubled = [n for n, (found, due) in enumerate(counts) if found >= max(1.75 * due, due + 3)]
     return missing, doubled
+
+
+def sustained_onsets(file: Path, spans: Sequence[Span]) -> list[Span]:
+    """Each span from where it first stays loud, since a trim keeps clicks and a noisy room."""
+    import soundfile
+
+    samples, rate = soundfile.read(file)
+    step, later = round(_LEVEL_SECONDS * rate), []
+    for start, end in spans:
+        own = samples[round(start * rate) : round(end * rate)]
+        power = np.square(own[: len(own) // step * step]).reshape(-1, step).mean(1)
+        loud = power >= power.max() * 10 ** (-_LOUD_DECIBELS / 10)
+        # Most of the next 0.3 s is loud too, which leaves room for a stop consonant.
+        ahead = np.convolve(loud, np.ones(_SUSTAINED_STEPS))[_SUSTAINED_STEPS - 1 :]
+        first = int((loud & (ahead > _SUSTAINED_STEPS / 2)).argmax())
+        later.append((start + first * _LEVEL_SECONDS, end))
+    return later
 
 
 def first_cue_errors(cues: Sequence[Entry], spans: Sequence[Span]) -> list[float]:
@@ -81,3 +103,7 @@ def name_errors(clips: Sequence[Clip], texts: Sequence[str]) -> tuple[int, int, 
             elif run.type != "equal":
                 other_errors += named[run.ref_start_idx : run.ref_end_idx].count(False)
     return misspelt, total, 100 * other_errors / other_words
+
+
+def cues_on_time(cues: Sequence[Entry], spans: Sequence[Span]) -> int:
+    return sum(abs(error) <= CUE_SLACK_SECONDS for error in first_cue_errors(cues, spans))

@@ -74,7 +74,7 @@ def join_spans(spans: Sequence[Span], pause: float = _PAUSE_SECONDS) -> list[Spa
 
 def fit_to_speech(word: Word, speech: Sequence[Span]) -> Word:
     """Alignment gives each pause to a word beside it. Keep the part in which someone speaks."""
-    touched = [(start, end) for start, end in speech if start < word.end and end > word.start]
+    touched = [(a, b) for a, b in speech if a - _SOFT_EDGE_SECONDS < word.end and b > word.start]
     if not touched:
         return word
     start, end = max(
