@@ -18,7 +18,7 @@ Chances = Mapping[str, float]  # of each language
 
 _ENOUGH_SECONDS = 8.0  # of speech, to tell a recording's language
 _MOST_CHUNKS_AHEAD = 16
-_PAUSE_SECONDS = 0.2  # at which the language may change
+_PAUSE_SECONDS = 0.1  # at which the language may change
 _SHORTEST_UTTERANCE = 1.2  # seconds of speech. A shorter one joins its nearer neighbour
 _NEAR_SECONDS = 1.5
 _SURE_SECONDS = 2.5  # of speech, below which a detection counts for less

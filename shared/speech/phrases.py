@@ -34,7 +34,8 @@ _KANA, _THAI, _HAN = map(re.compile, ("[\u3041-\u30ff]", "[\u0e01-\u0e5b]", "[\u
 _SPACED_WORD = re.compile(r"(?:\S|[\u00a0\u202f])+")  # a no-break space is part of it
 _WIDEST_WORD = 42  # a narrower line lets a word run over, rather than cut it
 _LONGEST_PARSE = 2000  # characters at a time
-_SNAP_SHARE = 0.2  # of a segment's letters, within which punctuation is taken to mark a pause
+# Punctuation this near to where a pause falls is taken to mark it.
+_SNAP_SHARE, _SNAP_LETTERS = 0.25, 30
 
 
 @dataclass(frozen=True)
@@ -174,16 +175,19 @@ def _times_from_speech(segment: Segment, pieces: Sequence[str]) -> list[Span]:
     edges = list(itertools.accumulate(len(_letters(piece)) for piece in pieces))
     total, seconds = edges[-1], sum(end - start for start, end in speech) or 1
     times: list[Span] = []
+    reach = min(_SNAP_SHARE * total, _SNAP_LETTERS)
     start, left = speech[0][0], seconds
 
     def distance(number: int, expected: float) -> float:
-        marked = _SENTENCE_END.search(pieces[number]) or _CLAUSE_END.search(pieces[number])
-        return abs(edges[number] - expected) / (1 + 4 * bool(marked))
+        marks = 2 * bool(_SENTENCE_END.search(pieces[number])) + bool(
+            _CLAUSE_END.search(pieces[number])
+        )
+        return abs(edges[number] - expected) - marks * reach / 2
 
     for (_, end), (resumes, _) in itertools.pairwise(speech):
         expected = len(times) + (total - len(times)) * min(1, (end - start) / max(left, 1e-9))
-        first = bisect.bisect_right(edges, max(len(times), expected - _SNAP_SHARE * total))
-        last = min(len(edges) - 1, bisect.bisect_right(edges, expected + _SNAP_SHARE * total))
+        first = bisect.bisect_right(edges, max(len(times), expected - reach))
+        last = min(len(edges) - 1, bisect.bisect_right(edges, expected + reach))
         if first < last:
             edge = edges[min(range(first, last), key=lambda number: distance(number, expected))]
             times += _evenly(edge - len(times), (start, end))

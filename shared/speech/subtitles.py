@@ -3,9 +3,7 @@
 import html
 from collections.abc import Sequence
 
-from shared.speech.cues import Cue, Layout, build_cues, name_prefix, read_layout
-
-__all__ = ["Layout", "build_cues", "read_layout", "to_srt", "to_vtt"]
+from shared.speech.cues import Cue, name_prefix
 
 # SubRip has no escapes, and players read these as an arrow, a tag or a style.
 _SRT_LOOKALIKES = str.maketrans("<>{}", "‹›()")

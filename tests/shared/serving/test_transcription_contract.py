@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,10 +13,22 @@ import pysubs2
 import pytest
 
 from support import audio
-from support.audio import ENGLISH, RATE, SAMPLE, clip_file, joined, samples, silence, wav, words
+from support.audio import (
+    ENGLISH,
+    FRENCH,
+    RATE,
+    SAMPLE,
+    clip_file,
+    joined,
+    samples,
+    silence,
+    wav,
+    words,
+)
 from support.host import staged
 from support.live import transcripts
 from support.realtime import RATES, speak
+from support.recordings import TIMED, muxed
 from support.server import VLLM_BIN, VLLM_ENVIRONMENT, form, serving, wait_until
 
 CLIP = clip_file("en-conf-onlyperson").read_bytes()
@@ -70,8 +83,94 @@ def test_word_and_segment_times(transcribe):
     assert [word.word for word in reply.words] == TEXT.split()
     times = [time for word in reply.words for time in (word.start, word.end)]
     assert times == sorted(times)
+    assert all(0.3 < word.probability <= 1 for word in reply.words)
     assert (times[0], times[-1]) == pytest.approx((3, reply.duration - 3), abs=0.4)
     assert (reply.segments[0].start, reply.segments[-1].end) == (times[0], times[-1])
+
+
+def cues_of(reply):
+    return [
+        (cue.start / 1000, cue.end / 1000, cue.plaintext)
+        for cue in pysubs2.SSAFile.from_string(reply)
+    ]
+
+
+def test_cues_lie_on_their_speech_after_a_long_silence(server, transcribe):
+    names = list(ENGLISH)[:3]
+    speech, spans = joined(names, 0.6)
+    file = wav(np.concatenate([silence(7), speech]))
+    subtitles = transcribe(file, response_format="srt", language="en")
+    cues = cues_of(subtitles)
+    assert [words(text) for *_, text in cues] == [words(ENGLISH[name]) for name in names]
+    assert np.array([cue[:2] for cue in cues]) == pytest.approx(np.add(spans, 7), abs=0.4)
+    timed = {"response_format": "verbose_json", "timestamp_granularities": ["word"]}
+    reply = transcribe(file, language="en", **timed).model_dump(exclude_unset=True)
+    assert server.http.post("/render", json=reply | {"response_format": "srt"}).text == subtitles
+
+
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(2, 30))]
+)
+def test_each_clip_of_a_recording_is_found_once_in_its_place(transcribe, seed):
+    draw = random.Random(seed)
+    container = list(TIMED)[seed % len(TIMED)]
+    clock, runs, placed = draw.choice([0, 0.7, 5, 26]), [], []
+    for name in draw.sample(list(ENGLISH), 3):
+        lead, clip = draw.choice([0, 0, 1.5, 3]), samples(name)
+        runs.append((clock, np.concatenate([silence(lead), clip])))
+        placed.append((ENGLISH[name], clock + lead, clock := clock + lead + len(clip) / RATE))
+        clock += draw.choice([0.2, 0.2, 1, 10])
+    file = muxed(runs, container=container, rate=draw.choice(TIMED[container][1]), video_from=0)
+    reply = transcribe(file, response_format="verbose_json", timestamp_granularities=["word"])
+    heard = iter(reply.words)
+    for text, start, end in placed:
+        own = list(itertools.islice(heard, len(text.split())))
+        assert words(" ".join(word.word for word in own)) == words(text)
+        assert (own[0].start, own[-1].end) == pytest.approx((start, end), abs=0.5)
+    assert not list(heard)
+
+
+def test_a_first_word_does_not_decide_the_language(transcribe):
+    word = samples("en-conf-onlyperson")[-RATE:]
+    file = wav(np.concatenate([word, silence(5), joined(list(FRENCH), 0.3)[0]]))
+    reply = transcribe(file, response_format="verbose_json")
+    assert reply.language == "fr" and {"numéro", "toutes"} <= set(words(reply.text))
+
+
+def test_multilingual_gives_each_utterance_its_own_language(transcribe):
+    names = ["en-conf-onlyperson", "fr-privacy-prompt", "en-agent-pass"]
+    reply = transcribe(
+        wav(joined(names, 0.4)[0]),
+        response_format="verbose_json",
+        extra_body={"multilingual": True},
+    )
+    assert [segment.language for segment in reply.segments] == ["en", "fr", "en"]
+    assert {"currently", "téléphone", "password"} <= set(words(reply.text))
+
+
+def test_both_sides_of_a_call_may_talk_at_once(transcribe):
+    left, right = samples("en-conf-onlyperson"), samples("en-agent-pass")
+    call = np.zeros((5 * RATE, 2), np.float32)
+    call[RATE : RATE + len(left), 0], call[: len(right), 1] = left, right
+    reply = transcribe(
+        wav(call), response_format="diarized_json", extra_body={"channels": "separate"}
+    )
+    said = [(segment.speaker, words(segment.text)) for segment in reply.segments]
+    assert said == [("B", words(ENGLISH["en-agent-pass"])), ("A", words(TEXT))]
+
+
+def test_openais_other_fields(transcribe):
+    file = clip_file("en-agent-pass").read_bytes()
+    strategy = {"type": "server_vad", "threshold": 0.5, "prefix_padding_ms": 300}
+    fields = {"languages": ["en"], "include": ["logprobs"], "chunking_strategy": strategy}
+    reply = transcribe(file, keywords=["PassWord", "Pound Key", "Zanzibar"], **fields)
+    assert "Pound Key" in reply.text and "Zanzibar" not in reply.text
+    assert [language.code for language in reply.languages] == ["en"]
+    assert (
+        bytes(int(byte) for one in reply.logprobs for byte in one.bytes).decode().strip()
+        == reply.text
+    )
+    assert all(-10 < one.logprob <= 0 for one in reply.logprobs)
 
 
 def test_french_is_detected_and_can_be_translated(server, transcribe):
@@ -119,7 +218,7 @@ def test_the_default_containers_route(server, content_type):
     assert server.http.post("/", content=CLIP, headers=headers).json() == {"text": TEXT}
 
 
-@pytest.mark.parametrize("seconds", [30, 60])
+@pytest.mark.parametrize("seconds", [30, pytest.param(60, marks=pytest.mark.long)])
 def test_exact_multiples_of_30_seconds_add_no_phantom_text(transcribe, seconds):
     speech = joined(list(ENGLISH), 1)[0]
     padded = np.pad(speech, (0, 30 * RATE - len(speech)))
@@ -131,6 +230,7 @@ def test_silence_and_noise_give_no_text(transcribe):
     assert transcribe(wav(silence(30))).text == transcribe(wav(audio.noise(5))).text == ""
 
 
+@pytest.mark.long
 def test_ten_minutes_lose_and_double_no_words_and_do_not_drift(transcribe):
     names = list(ENGLISH) * 37
     recording, spans = joined(names, 1.5)
@@ -159,8 +259,10 @@ def test_concurrent_callers_get_their_own_replies(transcribe):
         (CLIP, {"response_format": "docx"}, "response_format"),
         (CLIP, {"timestamp_granularities": ["word"]}, "timestamp_granularities"),
         (CLIP, {"response_format": "srt", "stream": True}, "stream"),
+        (CLIP, {"keywords": [f"Xq{n}z" for n in range(150)]}, "keywords"),
+        (CLIP, {"extra_body": {"min_cue_seconds": 9}}, "min_cue_seconds"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_a_bad_request_gets_openais_error(transcribe, file, fields, parameter):
     with pytest.raises(openai.BadRequestError) as caught:

@@ -9,10 +9,24 @@ import pytest
 
 from shared import cancellation
 from shared.audio.inputs import AudioLimits
-from shared.speech.engine import Abilities, Decoding, Passage, SpeechOptions, Word
+from shared.errors import RequestError
+from shared.options import Parameters
+from shared.speech.engine import (
+    Abilities,
+    Align,
+    Decode,
+    Decoding,
+    Detect,
+    Passage,
+    SpeechOptions,
+    Word,
+)
 from shared.speech.gaps import is_miscounted
+from shared.speech.languages import choose_languages
+from shared.speech.parameters import read_speech_options
 from shared.speech.pipeline import SpeechPipeline
-from support.audio import ENGLISH, joined, samples
+from support.audio import ENGLISH, joined, samples, silence
+from support.recordings import muxed
 
 SHORT = samples("en-conf-onlyperson")
 LONG = joined(list(ENGLISH) * 2, 0.5)[0]  # one chunk, of 25 seconds
@@ -89,7 +103,8 @@ def test_a_reached_limit_or_sparse_text_splits_the_chunk(first):
 def test_decoding_resumes_after_the_last_timestamp():
     engine = Scripted(said(" The opening part.", end=10.0))
     first, second = run(engine, LONG, segment_times=True).segments
-    assert first.end == second.start == pytest.approx(10, abs=0.02)
+    assert engine.tasks[1].chunk.offset == pytest.approx(10, abs=0.02)
+    assert first.end <= second.start == pytest.approx(10, abs=0.6)
 
 
 def test_segments_keep_their_order_and_the_first_chunk_sets_the_language():
@@ -157,3 +172,105 @@ def test_word_times_show_whether_repeats_were_counted_right(spans, miscounted):
     edges = (np.linspace(start, end, 5) for start, end in spans)
     aligned = [[Word(" word", *pair) for pair in itertools.pairwise(one)] for one in edges]
     assert is_miscounted(aligned, [(0, 1.6), (2, 3.6), (4, 5.6)]) == miscounted
+
+
+class Whisperlike(Scripted):
+    abilities = replace(Scripted.abilities, word_times=True, detection=True, keywords=True)
+
+
+def ask(engine, audio, **parameters):
+    given = Parameters({"parameters": parameters})
+    options = read_speech_options(given, SpeechOptions(given.text("language", None, 9)))
+    given.finish(strict=True)
+    return SpeechPipeline(engine, AudioLimits()).start(audio, options).result()[0]
+
+
+def test_speech_after_an_early_timestamp_is_not_decoded_twice():
+    text = said(" " + np.random.default_rng(0).bytes(200).hex(), end=17.0)
+    edges = itertools.pairwise(np.linspace(0, 24.5, 81))
+    engine = Whisperlike(text, [[Word(" word", *pair) for pair in edges]])
+    (segment,) = run(engine, LONG, language="en", segment_times=True).segments
+    assert [type(task) for task in engine.tasks] == [Decode, Align]
+    assert segment.end > 24
+
+
+@pytest.mark.parametrize("rest", [[LONG], [SHORT, silence(5), SHORT]], ids=["one chunk", "joined"])
+def test_the_language_is_detected_from_enough_speech(rest):
+    engine = Whisperlike({"en": 0.1, "fr": 0.9})
+    engine.abilities = replace(engine.abilities, word_times=False)
+    run(engine, np.concatenate([SHORT[:16_000], silence(5), *rest]))
+    detection, *decodings = engine.tasks
+    assert isinstance(detection, Detect) and detection.chunk.seconds > 8
+    assert {task.options.language for task in decodings} == {"fr"}
+
+
+def test_a_short_doubtful_utterance_takes_its_neighbours_language():
+    english, french = {"en": 0.98, "fr": 0.01, "cy": 0.01}, {"en": 0.01, "fr": 0.98, "cy": 0.01}
+    heard = [english, {"en": 0.3, "fr": 0.1, "cy": 0.6}, english, french]
+    spans = [(0, 4), (4.3, 5.6), (6, 9), (9.3, 12)]
+    assert choose_languages(spans, heard) == ["en", "en", "en", "fr"]
+
+
+@pytest.mark.parametrize(
+    ("unprompted", "kept"),
+    [
+        (said(" you", score=-1.5, no_speech_probability=0.9), ""),
+        (said(" Thank you."), "Thank you."),
+        (said(" Cuber netties, graph Anna."), "Kubernetes, Grafana."),
+    ],
+)
+def test_keywords_are_kept_only_if_something_like_them_was_said(unprompted, kept):
+    engine = Whisperlike(said(" Kubernetes, Grafana."), unprompted)
+    engine.abilities = replace(engine.abilities, word_times=False)
+    assert ask(engine, SHORT, language="en", hotwords="Kubernetes, Grafana, Loki").text == kept
+    assert [task.options.keywords for task in engine.tasks] == [
+        ("Kubernetes", "Grafana", "Loki"),
+        (),
+    ]
+
+
+def test_a_silent_track_gives_way_to_the_next_unless_it_was_chosen():
+    content = muxed([(0, silence(2))], [(0, SHORT)])
+    assert ask(Scripted(), content).text and ask(Scripted(), content, audio_track=1).text
+    assert not ask(Scripted(), content, audio_track=0).text
+
+
+def test_separate_channels_take_turns_on_an_engine_with_no_word_times():
+    left, right = np.concatenate([SHORT, silence(3), SHORT]), np.concatenate([silence(3), SHORT])
+    call = np.stack([left, np.pad(right, (0, len(left) - len(right)))], 1)
+    segments = ask(Scripted(), call, channels="separate").segments
+    assert [(one.speaker, round(one.start)) for one in segments] == [("A", 0), ("B", 3), ("A", 6)]
+
+
+def test_server_vad_sets_where_chunks_are_cut():
+    audio = np.concatenate([SHORT, silence(1.5), SHORT])
+    for strategy, chunks in (("auto", 1), ({"type": "server_vad", "silence_duration_ms": 900}, 2)):
+        assert len(ask(Scripted(), audio, chunking_strategy=strategy).segments) == chunks
+    assert not ask(
+        Scripted(), audio / 1e6, chunking_strategy={"type": "server_vad", "threshold": 1}
+    ).text
+
+
+@pytest.mark.parametrize(
+    ("parameters", "name"),
+    [
+        ({"keywords": ["a"]}, "keywords"),
+        ({"multilingual": True}, "multilingual"),
+        ({"languages": ["en", "fr"]}, "multilingual"),
+        ({"languages": ["xx"]}, "languages"),
+        ({"language": "en", "multilingual": True}, "multilingual"),
+        ({"language": "en", "languages": ["fr"]}, "languages"),
+        ({"channels": "separate", "num_speakers": 2}, "channels"),
+        ({"chunking_strategy": "manual"}, "chunking_strategy"),
+    ],
+)
+def test_what_an_engine_lacks_or_a_request_contradicts_is_refused_by_name(parameters, name):
+    with pytest.raises(RequestError) as caught:
+        ask(Scripted(), SHORT, **parameters)
+    assert caught.value.parameter == name
+
+
+def test_a_handlers_own_parameter_keeps_its_meaning():
+    given = Parameters({"parameters": {"channels": 2}})
+    assert given.integer("channels", 1, 1, 8) == 2
+    assert read_speech_options(given, SpeechOptions()) == SpeechOptions()

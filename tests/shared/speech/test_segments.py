@@ -1,33 +1,13 @@
-import html
-import itertools
-
-import pysubs2
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from shared.speech import quality
 from shared.speech.engine import Decoding, Passage, Word
-from shared.speech.gaps import divide, find_gaps
-from shared.speech.segments import Segment, build_segments, fit_to_speech
-from shared.speech.subtitles import build_cues, to_srt, to_vtt
+from shared.speech.gaps import divide, find_gaps, looks_skipped
+from shared.speech.segments import build_segments, fit_to_speech
 
 TIMES = st.none() | st.floats(0, 30)
-AWKWARD = [
-    "-->",
-    "<i>",
-    "{\\an8}",
-    "&amp;",
-    "\n\n",
-    "1",
-    "«",
-    "?",
-    "été",
-    "word,",
-    "字" * 50,
-    "x" * 41,
-]
-TEXTS = st.lists(st.sampled_from(AWKWARD), min_size=1, max_size=40).map(" ".join)
 
 
 @given(st.lists(st.tuples(TIMES, TIMES), max_size=6))
@@ -75,22 +55,22 @@ def test_a_loop_is_told_from_a_phrase_said_three_times():
     assert not quality.repeats_a_phrase([*phrase, 5, 5])
 
 
-@given(st.lists(st.tuples(TEXTS, st.floats(0, 3), st.floats(0, 30)), max_size=4))
-def test_subtitles_are_readable_whole_and_unbroken(parts):
-    segments, clock = [], 3595.0
-    for text, pause, seconds in parts:
-        segments.append(Segment(" " + text, clock + pause, clock + pause + seconds))
-        clock += pause + seconds
-    cues = build_cues(segments)
-    letters = "".join("".join(one.text.split()) for one in cues)
-    assert letters == "".join("".join(text.split()) for text, _, _ in parts)
-    assert all(before.end <= after.start for before, after in itertools.pairwise(cues))
-    for cue in cues:
-        assert 0 < cue.end - cue.start <= 7000
-        lines = cue.text.split("\n")
-        assert len(lines) <= 2 and all(0 < len(line) <= 42 for line in lines)
-    for kind, content in (("srt", to_srt(cues)), ("vtt", to_vtt(cues))):
-        parsed = pysubs2.SSAFile.from_string(content, kind)
-        assert [(one.start, one.end) for one in parsed] == [(one.start, one.end) for one in cues]
-        assert content.count("-->") == len(cues) and "<" not in content
-    assert all(cue.text in html.unescape(to_vtt(cues)) for cue in cues)
+def test_timestamps_move_to_the_speech_near_them():
+    passages = (Passage(" a", (1,), 0, 0, 5.2), Passage(" b", (1,), 0, 5.2, 12))
+    speech = [(0.9, 3), (4.9, 9)]
+    segments = build_segments(Decoding(passages, True), None, 100, (0, 12), 0, speech)
+    assert [(one.start, one.end) for one in segments] == [(100.8, 103), (104.8, 109)]
+
+
+@pytest.mark.parametrize(
+    ("spans", "skipped"),
+    [
+        ([(0, 3), (4, 7), (8, 11)], False),
+        ([(0, 3), (8, 11)], True),
+        ([(0, 3), (3, 11)], True),
+        ([(0, 7), (8, 11)], True),
+    ],
+)
+def test_timestamps_and_the_amount_of_text_show_a_skipped_sentence(spans, skipped):
+    passages = tuple(Passage(" word" * 9, (), 0, *span) for span in spans)
+    assert looks_skipped(Decoding(passages, True), [(0, 3), (4, 7), (8, 11)]) == skipped
