@@ -66,13 +66,15 @@ def _steps(chunk: Chunk, channel: Channel, options: SpeechOptions, abilities: Ab
     if options.multilingual and options.language is None:
         outcome = Outcome()
         for part, code in (yield from split_by_language(chunk, options)):
-            outcome += yield from recovery.transcribe(part, replace(options, language=code))
+            outcome += yield from recovery.decode_with_fallback(
+                part, replace(options, language=code)
+            )
         return outcome
-    # A prompt's language would sway the detection that comes with decoding.
-    swayed = abilities.detection and options.keywords
-    if channel.language is None and (channel.sample or swayed):
-        channel.language = likeliest((yield from detect(channel.sample or chunk, options)))
-    outcome = yield from recovery.transcribe(chunk, replace(options, language=channel.language))
+    if channel.language is None and channel.sample:
+        channel.language = likeliest((yield from detect(channel.sample, options)))
+    outcome = yield from recovery.decode_with_fallback(
+        chunk, replace(options, language=channel.language)
+    )
     channel.language = channel.language or outcome.language
     return outcome
 

@@ -1,7 +1,5 @@
 """Tell from a decoding alone that something went wrong."""
 
-import difflib
-import re
 import zlib
 from collections.abc import Sequence
 
@@ -18,9 +16,6 @@ _LEAST_PATCH_LOG_PROBABILITY = -1.5  # lower, since what was skipped is hard to 
 _FEWEST_BYTES_A_SECOND = 7
 _AMPLE_BYTES_A_SECOND = 14
 _MOST_BYTES_A_SECOND = 30
-
-_KEYWORD_SHARE = 0.6
-_LEAST_LIKENESS = 0.45
 
 _SHORTEST_PHRASE = 4  # tokens
 _LOOP_REPEATS = 6
@@ -89,20 +84,3 @@ def is_surely_speech(mean_log_probability: float, no_speech_probability: float) 
         mean_log_probability >= _LEAST_PATCH_LOG_PROBABILITY
         and no_speech_probability <= _MOST_NO_SPEECH
     )
-
-
-def _letters(text: str) -> str:
-    return re.sub(r"\W", "", text.casefold())
-
-
-def is_mostly_keywords(text: str, keywords: Sequence[str]) -> bool:
-    rest = letters = _letters(text)
-    for keyword in sorted(map(_letters, keywords), key=len, reverse=True):
-        rest = rest.replace(keyword, "")
-    return len(letters) - len(rest) > _KEYWORD_SHARE * len(letters)
-
-
-def sounds_alike(one: str, other: str) -> bool:
-    """Judged by the letters that two spellings have in common."""
-    matcher = difflib.SequenceMatcher(None, _letters(one), _letters(other), autojunk=False)
-    return matcher.ratio() >= _LEAST_LIKENESS

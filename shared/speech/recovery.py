@@ -17,6 +17,7 @@ from shared.speech.gaps import (
     looks_skipped,
     utterances,
 )
+from shared.speech.keywords import respell
 from shared.speech.segments import Segment, Span, build_segments, fit_to_speech, join_spans
 
 _TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
@@ -48,19 +49,12 @@ class Recovery:
     def __init__(self, abilities: Abilities) -> None:
         self._abilities = abilities
 
-    def transcribe(self, chunk: Chunk, options: SpeechOptions) -> Steps:
-        outcome = yield from self.decode_with_fallback(chunk, options)
-        said = "".join(segment.text for segment in outcome.segments)
-        if not quality.is_mostly_keywords(said, options.keywords):
-            return outcome
-        # On noise a model recites its prompt. Real keywords sound much the same without one.
-        plain = yield from self.decode_with_fallback(chunk, replace(options, keywords=()))
-        heard = "".join(segment.text for segment in plain.segments)
-        return outcome if quality.sounds_alike(said, heard) else plain
-
     def decode_with_fallback(self, chunk: Chunk, options: SpeechOptions) -> Steps:
-        decoding: Decoding = yield Decode(chunk, _seeded(options, chunk, 0))
-        options = replace(options, language=options.language or decoding.language)
+        keywords = options.keywords if self._abilities.token_scores else ()
+        plain = replace(options, keywords=()) if keywords else options
+        decoding: Decoding = yield Decode(chunk, _seeded(plain, chunk, 0))
+        language = options.language or decoding.language
+        options, plain = replace(options, language=language), replace(plain, language=language)
         temperature = options.temperature
         if options.retries:
             # Where words can be timed, that shows whether repeats were counted right.
@@ -68,9 +62,12 @@ class Recovery:
             repeats = not checkable and _repeats(decoding)
             if _needs_splitting(chunk, decoding, options, repeats=repeats):
                 return (yield from self._decode_halves(chunk, options))
-            decoding, temperature = yield from _retry_hotter(chunk, decoding, options)
+            decoding, temperature = yield from _retry_hotter(chunk, decoding, plain)
         if quality.is_not_speech(decoding):
             return Outcome()
+        if keywords and decoding.text.strip():
+            prompted = yield Decode(chunk, _seeded(options, chunk, 0))
+            decoding = respell(decoding, prompted, keywords)
         rest, aligned = _leftover(chunk, decoding), None
         if rest and decoding.finished and self._abilities.word_times:
             # Timestamps can run early, and then what follows the last one has been heard already.

@@ -96,7 +96,7 @@ def cues_of(reply):
 
 
 def test_cues_lie_on_their_speech_after_a_long_silence(server, transcribe):
-    names = list(ENGLISH)[:3]
+    names = [name for name in ENGLISH if "agent" not in name]
     speech, spans = joined(names, 0.6)
     file = wav(np.concatenate([silence(7), speech]))
     subtitles = transcribe(file, response_format="srt", language="en")
@@ -109,7 +109,7 @@ def test_cues_lie_on_their_speech_after_a_long_silence(server, transcribe):
 
 
 @pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(2, 30))]
+    "seed", [0, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(1, 30))]
 )
 def test_each_clip_of_a_recording_is_found_once_in_its_place(transcribe, seed):
     draw = random.Random(seed)

@@ -211,22 +211,12 @@ def test_a_short_doubtful_utterance_takes_its_neighbours_language():
     assert choose_languages(spans, heard) == ["en", "en", "en", "fr"]
 
 
-@pytest.mark.parametrize(
-    ("unprompted", "kept"),
-    [
-        (said(" you", score=-1.5, no_speech_probability=0.9), ""),
-        (said(" Thank you."), "Thank you."),
-        (said(" Cuber netties, graph Anna."), "Kubernetes, Grafana."),
-    ],
-)
-def test_keywords_are_kept_only_if_something_like_them_was_said(unprompted, kept):
-    engine = Whisperlike(said(" Kubernetes, Grafana."), unprompted)
+def test_keywords_reach_every_chunk_with_speech():
+    engine = Whisperlike(said(" you", score=-1.5, no_speech_probability=0.9))
     engine.abilities = replace(engine.abilities, word_times=False)
-    assert ask(engine, SHORT, language="en", hotwords="Kubernetes, Grafana, Loki").text == kept
-    assert [task.options.keywords for task in engine.tasks] == [
-        ("Kubernetes", "Grafana", "Loki"),
-        (),
-    ]
+    transcript = ask(engine, np.tile(LONG, 3), language="en", hotwords="Kubernetes, Loki")
+    assert {task.options.keywords for task in engine.tasks} == {("Kubernetes", "Loki")}
+    assert len(transcript.segments) == len(engine.tasks) - 1 > 1
 
 
 def test_a_silent_track_gives_way_to_the_next_unless_it_was_chosen():

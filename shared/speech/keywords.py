@@ -1,0 +1,111 @@
+"""Take the keywords from a decoding that was prompted with them, and the rest from a plain one.
+
+A prompt fixes names, but it also spoils the words around them, and on noise it is recited.
+"""
+
+import bisect
+import difflib
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from shared.speech.engine import UNSPACED_LANGUAGES, Decoding, TokenScore
+
+_MOST_WORDS = 12  # of the plain decoding, for one run of keywords
+# How alike two spellings must be: where the decodings agree around them, and where they do not.
+_ALIKE_IN_PLACE, _ALIKE_ADRIFT = 0.3, 0.6
+_NEAR_WORDS = 3
+
+
+@dataclass
+class _Word:
+    passage: int
+    tokens: list[tuple[int, TokenScore]]
+
+    @property
+    def text(self) -> str:
+        return b"".join(score.piece for _, score in self.tokens).decode(errors="replace")
+
+    def letters_end(self) -> int:
+        """Where the tokens of its closing punctuation begin."""
+        texts = [score.piece.decode(errors="replace") for _, score in self.tokens]
+        ends = (end for end, text in enumerate(texts, 1) if re.search(r"[\w\ufffd]", text))
+        return max(ends, default=0)
+
+
+def _letters(text: str) -> str:
+    return re.sub(r"\W", "", text.casefold())
+
+
+def _split(decoding: Decoding) -> list[_Word]:
+    words: list[_Word] = []
+    unspaced = decoding.language in UNSPACED_LANGUAGES
+    for number, passage in enumerate(decoding.passages):
+        for place, (token, score) in enumerate(zip(passage.tokens, passage.scores, strict=True)):
+            whole = unspaced and bool(place) and not words[-1].text.endswith("\ufffd")
+            if not place or whole or score.piece.startswith(b" "):
+                words.append(_Word(number, []))
+            words[-1].tokens.append((token, score))
+    return words
+
+
+def _occurrences(words: Sequence[_Word], keywords: Sequence[str]) -> Iterator[tuple[int, int]]:
+    """The runs of words that hold a keyword, or several running."""
+    longest_first = sorted(keywords, key=len, reverse=True)
+    choices = "|".join(r",?\s".join(map(re.escape, one.split())) for one in longest_first)
+    letter = r"[^\W\u0e00-\U0010ffff]"  # of a script whose words are set off by spaces
+    one = f"(?<!{letter})(?:{choices})(?!{letter})"
+    pattern = re.compile(rf"{one}(?:,?\s{one})*", re.IGNORECASE)
+    ends = list(itertools.accumulate(len(word.text) for word in words))
+    for match in pattern.finditer("".join(word.text for word in words)):
+        yield bisect.bisect(ends, match.start()), bisect.bisect_left(ends, match.end()) + 1
+
+
+def _likest(term: str, keys: Sequence[str], first: int, last: int) -> tuple[float, int, int]:
+    """The run among `keys[first:last]` that is most like the term in letters and in length."""
+    matcher, best = difflib.SequenceMatcher(None, "", term, autojunk=False), (0.0, first, last)
+    for start in range(first, last):
+        for end in range(start + 1, min(last, start + _MOST_WORDS) + 1):
+            matcher.set_seq1(run := "".join(keys[start:end]))
+            fit = (min(len(run), len(term)) / max(len(run), len(term), 1)) ** 0.5
+            if keys[start] and fit * matcher.quick_ratio() > best[0]:
+                best = max(best, (fit * matcher.ratio(), start, end))
+    return best
+
+
+def respell(plain: Decoding, prompted: Decoding, keywords: Sequence[str]) -> Decoding:
+    """Both need their tokens' scores, which hold each token's bytes."""
+    old, new = _split(plain), _split(prompted)
+    old_keys, new_keys = ([_letters(word.text) for word in words] for words in (old, new))
+    # For each prompted word: the plain words that it may stand for, and how many share them.
+    places = []
+    matcher = difflib.SequenceMatcher(None, old_keys, new_keys, autojunk=False)
+    for kind, first, last, start, end in matcher.get_opcodes():
+        for step in range(end - start):
+            same = first + step, first + step + 1, 1
+            places.append(same if kind == "equal" else (first, last, end - start))
+    merged, done = list[_Word](), 0
+    for start, end in _occurrences(new, keywords):
+        first, last = max(done, places[start][0]), places[end - 1][1]
+        anchored = last - first < len(old) or len(old) == end - start == 1
+        adrift = max(last - first, places[start][2]) > end - start + _NEAR_WORDS or not anchored
+        likeness, first, last = _likest("".join(new_keys[start:end]), old_keys, first, last)
+        if likeness < (_ALIKE_ADRIFT if adrift else _ALIKE_IN_PLACE):
+            continue
+        term = [
+            _Word(old[first].passage, w.tokens[: w.letters_end()] or w.tokens)
+            for w in new[start:end]
+        ]
+        term[-1].tokens += old[last - 1].tokens[old[last - 1].letters_end() :]
+        merged += old[done:first] + term
+        done = last
+    merged += old[done:]
+    passages = []
+    for number, words in itertools.groupby(merged, lambda word: word.passage):
+        whole = _Word(number, [pair for word in words for pair in word.tokens])
+        tokens, scores = zip(*whole.tokens, strict=True)
+        passages.append(
+            replace(plain.passages[number], text=whole.text, tokens=tokens, scores=scores)
+        )
+    return replace(plain, passages=tuple(passages))
