@@ -86,8 +86,8 @@ format: $(READY) ## Fix style
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
-bench: $(READY) .venv-bench/.installed ## DATA= [MODEL=]  Time each endpoint beside its peers
-	PYTHONPATH=scripts $(BIN)/python -m bench $(call required,DATA,path/to/data) \
+bench: $(READY) .venv-bench/.installed ## DATA= [MODEL=], or MODEL=gpu  Time each endpoint beside its peers
+	PYTHONPATH=scripts $(BIN)/python -m bench $(if $(filter gpu,$(MODEL)),.,$(call required,DATA,path/to/data)) \
 		$(call option,MODEL,--model) $(ARGS)
 
 $(READY): pyproject.toml constraints.txt

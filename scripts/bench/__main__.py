@@ -9,8 +9,17 @@ from bench.harness import ROOT, describe_machine
 
 def main() -> None:
     folders = sorted(manifest.parent.name for manifest in ROOT.glob("*/endpoint.toml"))
-    names = [*folders, "serving", "host", "recordings", "speakers", "live", "scoring", "load"]
-    models = [name for name in names if Path(__file__).with_name(f"{name}.py").exists()]
+    models = [
+        *folders,
+        "serving",
+        "host",
+        "recordings",
+        "speakers",
+        "live",
+        "scoring",
+        "load",
+        "gpu",
+    ]
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("data", type=Path, help="the folder described in docs/performance.md")
     parser.add_argument("--model", choices=models)

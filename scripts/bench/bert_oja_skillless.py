@@ -33,7 +33,7 @@ _OURS = {
     "ours-float32": {"DTYPE": "float32", "BACKEND": "torch"},
     "ours-onnx": {"BACKEND": "onnx"},
 }
-_ENGINE_NAMES = (*_OURS, "bfloat16", "float32", "original")
+_ENGINE_NAMES = (*_OURS, "bfloat16", "float32", "openvino", "openvino-int8", "original")
 _SLICE = 1024  # the original is too slow for more
 
 
@@ -44,6 +44,9 @@ def _contender(name: str, weights: str, batch: int) -> Contender:
     if name == "original":
         settings["graph"] = str(CACHE / f"{Path(weights).name}.onnx")
         return Contender(name, f"{_ENGINES}:original", settings, peer=True)
+    if name.startswith("openvino"):
+        settings |= {"batch": batch, "quantized": name.endswith("int8")}
+        return Contender(name, f"{_ENGINES}:sorted_openvino", settings, peer=True)
     settings |= {"dtype": name, "batch": batch}
     return Contender(f"transformers {name}", f"{_ENGINES}:sorted_transformers", settings, peer=True)
 

@@ -36,23 +36,41 @@ def with_head(weights: str, folder: str) -> Callable[[Any], None]:
     return lambda _: None
 
 
-def sorted_transformers(weights: str, dtype: str, batch: int) -> Classify:
+def _by_length(tokenizer: Any, model: Callable[[Any], Any], batch: int) -> Classify:
+    """`model` gives the logits of a padded batch."""
     import torch
-
-    tokenizer, model = _stock(weights, dtype)
 
     @torch.inference_mode()
     def classify(texts: list[str]) -> list[list[float]]:
         ids = tokenizer(texts, truncation=True, max_length=128)["input_ids"]
-        order = sorted(range(len(texts)), key=lambda index: len(ids[index]))
-        scores = torch.empty(len(texts), model.config.num_labels)
-        for start in range(0, len(order), batch):
-            some = order[start : start + batch]
-            inputs = tokenizer.pad({"input_ids": [ids[i] for i in some]}, return_tensors="pt")
-            scores[some] = model(**inputs).logits.float().softmax(-1)
-        return scores.tolist()
+        order = torch.tensor(list(map(len, ids))).argsort(stable=True)
+        logits = [
+            model(
+                tokenizer.pad({"input_ids": [ids[i] for i in some.tolist()]}, return_tensors="pt")
+            )
+            for some in order.split(batch)
+        ]
+        return torch.cat(logits).float().softmax(-1).cpu()[order.argsort()].tolist()
 
     return classify
+
+
+def sorted_transformers(weights: str, dtype: str, batch: int, device: str = "cpu") -> Classify:
+    tokenizer, model = _stock(weights, dtype)
+    model.to(device)
+    return _by_length(tokenizer, lambda inputs: model(**inputs.to(device)).logits, batch)
+
+
+def sorted_openvino(weights: str, batch: int, quantized: bool) -> Classify:
+    """In the precision that it picks for the processor, or with 8-bit weights."""
+    from optimum.intel import OVModelForSequenceClassification
+    from transformers import AutoTokenizer
+
+    model = OVModelForSequenceClassification.from_pretrained(
+        weights, export=True, load_in_8bit=quantized, ov_config={"INFERENCE_NUM_THREADS": THREADS}
+    )
+    tokenizer = AutoTokenizer.from_pretrained(weights)
+    return _by_length(tokenizer, lambda inputs: model(**inputs).logits, batch)
 
 
 def original(weights: str, graph: str) -> Classify:

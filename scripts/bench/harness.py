@@ -81,7 +81,9 @@ def started(contenders: Iterable[Contender]) -> Iterator[list[Running]]:
         running = []
         for contender in contenders:
             python = PEERS_PYTHON if contender.peer else sys.executable
-            environment = {"PYTHONPATH": str(ROOT / "scripts"), "LOG_LEVEL": "WARNING"}
+            # With CI set, OpenVINO's tools send no usage reports.
+            paths = os.pathsep.join(map(str, (ROOT / "scripts", ROOT)))
+            environment = {"PYTHONPATH": paths, "LOG_LEVEL": "WARNING", "CI": "true"}
             process = subprocess.Popen(
                 [str(python), "-m", "bench.harness", contender.factory],
                 stdin=subprocess.PIPE,

@@ -59,7 +59,7 @@ def paired_gap(references: Sequence[str], texts: Sequence[str], others: Sequence
 
 def faster_whisper_weights(model: str) -> str:
     """Converted by CTranslate2's own converter, once."""
-    folder = CACHE / f"{model.replace('/', '--')}-ct2"
+    folder = CACHE / f"{Path(model).name}-ct2"
     if not (folder / "model.bin").exists():
         converter = PEERS_PYTHON.with_name("ct2-transformers-converter")
         options = ["--model", model, "--output_dir", str(folder), "--quantization", "int8"]

@@ -13,6 +13,7 @@ from bench.speech import Clip
 _FACTORIES = "bench.speech_contenders"
 _OURS, _FAST, _PEER = "whisper_fr", "whisper_fr, fast", "faster-whisper int8"
 _ORIGINAL = "transformers float32"
+_OTHER_PEERS = {"whisper_cpp": "whisper.cpp Q8_0", "openvino": "OpenVINO int8"}
 _SLACK_SECONDS = 0.2
 _SHORT_CLIP_SECONDS, _REPEATED_CLIPS = 5, 40
 
@@ -49,6 +50,10 @@ def _separate_clips(clips: list[Clip], options: argparse.Namespace) -> None:
         _ours(_FAST, weights, options.dtype, fast=True),
         _peer(weights),
     ]
+    for name in options.other_peers:
+        factory = f"bench.speech_other_peers:{name}"
+        settings = {"weights": weights, "language": "fr", "beams": 6}
+        contenders.append(Contender(_OTHER_PEERS[name], factory, settings, peer=True))
     if not options.skip_original:
         factory = f"{_FACTORIES}:original_french"
         contenders.append(Contender(_ORIGINAL, factory, {"weights": weights}, peer=True))
@@ -122,6 +127,7 @@ def main(data: Path, arguments: list[str]) -> None:
     parser.add_argument("--dtype", default="auto")
     parser.add_argument("--clips", type=int, default=100)
     parser.add_argument("--only", choices=["separate", "joined"])
+    parser.add_argument("--other-peers", nargs="*", choices=_OTHER_PEERS, default=[*_OTHER_PEERS])
     parser.add_argument("--skip-original", action="store_true", help="it takes the longest")
     options = parser.parse_args(arguments)
     clips = speech.read_clips(data, "fr")[: options.clips]

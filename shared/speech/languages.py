@@ -3,16 +3,16 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from shared.audio import SAMPLE_RATE
 from shared.audio.chunks import CHUNK_SECONDS, Chunk
-from shared.speech.engine import Detect, SpeechOptions, Task
+from shared.speech.engine import Detect, SpeechOptions
 from shared.speech.segments import Span, join_spans
+from shared.speech.steps import Steps
 
 Chances = Mapping[str, float]  # of each language
 
@@ -41,7 +41,7 @@ def look_ahead(chunks: Iterator[Chunk]) -> tuple[list[Chunk], Chunk | None]:
     return first, Chunk(first[0].start, samples[: CHUNK_SECONDS * SAMPLE_RATE])
 
 
-def detect(chunk: Chunk, options: SpeechOptions) -> Generator[Task, Any, Chances]:
+def detect(chunk: Chunk, options: SpeechOptions) -> Steps[Chances]:
     """Among the request's candidates. A prompt would sway the answer, so it is left out."""
     chances: Chances = yield Detect(chunk, replace(options, prompt="", keywords=()))
     kept = {code: max(chances[code], 1e-9) for code in options.languages or chances}
@@ -87,16 +87,13 @@ def choose_languages(spans: Sequence[Span], heard: Sequence[Chances]) -> list[st
     return max(paths.values())[1]
 
 
-def split_by_language(
-    chunk: Chunk, options: SpeechOptions
-) -> Generator[Task, Any, list[tuple[Chunk, str]]]:
+def split_by_language(chunk: Chunk, options: SpeechOptions) -> Steps[list[tuple[Chunk, str]]]:
     """The chunk in parts of one language each."""
     spans = _utterances(chunk.speech())
     if len(spans) < 2:
         return [(chunk, likeliest((yield from detect(chunk, options))))]
-    heard = []
-    for span in spans:
-        heard.append((yield from detect(chunk.around(span, spans), replace(options, fast=True))))
+    short_window = replace(options, fast=True)
+    heard = yield [detect(chunk.around(span, spans), short_window) for span in spans]
     codes = choose_languages(spans, heard)
     if len(set(codes)) == 1:
         return [(chunk, codes[0])]

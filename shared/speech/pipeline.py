@@ -18,8 +18,9 @@ from shared.speakers.diarizer import Diarization, Diarizer
 from shared.speech.assembly import Assembly, Channel, Piece
 from shared.speech.engine import Abilities, Decoding, SpeechEngine, SpeechOptions, Task
 from shared.speech.languages import detect, likeliest, split_by_language
-from shared.speech.recovery import Outcome, Recovery, Steps
+from shared.speech.recovery import Outcome, Recovery
 from shared.speech.segments import Segment, Transcript
+from shared.speech.steps import Runner, Steps
 
 # Finished chunks wait for a slow one before them. This bounds how many, as a multiple of those in
 # flight.
@@ -29,8 +30,7 @@ _MOST_AHEAD = 4
 @dataclass(eq=False)
 class _Work:
     piece: Piece
-    steps: Steps
-    outcome: Outcome | None = None
+    runner: Runner
 
 
 def check_abilities(options: SpeechOptions, abilities: Abilities) -> None:
@@ -60,16 +60,18 @@ def _feed(engine: SpeechEngine) -> Feed[Task]:
     return (Feed if engine.abilities.continuous else WaveFeed)(engine.submit)
 
 
-def _steps(chunk: Chunk, channel: Channel, options: SpeechOptions, abilities: Abilities) -> Steps:
+def _steps(
+    chunk: Chunk, channel: Channel, options: SpeechOptions, abilities: Abilities
+) -> Steps[Outcome]:
     """A chunk's tasks. The first chunk that shows a language sets its channel's."""
     recovery = Recovery(abilities)
     if options.multilingual and options.language is None:
-        outcome = Outcome()
-        for part, code in (yield from split_by_language(chunk, options)):
-            outcome += yield from recovery.decode_with_fallback(
-                part, replace(options, language=code)
-            )
-        return outcome
+        parts = yield from split_by_language(chunk, options)
+        steps = [
+            recovery.decode_with_fallback(one, replace(options, language=code))
+            for one, code in parts
+        ]
+        return sum((yield steps), Outcome())
     if channel.language is None and channel.sample:
         channel.language = likeliest((yield from detect(channel.sample, options)))
     outcome = yield from recovery.decode_with_fallback(
@@ -150,7 +152,7 @@ class Transcription:
             pieces = prefetched(pieces, size)
         ready: deque[Piece] = deque()
         begun: deque[_Work] = deque()
-        in_flight: dict[int, _Work] = {}  # by the id of its task
+        in_flight: dict[int, Runner] = {}  # by the id of its task
         tasks: list[Task] = []
 
         def has_chunk() -> bool:
@@ -165,9 +167,10 @@ class Transcription:
                         break
                     piece = ready.popleft()
                     steps = _steps(piece.chunk, piece.channel, self._options, abilities)
-                    begun.append(_Work(piece, steps))
-                    tasks.append(next(begun[-1].steps))
-                    in_flight[id(tasks[-1])] = begun[-1]
+                    begun.append(_Work(piece, Runner(steps, parallel=abilities.continuous)))
+                    started = begun[-1].runner.start()
+                    in_flight |= dict.fromkeys(map(id, started), begun[-1].runner)
+                    tasks += started
                     # While the batch fills, the engine starts on 1 chunk, then on 2, 4 and so on.
                     if len(in_flight) < size and len(in_flight).bit_count() == 1:
                         feed.put(tasks, more=True)
@@ -177,12 +180,9 @@ class Transcription:
                 if not in_flight:
                     break
                 task, result = feed.take()
-                work, tasks = in_flight.pop(id(task)), []
-                try:
-                    tasks.append(work.steps.send(_rewritten(self._engine, result, task)))
-                    in_flight[id(tasks[0])] = work
-                except StopIteration as end:
-                    work.outcome = end.value
+                runner = in_flight.pop(id(task))
+                tasks = runner.resume(task, _rewritten(self._engine, result, task))
+                in_flight |= dict.fromkeys(map(id, tasks), runner)
         finally:
             feed.close()
             pieces.close()
@@ -194,8 +194,9 @@ class Transcription:
 
 
 def _take_finished(begun: deque[_Work]) -> Iterator[tuple[Piece, Outcome]]:
-    while begun and (outcome := begun[0].outcome):
-        yield begun.popleft().piece, outcome
+    while begun and begun[0].runner.done:
+        work = begun.popleft()
+        yield work.piece, work.runner.result
 
 
 def _appended(transcript: Transcript, segments: Iterable[Segment]) -> Iterator[Segment]:
@@ -232,14 +233,14 @@ class SpeechPipeline:
     def transcribe_chunk(self, chunk: Chunk, options: SpeechOptions) -> Outcome:
         """One chunk that the caller has cut, with the recovery that a recording's chunks get."""
         steps = _steps(chunk, Channel(options.language), options, self.engine.abilities)
-        feed, result = _feed(self.engine), None
+        feed, runner = _feed(self.engine), Runner(steps, parallel=self.engine.abilities.continuous)
         try:
-            while True:
-                feed.put([steps.send(result)])
+            tasks = runner.start()
+            while not runner.done:
+                feed.put(tasks)
                 task, result = feed.take()
-                result = _rewritten(self.engine, result, task)
-        except StopIteration as end:
-            outcome: Outcome = end.value
+                tasks = runner.resume(task, _rewritten(self.engine, result, task))
+            outcome: Outcome = runner.result
             return outcome
         finally:
             feed.close()

@@ -1,12 +1,10 @@
 """Get one chunk's whole text: retry a loop, resume what was left, and fill what was skipped."""
 
-from collections.abc import Generator
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from shared.audio.chunks import Chunk
 from shared.speech import quality
-from shared.speech.engine import Abilities, Align, Decode, Decoding, SpeechOptions, Task
+from shared.speech.engine import Abilities, Align, Decode, Decoding, SpeechOptions
 from shared.speech.gaps import (
     SHORTEST_HOLE_SECONDS,
     Aligned,
@@ -19,6 +17,7 @@ from shared.speech.gaps import (
 )
 from shared.speech.keywords import respell
 from shared.speech.segments import Segment, Span, build_segments, fit_to_speech, join_spans
+from shared.speech.steps import Steps
 
 _TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
 _RETRIES_WHEN_UNSURE = 2  # hotter samples than these are almost never the likelier
@@ -41,15 +40,11 @@ class Outcome:
         return Outcome(self.segments + later.segments, truncated, self.language or later.language)
 
 
-# Yields each task that it needs, and is sent the task's result.
-Steps = Generator[Task, Any, Outcome]
-
-
 class Recovery:
     def __init__(self, abilities: Abilities) -> None:
         self._abilities = abilities
 
-    def decode_with_fallback(self, chunk: Chunk, options: SpeechOptions) -> Steps:
+    def decode_with_fallback(self, chunk: Chunk, options: SpeechOptions) -> Steps[Outcome]:
         keywords = options.keywords if self._abilities.token_scores else ()
         plain = replace(options, keywords=()) if keywords else options
         decoding: Decoding = yield Decode(chunk, _seeded(plain, chunk, 0))
@@ -82,10 +77,11 @@ class Recovery:
         outcome = yield from self._segments(decoded, seconds, temperature, aligned)
         return outcome + (yield from self.decode_with_fallback(rest, options)) if rest else outcome
 
-    def _decode_halves(self, chunk: Chunk, options: SpeechOptions) -> Steps:
-        first, second = chunk.halves()
-        outcome = yield from self.decode_with_fallback(first, options)
-        return outcome + (yield from self.decode_with_fallback(second, options))
+    def _decode_halves(self, chunk: Chunk, options: SpeechOptions) -> Steps[Outcome]:
+        # On a CPU two whole windows would double the encoder's cost. A GPU has captured only those.
+        options = replace(options, fast=options.fast or not self._abilities.on_gpu)
+        halves = [self.decode_with_fallback(half, options) for half in chunk.halves()]
+        return sum((yield halves), Outcome())
 
     def _may_skip(self, decoded: Align, speech: list[Span]) -> bool:
         """Greedy decoding with timestamps seldom skips, so it is checked only on a sign of that."""
@@ -103,7 +99,7 @@ class Recovery:
 
     def _segments(
         self, decoded: Align, seconds: float, temperature: float, aligned: Aligned | None
-    ) -> Steps:
+    ) -> Steps[Outcome]:
         """Segments for the chunk's first `seconds`, with any skipped speech decoded apart."""
         chunk, options, decoding = decoded.chunk, decoded.options, decoded.decoding
         outcome = Outcome([], not decoding.finished, decoding.language)
@@ -123,17 +119,16 @@ class Recovery:
         gaps = find_gaps(aligned, speech) if may_skip else []
         starts, ends = [0.0, *(gap.end for gap in gaps)], [*(gap.start for gap in gaps), seconds]
         spoken = join_spans(speech)
+        patches = yield [self._fill(chunk, gap, options) for gap in gaps]
         for number, (part, words) in enumerate(divide(decoding, aligned, gaps)):
             if number:
-                outcome.segments += yield from self._fill(chunk, gaps[number - 1], options)
+                outcome.segments += patches[number - 1]
             fitted = [[fit_to_speech(word, spoken) for word in passage] for passage in words]
             span = starts[number], ends[number]
             outcome.segments += build_segments(part, fitted, chunk.offset, span, temperature)
         return outcome
 
-    def _fill(
-        self, chunk: Chunk, gap: Gap, options: SpeechOptions
-    ) -> Generator[Task, Any, list[Segment]]:
+    def _fill(self, chunk: Chunk, gap: Gap, options: SpeechOptions) -> Steps[list[Segment]]:
         # A gap is short, and the whole window would double the cost of its chunk.
         short_window = replace(options, fast=True)
         patch = yield from self.decode_with_fallback(
@@ -200,7 +195,7 @@ def _seeded(options: SpeechOptions, chunk: Chunk, attempt: int) -> SpeechOptions
 
 def _retry_hotter(
     chunk: Chunk, first: Decoding, options: SpeechOptions
-) -> Generator[Task, Any, tuple[Decoding, float]]:
+) -> Steps[tuple[Decoding, float]]:
     """The likeliest decoding that is no loop, and its temperature."""
 
     def merit(decoding: Decoding) -> tuple[bool, float]:

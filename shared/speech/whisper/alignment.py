@@ -83,17 +83,27 @@ class Aligner:
     def __init__(self, decoder: Decoder, config: WhisperConfig, vocabulary: Vocabulary) -> None:
         self._decoder, self._config, self._vocabulary = decoder, config, vocabulary
 
-    def __call__(self, task: Align, cross: Tensor) -> Work[list[list[Word]]]:
-        """`cross` is the chunk's cross-attention keys and values, for every layer."""
+    def __call__(self, tasks: Sequence[Align], cross: Tensor) -> Work[list[list[list[Word]]]]:
+        """`cross` is the chunks' cross-attention keys and values, for every layer."""
+        vocabulary, rows, skipped = self._vocabulary, [], []
+        for task in tasks:
+            untimed = replace(task.options, segment_times=False)
+            instructions = vocabulary.instructions(task.decoding.language or "en", untimed)
+            tokens = [vocabulary.start, *instructions, *task.decoding.tokens]
+            rows.append(tokens[: self._config.text_positions])
+            skipped.append(len(instructions))  # the row before a token is the one that predicts it
+        frames = [-(-len(task.chunk.samples) // SAMPLES_A_POSITION) for task in tasks]
+        affinities = yield from self._affinities(rows, cross, frames)
+        return [
+            self._words(task, affinity[first : len(row), :count])
+            for task, affinity, first, row, count in zip(
+                tasks, affinities, skipped, rows, frames, strict=True
+            )
+        ]
+
+    def _words(self, task: Align, affinity: np.ndarray) -> list[list[Word]]:
         vocabulary, language = self._vocabulary, task.decoding.language or "en"
-        untimed = replace(task.options, segment_times=False)
-        prompt = [vocabulary.start, *vocabulary.instructions(language, untimed)]
-        text = task.decoding.tokens
-        frames = -(-len(task.chunk.samples) // SAMPLES_A_POSITION)
-        tokens = (prompt + text)[: self._config.text_positions]
-        affinity = yield from self._affinity(tokens, cross, frames)
-        # The row before a token is the one that predicts it.
-        starts = entry_frames(affinity[len(prompt) - 1 :])
+        text, frames, starts = task.decoding.tokens, affinity.shape[1], entry_frames(affinity)
         starts += [frames] * (len(text) + 1 - len(starts))
         times = [frame * SECONDS_A_TIMESTAMP for frame in starts]
         passages = task.decoding.passages
@@ -109,24 +119,29 @@ class Aligner:
                 aligned[-1].append(replace(word, start=first, end=last, scores=own))
         return aligned
 
-    def _affinity(self, tokens: list[int], cross: Tensor, frames: int) -> Work[np.ndarray]:
-        """How much the alignment heads attend from each token to each frame."""
+    def _affinities(
+        self, rows: list[list[int]], cross: Tensor, frames: list[int]
+    ) -> Work[np.ndarray]:
+        """How much the alignment heads attend from each row's tokens to each of its frames."""
         decoder = self._decoder.torch_decoder  # the 8-bit graph does not show its attention
-        cross = cross.to(decoder.dtype)
-        cache = cross.new_empty(self._decoder.spec.cache_shape(1, len(tokens)))
-        total = torch.zeros(len(tokens), frames, device=cross.device)
+        cross, lengths = cross.to(decoder.dtype), list(map(len, rows))
+        cache = cross.new_empty(self._decoder.spec.cache_shape(len(rows), max(lengths)))
+        total = torch.zeros(len(rows), max(lengths), max(frames), device=cross.device)
 
         def watch(number: int, queries: Tensor, keys: Tensor) -> None:
-            for layer, head in self._config.alignment_heads:
-                if layer == number:
-                    weights = (queries[0, head].float() @ keys[0, head, :frames].float().T).softmax(
-                        -1
-                    )
-                    spread, mean = torch.std_mean(weights, 0, correction=0)
-                    total.add_(_median_filter((weights - mean) / spread.clamp_min(1e-12)))
+            if not (heads := [head for at, head in self._config.alignment_heads if at == number]):
+                return
+            scores = queries[:, heads].float() @ keys[:, heads, : max(frames)].float().mT
+            for row, (length, count) in enumerate(zip(lengths, frames, strict=True)):
+                weights = scores[row, :, :length, :count].softmax(-1)
+                spread, mean = torch.std_mean(weights, 1, correction=0, keepdim=True)
+                standard = (weights - mean) / spread.clamp_min(1e-12)
+                filtered = _median_filter(standard.flatten(0, 1)).view_as(standard)
+                total[row, :length, :count] += filtered.sum(0)
 
-        x = self._decoder.embed_prompt(tokens)[None]
-        yield from decoder.prefill(x, [len(tokens)], cache, CrossAttention(cross, watch=watch))
+        prompts = [self._decoder.embed_prompt(row) for row in rows]
+        x = torch.nn.utils.rnn.pad_sequence(prompts, batch_first=True)
+        yield from decoder.prefill(x, lengths, cache, CrossAttention(cross, watch=watch))
         return total.cpu().numpy()
 
 

@@ -138,10 +138,11 @@ class WhisperModel(Model):
                 encoded = yield from self.encoder([chunk.samples for chunk in chunks], window)
                 for chunk, own in zip(chunks, encoded, strict=True):
                     chunk.encoded = own
-            for request in group:
-                if isinstance(request.task, Align):
-                    cross = torch.cat(list(self._cross_layers([request])))
-                    request.answer = yield from self.aligner(request.task, cross)
+            if aligned := {one: one.task for one in group if isinstance(one.task, Align)}:
+                cross = torch.cat(list(self._cross_layers(list(aligned))))
+                words = yield from self.aligner(list(aligned.values()), cross)
+                for request, own in zip(aligned, words, strict=True):
+                    request.answer = own
             if detected := [one for one in group if isinstance(one.task, Detect)]:
                 yield from self._prefill_openings(detected)
             if decoded := [one for one in group if isinstance(one.task, Decode)]:

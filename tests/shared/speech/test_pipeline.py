@@ -129,7 +129,7 @@ def test_a_cancelled_request_submits_no_more():
 
 def test_a_continuous_engine_gets_a_retry_while_other_chunks_still_run():
     class FirstChunkOnly(Scripted):
-        """Holds the other chunks until the first has been split, and its first half has come."""
+        """Holds the other chunks until the first has been split, and its halves have come."""
 
         abilities = replace(Scripted.abilities, continuous=True)
 
@@ -146,7 +146,7 @@ def test_a_continuous_engine_gets_a_retry_while_other_chunks_still_run():
 
     engine, held = FirstChunkOnly(), []
     transcript = run(engine, np.tile(LONG, 6), language="en")
-    assert [len(tasks) for tasks in engine.waves[:4]] == [1, 1, 1, 1]
+    assert [len(tasks) for tasks in engine.waves[:4]] == [1, 1, 1, 2]
     assert engine.waves[3][0].chunk.start == 0
     starts = [segment.start for segment in transcript.segments]
     assert starts == sorted(starts) and len(starts) == len(engine.tasks) - 1

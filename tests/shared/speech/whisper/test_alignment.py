@@ -2,11 +2,15 @@ import itertools
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shared.audio.chunks import Chunk
+from shared.speech.engine import Align, Decode, SpeechOptions
 from shared.speech.whisper.alignment import entry_frames, split_words
-from support.whisper import tiny
+from support.audio import ENGLISH, samples
+from support.whisper import run, tiny
 
 
 def best_entries(affinity):
@@ -23,6 +27,18 @@ def best_entries(affinity):
 def test_the_path_is_the_best_one(tokens, frames, seed):
     affinity = np.random.default_rng(seed).normal(size=(tokens, frames))
     assert entry_frames(affinity) == best_entries(affinity)
+
+
+@torch.inference_mode()
+def test_a_batch_is_aligned_as_its_chunks_are_alone():
+    model, options = tiny(), SpeechOptions("en", fast=True)
+    chunks = [Chunk(0, samples(name)) for name in list(ENGLISH)[:3]]
+    decodings = run(model, [Decode(chunk, options) for chunk in chunks])
+    tasks = [Align(chunk, options, one) for chunk, one in zip(chunks, decodings, strict=True)]
+    requests = [model.request(task) for task in tasks]
+    list(model.prefill([(request, None) for request in requests]))  # as a GPU gets them
+    assert [request.result() for request in requests] == run(model, tasks)
+    assert len({len(request.result()[0]) for request in requests}) > 1
 
 
 def split(text, spaced=True):
