@@ -51,12 +51,11 @@ def _split(decoding: Decoding) -> list[_Word]:
 
 
 def _occurrences(words: Sequence[_Word], keywords: Sequence[str]) -> Iterator[tuple[int, int]]:
-    """The runs of words that hold a keyword, or several running."""
+    """The runs of words that hold a keyword."""
     longest_first = sorted(keywords, key=len, reverse=True)
     choices = "|".join(r",?\s".join(map(re.escape, one.split())) for one in longest_first)
     letter = r"[^\W\u0e00-\U0010ffff]"  # of a script whose words are set off by spaces
-    one = f"(?<!{letter})(?:{choices})(?!{letter})"
-    pattern = re.compile(rf"{one}(?:,?\s{one})*", re.IGNORECASE)
+    pattern = re.compile(f"(?<!{letter})(?:{choices})(?!{letter})", re.IGNORECASE)
     ends = list(itertools.accumulate(len(word.text) for word in words))
     for match in pattern.finditer("".join(word.text for word in words)):
         yield bisect.bisect(ends, match.start()), bisect.bisect_left(ends, match.end()) + 1
@@ -85,8 +84,13 @@ def respell(plain: Decoding, prompted: Decoding, keywords: Sequence[str]) -> Dec
         for step in range(end - start):
             same = first + step, first + step + 1, 1
             places.append(same if kind == "equal" else (first, last, end - start))
-    merged, done = list[_Word](), 0
+    runs: list[tuple[int, int]] = []
     for start, end in _occurrences(new, keywords):
+        # Keywords side by side that stand for the same plain words are placed as one.
+        joins = runs and runs[-1][1] >= start and places[start - 1] == places[start]
+        runs.append((runs.pop()[0] if joins else start, end))
+    merged, done = list[_Word](), 0
+    for start, end in runs:
         first, last = max(done, places[start][0]), places[end - 1][1]
         anchored = last - first < len(old) or len(old) == end - start == 1
         adrift = max(last - first, places[start][2]) > end - start + _NEAR_WORDS or not anchored

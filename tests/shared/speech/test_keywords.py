@@ -31,6 +31,7 @@ def decoding(text, language="en"):
             " Voici Jeanne, d'Arc de l'Unesco",
             " Voici Jeanne d'Arc, de l'Unesco.",
         ),
+        (" Loki and graph Anna.", " Loki, Grafana.", " Loki and Grafana."),
         (" Graph Anna.", " Grafana,", " Grafana."),
         (" Thank you.", " Kubernetes, Grafana, Loki.", " Thank you."),
         (" Thank you.", " Grafana.", " Thank you."),
