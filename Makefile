@@ -60,7 +60,7 @@ test-host: $(READY) .venv-host/.installed ## Run each folder in the default cont
 	$(BIN)/pytest $(TWO_WORKERS) -m host tests/host $(ARGS)
 
 test-vllm: $(READY) .venv-vllm/.installed ## Test against a real vLLM engine
-	$(BIN)/pytest -m vllm $(ARGS)
+	$(BIN)/pytest -m "vllm and not long" $(ARGS)
 
 # Built anew each time, since the point is what pip gives today. Its torch is not pinned.
 test-latest: $(READY) ## Run each folder on the newest Python and libraries. It fetches gigabytes
@@ -70,7 +70,7 @@ test-latest: $(READY) ## Run each folder on the newest Python and libraries. It 
 test-latest-light: $(READY) .venv-latest-light/.installed ## The part of that which needs no torch
 	$(BIN)/pytest -m latest -rP tests/latest/test_without_torch.py $(ARGS)
 
-test-long: $(READY) ## Run the slow tests: long audio, soaks and installs
+test-long: $(READY) .venv-vllm/.installed ## Run the slow tests: long audio, soaks and installs
 	$(BIN)/pytest -m long $(ARGS)
 
 # Every folder has a module named handler, so mypy takes them one at a time.

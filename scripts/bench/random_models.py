@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from bench.harness import CACHE
 
 # The shapes of whisper-large-v3-turbo, BERT-base and gpt2-medium, and small ones for a dry run.
-_SIZES = {
+_SIZES: dict[str, dict[str, tuple[int, ...]]] = {
     "whisper": {"real": (1280, 20, 32, 4), "small": (128, 2, 1, 1)},
     "classifier": {"real": (768, 12, 12), "small": (128, 2, 1)},
     "gpt": {"real": (1024, 16, 24), "small": (128, 2, 1)},

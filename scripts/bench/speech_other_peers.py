@@ -1,6 +1,5 @@
 """whisper.cpp and OpenVINO, each on 8-bit weights that are converted here from the same model."""
 
-import functools
 import re
 import struct
 import subprocess
@@ -51,7 +50,8 @@ def _ggml_parts(weights: str) -> Iterator[bytes]:
     yield struct.pack("i", len(pieces))
     yield from (struct.pack("i", len(piece)) + piece for piece in pieces)
     for name, tensor in model.state_dict().items():
-        name = functools.reduce(lambda old, pair: re.sub(*pair, old), _RENAMES.items(), name)
+        for pattern, new in _RENAMES.items():
+            name = re.sub(pattern, new, name)
         array, kind = tensor.numpy(), _GGML_FLOAT32
         content = array
         if re.search(r"conv\d\.bias", name):
@@ -94,7 +94,7 @@ def openvino(weights: str, language: str, beams: int) -> Transcriber:
     from faster_whisper import decode_audio
 
     if not (folder := _converted(weights, "openvino")).exists():
-        command = ["export", "openvino", "--model", weights, "--weight-format", "int8", folder]
+        command = ["export", "openvino", "--model", weights, "--weight-format", "int8", str(folder)]
         subprocess.run([PEERS_PYTHON.with_name("optimum-cli"), *command], check=True)
     pipeline = openvino_genai.WhisperPipeline(folder, "CPU", INFERENCE_NUM_THREADS=THREADS)
     options: dict[str, Any] = {"language": f"<|{language}|>", "task": "transcribe"}
