@@ -70,7 +70,7 @@ test-latest: $(READY) ## Run each folder on the newest Python and libraries. It 
 test-latest-light: $(READY) .venv-latest-light/.installed ## The part of that which needs no torch
 	$(BIN)/pytest -m latest -rP tests/latest/test_without_torch.py $(ARGS)
 
-test-long: $(READY) .venv-vllm/.installed ## Run the slow tests: long audio, soaks and installs
+test-long: $(READY) .venv-vllm/.installed .venv-bench/.installed ## Run the slow tests: long audio, soaks, installs and lm_eval
 	$(BIN)/pytest -m long $(ARGS)
 
 # Every folder has a module named handler, so mypy takes them one at a time.

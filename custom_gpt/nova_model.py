@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutput
 
-from shared.checkpoint import locate
+from shared.finetunes.preparing import loadable
 
 __all__ = ["GPT", "CustomGPTConfig", "GPTConfig", "HuggingFaceGPT"]
 
@@ -175,7 +175,7 @@ class HuggingFaceGPT(PreTrainedModel):
         torch_dtype: torch.dtype | None = None,
     ) -> "HuggingFaceGPT":
         """Load any checkpoint that the endpoint serves, as strictly."""
-        checkpoint = GPTCheckpoint(locate(source, revision))
+        checkpoint = GPTCheckpoint(loadable(os.fspath(source), "gpt", revision))
         with torch.device("meta"):
             model = cls(CustomGPTConfig(**dataclasses.asdict(checkpoint.config)))
         # The checkpoint is known to be whole: all that it can lack is the tied head.

@@ -1,17 +1,16 @@
 """Find a checkpoint and read it strictly. No code in it is ever run."""
 
 import functools
-import json
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import safe_open
 
 from shared import pickles
 from shared.errors import StartupError
+from shared.json_files import read_json as read_json
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 _SAFETENSORS = ["model.safetensors", "model-*-of-*.safetensors", "adapter_model.safetensors"]
@@ -53,18 +52,6 @@ def _download(repo: str, revision: str | None) -> Path:
     if not any(folder.glob("model*.safetensors")):
         download(allow_patterns=_PICKLES)
     return folder
-
-
-def read_json(file: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(file.read_bytes())
-    except FileNotFoundError:
-        raise StartupError(f"{file} is missing") from None
-    except (OSError, ValueError) as error:
-        raise StartupError(f"{file} cannot be read: {error}") from error
-    if not isinstance(content, dict):
-        raise StartupError(f"{file} must hold a JSON object")
-    return content
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -135,6 +122,13 @@ class Tensors:
         """The same tensors under new names. A name mapped to None is dropped."""
         pairs = ((rename(name), reader) for name, reader in self._readers.items())
         return Tensors(self.origin, {name: reader for name, reader in pairs if name is not None})
+
+    def without(self, dropped: str) -> "Tensors":
+        return self.renamed(lambda name: None if name == dropped else name)
+
+    def reader(self, name: str) -> Callable[[], torch.Tensor]:
+        """Gives the tensor as it is stored, of any type."""
+        return self._readers[name]
 
     def take(self, name: str, *shape: int) -> torch.Tensor:
         """The tensor in float32, whatever precision it is stored in. No shape means any."""

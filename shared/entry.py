@@ -16,7 +16,10 @@ from shared.settings import env_integer
 
 MakeHandler = Callable[[str], Callable[[Any], Any]]
 
-_WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin", "*.pt", "model*.onnx")
+_WEIGHT_FILES = (
+    *("*.safetensors", "pytorch_model*.bin", "*.pt", "model*.onnx"),
+    *("model_*.bin", "gpt2*.bin", "adapter_model.bin", "checkpoint-*/*model*.*"),
+)
 _SCORE_TOLERANCE = 0.02
 
 
@@ -34,6 +37,8 @@ def matches(reply: Any, expected: Any, *, shape_only: bool = False) -> bool:
     if isinstance(expected, list):
         if not isinstance(reply, list):
             return False
+        if shape_only and not expected:  # any list
+            return True
         if shape_only:
             return bool(reply) and all(matches(x, expected[0], shape_only=True) for x in reply)
         return len(reply) == len(expected) and all(map(matches, reply, expected))
@@ -134,6 +139,7 @@ def main(make_handler: MakeHandler, handler_file: str, *, container_serves: bool
     except (OSError, RequestError, StartupError) as error:
         sys.exit(f"Error: {error}")
     if arguments.input is None:
-        if not matches(reply, smoke["expect"], shape_only=own):
+        shape_only = own or smoke.get("shape_only", False)
+        if not matches(reply, smoke["expect"], shape_only=shape_only):
             sys.exit(f"Smoke test failed: expected a reply like {smoke['expect']}")
-        _say(f"Smoke test passed: the reply {'has the right shape' if own else 'is right'}")
+        _say(f"Smoke test passed: the reply {'has the right shape' if shape_only else 'is right'}")

@@ -7,6 +7,7 @@ from support.host import FOLDERS
 
 # Each may import those after it, and the modules at the top of shared/.
 ORDER = ["serving", "speech", "speakers", "generation", "models", "kernels", "audio", "runtime"]
+ORDER += ["finetunes"]
 PACKAGES = {file.parent.name for folder in FOLDERS for file in ROOT.glob(f"{folder}/*/__init__.py")}
 # `python handler.py` starts the server, and reads a sample's audio.
 ENTRY = ROOT / "shared" / "entry.py"

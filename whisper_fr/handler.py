@@ -14,8 +14,8 @@ from french_whisper.options import FILE_MEGABYTES, FrenchSettings, error_reply, 
 from loguru import logger
 
 from shared.audio.inputs import AudioLimits, is_clip_list
-from shared.checkpoint import locate
 from shared.errors import RequestError
+from shared.finetunes.preparing import loadable
 from shared.logs import configure_logging
 from shared.options import Parameters
 from shared.settings import Settings
@@ -33,7 +33,9 @@ class EndpointHandler:
         self._french = FrenchSettings.from_env()
         limits = AudioLimits.from_env(FILE_MEGABYTES)
         default = self.read_options(Parameters({}))
-        engine = WhisperEngine(locate(path), self._settings, default, self._french.max_beams)
+        engine = WhisperEngine(
+            loadable(path, "whisper"), self._settings, default, self._french.max_beams
+        )
         self.pipeline = SpeechPipeline(engine, limits)
 
     @property

@@ -16,8 +16,8 @@ import torch
 from loguru import logger
 
 from shared.audio.inputs import AudioLimits, is_clip_list
-from shared.checkpoint import locate
 from shared.errors import RequestError, StartupError
+from shared.finetunes.preparing import loadable
 from shared.logs import configure_logging
 from shared.options import Parameters
 from shared.settings import Settings, env_choice, env_flag
@@ -38,12 +38,12 @@ def _start_engine(path: str, settings: Settings, default: SpeechOptions) -> Spee
         facts = f"vLLM is {'' if installed else 'not '}installed, with {'a' if gpu else 'no'} GPU"
         logger.info("ENGINE=auto takes the {} engine: {}", name, facts)
     if name == "torch":
-        return WhisperEngine(locate(path), settings, default)
+        return WhisperEngine(loadable(path, "whisper"), settings, default)
     if not installed:
         raise StartupError("ENGINE=vllm, but vLLM is not installed: see requirements-vllm.txt")
     from vllm_whisper.engine import VllmEngine
 
-    return VllmEngine(locate(path), settings, default)
+    return VllmEngine(loadable(path, "whisper"), settings, default)
 
 
 class EndpointHandler:

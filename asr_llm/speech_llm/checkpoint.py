@@ -13,6 +13,7 @@ from loguru import logger
 
 from shared.checkpoint import Tensors, locate, read_json
 from shared.errors import StartupError
+from shared.finetunes.preparing import loadable
 from speech_llm.config import AUDIO, ASRConfig, check_model_type
 from speech_llm.projector import identify_layout
 
@@ -50,13 +51,16 @@ class ASRCheckpoint:
     """`folder` holds a copy of the weights of `source`, where there already is one."""
 
     def __init__(self, source: str, folder: Path | None = None) -> None:
-        self.folder = folder or locate(source)
+        self.folder = folder or loadable(os.fspath(source), "asr_llm")
         check_model_type(self.folder)
         self.tensors = Tensors.open(self.folder)
         self.record = StagingRecord.read(self.folder)
         self.config = config = ASRConfig.read(self.folder, identify_layout(self.tensors))
         if config.layout == "mlp" and "projector.norm_2.weight" not in self.tensors:
-            prompt = self.record.user_prompt or _trained_prompt(source)
+            # A Trainer's checkpoint may be a sub-folder of `source`, with its own code.
+            has_code = folder is None and (self.folder / _SOURCE_FILE).exists()
+            holder = str(self.folder) if has_code else source
+            prompt = self.record.user_prompt or _trained_prompt(holder)
             self.record = replace(self.record, user_prompt=prompt)
             self.config = replace(config, user_prompt=prompt)
         self.base_ids: dict[Role, str] = {

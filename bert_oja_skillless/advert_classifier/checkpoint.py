@@ -10,8 +10,9 @@ from loguru import logger
 from transformers import AutoConfig
 
 from advert_classifier.tokens import Text, Tokenizer, Tokens
-from shared.checkpoint import locate, read_json
+from shared.checkpoint import read_json
 from shared.errors import StartupError
+from shared.finetunes.preparing import loadable
 
 FUNCTIONS = ("softmax", "sigmoid", "none")
 # Where Optimum puts its graphs, the most exact first.
@@ -81,8 +82,9 @@ class ClassifierCheckpoint:
 
     @classmethod
     def open(cls, source: str, *, with_graph: bool = False) -> "ClassifierCheckpoint":
-        folder = locate(source)
-        if not os.path.exists(source or ".") and (with_graph or not _holds_weights(folder)):
+        folder = loadable(os.fspath(source), "classifier")
+        downloaded = not os.path.exists(source or ".") and folder.parent.name == "snapshots"
+        if downloaded and (with_graph or not _holds_weights(folder)):
             _download_graphs(source, revision=folder.name)
         config = _read_config(folder)
         tokenizer = Tokenizer(folder, getattr(config, "vocab_size", None))

@@ -11,12 +11,12 @@ from safetensors.torch import save_file
 from gpt_serving.checkpoint import GPTCheckpoint
 from gpt_serving.config import MODEL_TYPE
 from gpt_serving.tokenizer import load_tokenizer
-from shared.checkpoint import locate
 from shared.errors import StartupError
+from shared.finetunes.preparing import loadable
 
 
 def convert(source: str, out: Path) -> None:
-    checkpoint = GPTCheckpoint(locate(source))
+    checkpoint = GPTCheckpoint(loadable(source, "gpt"))
     load_tokenizer(checkpoint).save(out)
     save_file(checkpoint.state_dict(), out / "model.safetensors", {"format": "pt"})
     config = {"model_type": MODEL_TYPE, **dataclasses.asdict(checkpoint.config)}

@@ -124,7 +124,8 @@ def load_tokenizer(checkpoint: GPTCheckpoint) -> Tokenizer:
     if file is None and vocab_size < _FALLBACK_SIZE:
         raise StartupError(
             f"{checkpoint.folder} has no tokenizer, and GPT-2's does not fit a vocabulary of "
-            f"{vocab_size}. Put tokenizer.json, or the data set's meta.pkl, beside the weights"
+            f"{vocab_size}. Put tokenizer.json, or the data set's meta.pkl, beside the weights, "
+            "or set TOKENIZER (--tokenizer) to the tokenizer's folder or Hub id"
         )
     try:
         tokenizer = _read(file) if file else _fallback()
@@ -136,6 +137,7 @@ def load_tokenizer(checkpoint: GPTCheckpoint) -> Tokenizer:
         raise StartupError(
             f"The tokenizer {file or _FALLBACK} has {tokenizer.size} tokens, which does not fit "
             f"the vocabulary of {vocab_size} in {checkpoint.origin}"
+            + ("" if file else ". Set TOKENIZER (--tokenizer) to the one that it was trained with")
         )
     return tokenizer
 

@@ -18,7 +18,8 @@ def _export_tokenizer(source: str | None) -> str | None:
 Model = Annotated[str, Argument(metavar="MODEL", help="A model folder's name or path.")]
 Models = Annotated[str, Argument(metavar="MODEL", help="A model folder's name or path, or all.")]
 Weights = Annotated[
-    str | None, Option(metavar="ID_OR_PATH", help="A Hub repo, a folder or a checkpoint file.")
+    str | None,
+    Option(metavar="ID_OR_PATH", help="A Hub repo, a folder, an adapter or a checkpoint file."),
 ]
 Tokenizer = Annotated[
     str | None,

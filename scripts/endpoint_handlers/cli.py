@@ -8,7 +8,16 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
-from endpoint_handlers.arguments import Bundle, DryRun, Force, Model, Models, Repo, Weights
+from endpoint_handlers.arguments import (
+    Bundle,
+    DryRun,
+    Force,
+    Model,
+    Models,
+    Repo,
+    Tokenizer,
+    Weights,
+)
 from endpoint_handlers.bulk import cli as bulk
 from endpoint_handlers.console import Failure, complain, say
 from endpoint_handlers.live import cli as live
@@ -47,7 +56,7 @@ def _for_each(model: str, work: Callable[[Folder], None], **single: str | None) 
 
 
 @app.command()
-def smoke(model: Models = "all", weights: Weights = None) -> None:
+def smoke(model: Models = "all", weights: Weights = None, tokenizer: Tokenizer = None) -> None:
     """Answer a real sample with small weights, and check the reply."""
     from endpoint_handlers.project import processes
 
@@ -59,6 +68,7 @@ def serve(
     model: Model,
     weights: Weights = None,
     port: Annotated[int, Option(min=1, max=65535, help="The port on loopback.")] = 8000,
+    tokenizer: Tokenizer = None,
 ) -> None:
     """Run the endpoint on this machine."""
     from endpoint_handlers.project import processes
@@ -72,6 +82,7 @@ def stage(
     out: Annotated[Path, Option(metavar="DIR", help="An empty folder, or an earlier stage.")],
     weights: Weights = None,
     bundle: Bundle = False,
+    tokenizer: Tokenizer = None,
 ) -> None:
     """Write the self-contained repo into a folder."""
     from endpoint_handlers.project import staging
@@ -80,7 +91,12 @@ def stage(
 
 
 @app.command()
-def check(model: Models = "all", weights: Weights = None, bundle: Bundle = False) -> None:
+def check(
+    model: Models = "all",
+    weights: Weights = None,
+    bundle: Bundle = False,
+    tokenizer: Tokenizer = None,
+) -> None:
     """Check the staged repo, and run it as each container would."""
     from endpoint_handlers.check.preflight import check_folder
 
@@ -97,6 +113,7 @@ def publish(
     force: Force = False,
     public: Annotated[bool, Option("--public", help="Make a new repo public.")] = False,
     create_pr: Annotated[bool, Option("--create-pr", help="Open a pull request.")] = False,
+    tokenizer: Tokenizer = None,
 ) -> None:
     """Check, then push to the Hub in one commit.
 

@@ -183,8 +183,8 @@ def test_a_broken_adapter_stops_start_up(write, language_model):
     assert_refused(folder, f"lacks the tensor {name}")
     asr.edit_tensors(file, {"base_model.model.model.other.lora_A.weight": ONE})
     assert_refused(folder, "adapts model.other")
-    asr.edit_json(folder / "adapter_config.json", use_dora=True)
-    assert_refused(folder, "use_dora is not supported")
+    asr.edit_json(folder / "adapter_config.json", peft_type="IA3")
+    assert_refused(folder, "IA3 is not supported")
 
 
 def stage(source, out, bundle=False):

@@ -198,3 +198,12 @@ def test_a_requirement_with_no_upper_bound_passes_with_a_warning(cli, toy, no_re
     assert "Warning" not in cli("check", "toy").output
     swap(toy / "requirements.txt", ">=0.7,<1", ">=0.7")
     assert "no upper bound for loguru." in cli("check", "toy").output
+
+
+def test_a_sample_whose_answer_varies_is_held_to_its_shape(cli, toy):
+    swap(toy / "endpoint.toml", "shape_only = false", "shape_only = true")
+    swap(toy / "handler.py", SCORE, '"score": os.getpid()')
+    assert "has the right shape" in cli("smoke", "toy").output
+    cli("check", "toy")
+    swap(toy / "handler.py", "os.getpid()", '"high"')
+    assert "expects one like" in cli("check", "toy", ok=False).output

@@ -16,6 +16,11 @@ def test_with_other_weights_only_the_shape_counts():
     assert not matches([], expected, shape_only=True)
 
 
+def test_an_empty_list_stands_for_any_list_in_a_shape():
+    assert matches({"spans": [1]}, {"spans": []}, shape_only=True)
+    assert not matches({"spans": 1}, {"spans": []}, shape_only=True)
+
+
 def test_weights_in_a_sub_folder_are_not_the_repos(tmp_path):
     (tmp_path / "smoke").mkdir()
     (tmp_path / "smoke" / "model.safetensors").touch()

@@ -79,7 +79,8 @@ def main() -> None:
     # Only now, so that the handler has had to find shared/ by itself.
     sys.path.append(str(repo))
     matches = importlib.import_module("shared.entry").matches
-    if not matches(reply, smoke["expect"], shape_only=arguments.shape_only):
+    shape_only = arguments.shape_only or smoke.get("shape_only", False)
+    if not matches(reply, smoke["expect"], shape_only=shape_only):
         sys.exit(f"The reply was {reply}, and endpoint.toml expects one like {smoke['expect']}")
     print(json.dumps(reply))
 

@@ -10,6 +10,7 @@ from endpoint_handlers.console import Failure, indented, say, warn
 from endpoint_handlers.project.card import Card
 from endpoint_handlers.project.folders import Folder
 from endpoint_handlers.project.imports import Modules
+from endpoint_handlers.project.preparing import prepare_weights
 from endpoint_handlers.project.record import Record
 from endpoint_handlers.project.staging import (
     Staged,
@@ -44,7 +45,7 @@ def inspect(staged: Staged, weights: Weights | None) -> None:
         name: check(staged, modules) for name, check in checks.FILE_CHECKS.items()
     }
     # A lone checkpoint file has no config to read: the hook that converted it was its check.
-    if weights and not Path(weights.source).is_file():
+    if weights and not Path(weights.location).is_file():
         results["weights"] = checks.weights_fit(staged.folder, weights)
     _require(staged.folder, results)
     if unbounded := requirement_checks.unbounded(staged):
@@ -92,6 +93,7 @@ def check_folder(folder: Folder, source: str | None, *, bundle: bool = False) ->
     with tempfile.TemporaryDirectory() as scratch:
         staged = stage_code(folder, Path(scratch), bundle=bundle)
         if source and weights:
+            weights = prepare_weights(folder, staged.path, weights)
             staged = add_weights(staged, weights, bundle=base_models, scratch=True)
         write_card(staged, weights.credit if weights else None, Card.parse(b""), Record())
         inspect(staged, weights)

@@ -16,6 +16,7 @@ from endpoint_handlers.project.card import Card, Credit
 from endpoint_handlers.project.files import Digest, File, digests
 from endpoint_handlers.project.folders import Folder
 from endpoint_handlers.project.hub_client import Snapshot
+from endpoint_handlers.project.preparing import prepare_weights
 from endpoint_handlers.project.record import Record
 from endpoint_handlers.project.staging import (
     Staged,
@@ -130,9 +131,10 @@ def _choose_weights(
         raise Failure(f"{repo} has no weights, and {folder.name} has no default. Pass --weights.")
     if not options.weights:
         say(f"{repo} has no weights, so it gets the default: {folder.table('weights')['default']}")
-    weights = find_weights(source)
+    weights = prepare_weights(folder, staged.path, find_weights(source))
     if weights.credit.repo == repo:
-        weights = target.own_weights()
+        own = target.own_weights()
+        weights = replace(weights, credit=own.credit) if weights.prepared else own
     return add_weights(staged, weights, bundle=options.bundle, scratch=True), weights
 
 

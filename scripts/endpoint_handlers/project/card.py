@@ -24,6 +24,7 @@ class Credit:
     repo: str | None = None
     revision: str | None = None
     licence: dict[str, Any] = field(default_factory=dict)
+    base: dict[str, str] | None = None  # the Hub repo and revision that an adapter was merged into
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,11 @@ def _credit_text(credit: Credit) -> str:
         )
     licence = credit.licence.get("license_name") or credit.licence.get("license")
     terms = f" Their licence is `{licence}`." if licence else ""
+    if base := credit.base:
+        terms += (
+            f" They are an adapter, merged into [{base['repo']}](https://huggingface.co/"
+            f"{base['repo']}) at revision `{base['revision']}`, whose licence applies too."
+        )
     return (
         f"\n\n## Weights in this repo\n\nThe weights {origin}.{terms} "
         "The handler's code is under Apache-2.0 (`shared/LICENSE`)."
@@ -82,7 +88,8 @@ def _our_fields(ours: Card, credit: Credit | None) -> dict[str, Any]:
         return ours.metadata
     dropped = (*LICENCE_FIELDS, "base_model")
     fields = {name: value for name, value in ours.metadata.items() if name not in dropped}
-    return fields | credit.licence | ({"base_model": credit.repo} if credit.repo else {})
+    origin = credit.repo or (credit.base or {}).get("repo")
+    return fields | credit.licence | ({"base_model": origin} if origin else {})
 
 
 def _dump(fields: dict[str, Any]) -> str:

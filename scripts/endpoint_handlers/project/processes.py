@@ -1,12 +1,13 @@
 """Run a folder's handler.py as a script."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 from typing import NoReturn
 
-from endpoint_handlers.console import Failure
+from endpoint_handlers.console import Failure, indented
 from endpoint_handlers.project.folders import Folder
 
 # Either one makes a handler.py that was written for a custom container start its server.
@@ -16,6 +17,25 @@ _SERVER_SWITCHES = ("MODEL_ID", "PORT")
 def handler_environment(**changes: str) -> dict[str, str]:
     kept = {name: value for name, value in os.environ.items() if name not in _SERVER_SWITCHES}
     return kept | changes
+
+
+def run_staged(staged: Path, arguments: list[str], failure: str) -> str:
+    """Run Python on staged code, in a process of its own: this one never imports torch."""
+    path = filter(None, (str(staged), os.environ.get("PYTHONPATH")))
+    done = subprocess.run(
+        [sys.executable, "-P", *arguments],
+        env=handler_environment(PYTHONPATH=os.pathsep.join(path), HF_HUB_DISABLE_PROGRESS_BARS="1"),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    )
+    for cache in list(staged.rglob("__pycache__")):
+        shutil.rmtree(cache)
+    output = done.stdout.replace(f"{staged}/", "").strip()
+    if done.returncode:
+        raise Failure(f"{failure}:\n{indented(output.splitlines()[-15:])}")
+    return output
 
 
 def _script(folder: Folder, weights: str | None) -> tuple[list[str], dict[str, str]]:

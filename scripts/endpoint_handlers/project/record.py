@@ -48,5 +48,7 @@ class Record:
             ) from error
 
     def encode(self) -> bytes:
-        stored = {"version": VERSION, **asdict(self)}
+        stored: dict[str, Any] = {"version": VERSION, **asdict(self)}
+        if self.weights and not self.weights.base:  # so that earlier releases can still read it
+            del stored["weights"]["base"]
         return json.dumps(stored, indent=1, sort_keys=True, default=str).encode() + b"\n"

@@ -1,20 +1,18 @@
 """Write a model folder as a repo that needs nothing from the checkout."""
 
-import os
 import shutil
-import subprocess
-import sys
 import tempfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from endpoint_handlers.console import Failure, indented, say, warn
+from endpoint_handlers.console import Failure, say, warn
 from endpoint_handlers.project import card, hub_client, record, speaker_models
 from endpoint_handlers.project.card import Card, Credit
 from endpoint_handlers.project.files import File, HubFile, digests, place
 from endpoint_handlers.project.folders import MANIFEST, Folder, list_files, source_commit
 from endpoint_handlers.project.imports import Modules
-from endpoint_handlers.project.processes import handler_environment
+from endpoint_handlers.project.preparing import prepare_weights
+from endpoint_handlers.project.processes import run_staged
 from endpoint_handlers.project.record import Record
 from endpoint_handlers.project.weights import LICENCES, Weights, find_weights, pickled_tensors
 
@@ -104,35 +102,17 @@ def stage_code(folder: Folder, out: Path, *, bundle: bool = False) -> Staged:
     return Staged(folder, out, list_files(out))
 
 
-def _run_staged(staged: Staged, arguments: list[str], failure: str) -> None:
-    """Run Python on the staged code, in a process of its own: this one never imports torch."""
-    path = filter(None, (str(staged.path), os.environ.get("PYTHONPATH")))
-    done = subprocess.run(
-        [sys.executable, "-P", *arguments],
-        env=handler_environment(PYTHONPATH=os.pathsep.join(path)),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-    )
-    for cache in list(staged.path.rglob("__pycache__")):
-        shutil.rmtree(cache)
-    if done.returncode:
-        output = done.stdout.replace(f"{staged.path}/", "").strip().splitlines()[-15:]
-        raise Failure(f"{failure}:\n{indented(output)}")
-
-
 def _run_hook(staged: Staged, source: str, bundle: bool) -> None:
     hook = staged.folder.table("stage")["hook"].replace(".", "/") + ".py"
     say(f"Preparing the weights with {hook}")
     arguments = [str(staged.path / hook), source, str(staged.path), *["--bundle"] * bundle]
-    _run_staged(staged, arguments, f"{hook} could not prepare {source}")
+    run_staged(staged.path, arguments, f"{hook} could not prepare {source}")
 
 
 def _convert(staged: Staged, source: str, pickles: list[str]) -> None:
     say(f"Converting {', '.join(pickles)} to safetensors")
     arguments = ["-m", "shared.conversion", str(staged.path), *pickles]
-    _run_staged(staged, arguments, f"The weights of {source} could not be converted")
+    run_staged(staged.path, arguments, f"The weights of {source} could not be converted")
 
 
 def _pickles_to_convert(folder: Folder, weights: Weights) -> list[str]:
@@ -160,7 +140,7 @@ def add_weights(
     hook, converts = "hook" in settings, settings.get("replaces_copy", False)
     if bundle and not hook:
         raise Failure(f"{staged.folder.name} has no base models to bundle. Drop --bundle.")
-    if Path(weights.source).is_file() and not converts:
+    if Path(weights.location).is_file() and not converts:
         raise Failure(f"{staged.folder.name} needs the weights' folder, with their config in it.")
     pickles = [] if converts or keep_format else _pickles_to_convert(staged.folder, weights)
     stay = scratch and weights.on_hub and not (bundle or pickles)
@@ -186,7 +166,7 @@ def add_weights(
     if pickles:
         _convert(staged, weights.source, pickles)
     if hook:
-        _run_hook(staged, weights.source, bundle)
+        _run_hook(staged, weights.location, bundle)
     written = {n: file for n, file in list_files(staged.path).items() if n not in staged.code}
     files: dict[str, File] = {**remote, **written}
     large = {name: file for name, file in large.items() if name in files}
@@ -247,6 +227,7 @@ def stage(folder: Folder, out: Path, source: str | None = None, *, bundle: bool 
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=".staging-") as scratch:
         staged = stage_code(folder, Path(scratch), bundle=bundle)
         if weights:
+            weights = prepare_weights(folder, staged.path, weights)
             staged = add_weights(staged, weights, bundle=base_models)
         credit = weights.credit if weights else None
         written = write_card(staged, credit, Card.parse(b""), Record())

@@ -40,6 +40,10 @@ _COMPANIONS = (
     "*.model",
 )
 _PICKLES = ("*.bin", "*.pt")
+_TRAINING_STATE = ("optimizer*", "scheduler.*", "scaler.pt", "training_args.*")
+# Signs of weights that `prepare_weights` converts, chooses among or refuses by name.
+_UNPREPARED = ("*.bin", "*.gguf", "*.nemo", "*checkpoint*/*")
+NO_WEIGHTS = "holds no weights: model.safetensors or pytorch_model.bin should be at its top level."
 LICENCES = ("LICENSE", "LICENSE.md", "LICENSE.txt", "NOTICE", "NOTICE.md", "NOTICE.txt")
 _ANY_FORMAT = tuple(
     f"*.{suffix}"
@@ -58,7 +62,7 @@ def weight_like(names: Iterable[str]) -> list[str]:
 
 def tensor_files(names: Iterable[str]) -> list[str]:
     """The one format of weights that a handler would load from these files."""
-    top = sorted(name for name in names if "/" not in name)
+    top = sorted(n for n in names if "/" not in n and not matching([n], _TRAINING_STATE))
     for patterns in _FORMATS:
         if matching(top, patterns[:1]):
             found = matching(top, patterns)
@@ -83,6 +87,11 @@ class Weights:
     source: str  # a Hub id, or an absolute path
     files: dict[str, File]
     credit: Credit
+    prepared: str | None = None  # the local path that `source` was turned into
+
+    @property
+    def location(self) -> str:
+        return self.prepared or self.source
 
     @property
     def on_hub(self) -> bool:
@@ -93,6 +102,10 @@ class Weights:
         cls, source: str, files: dict[str, File], repo: str | None, revision: str | None
     ) -> "Weights":
         chosen = {name: files[name] for name in select(files)}
+        if not tensor_files(chosen):
+            # A checkpoint's state and config stand for it, as its tensors are slow to hash.
+            others = {*matching(files, _UNPREPARED)} - {*matching(files, _TRAINING_STATE)}
+            chosen |= {n: files[n] for n in others if "/" not in n or n.endswith(".json")}
         return cls(source, chosen, Credit(repo, revision, _licence(source, files)))
 
 
@@ -106,7 +119,8 @@ def _licence(source: str, files: dict[str, File]) -> dict[str, str]:
 
 
 def _local_files(folder: Path) -> dict[str, File]:
-    return {file.name: file for file in folder.iterdir() if file.is_file()}
+    found = (*folder.iterdir(), *folder.glob("*checkpoint*/*"))
+    return {file.relative_to(folder).as_posix(): file for file in found if file.is_file()}
 
 
 def _cached_snapshot(repo: str) -> Path | None:
@@ -146,9 +160,6 @@ def find_weights(source: str, *, cache_ok: bool = False) -> Weights:
             ) from failure
     else:
         raise Failure(f"The weights {source} are neither a folder, a file nor a Hub repo id.")
-    if not tensor_files(weights.files):
-        raise Failure(
-            f"{source} holds no weights: model.safetensors or pytorch_model.bin should be "
-            "at its top level."
-        )
+    if not (tensor_files(weights.files) or matching(weights.files, _UNPREPARED)):
+        raise Failure(f"{source} {NO_WEIGHTS}")
     return weights

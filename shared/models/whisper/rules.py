@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+TIMESTAMPS = 1501  # from 0 to 30 s. Tokens that a fine-tune added come after them, and are words
 _LATEST_FIRST_TIMESTAMP = 50  # one second in
 
 
@@ -29,7 +30,7 @@ def token_tensor(tokens: tuple[int, ...], device: torch.device) -> Tensor:
 def apply_rules(scores: Tensor, history: Tensor, rules: TokenRules) -> None:
     """Mask `scores` [..., vocabulary] in place, without waiting for the device.
 
-    `history` ends with the last two generated tokens and holds the highest. It has -1 for none.
+    `history` is the generated tokens, with -1 for none. It ends with the last two.
     """
     everywhere = torch.ones_like(history[..., :1], dtype=torch.bool)
     suppress_tokens(scores, history, everywhere, rules)
@@ -48,7 +49,10 @@ def suppress_tokens(scores: Tensor, history: Tensor, where: Tensor, rules: Token
 def apply_timestamp_rules(
     scores: Tensor, history: Tensor, where: Tensor, rules: TokenRules
 ) -> None:
-    first = rules.first_timestamp
+    first, added_from = rules.first_timestamp, rules.first_timestamp + TIMESTAMPS
+    added = scores[..., added_from:]
+    if added.shape[-1]:
+        history = history.masked_fill(history >= added_from, 0)  # any word will do
     last, before_last = history[..., -1:], history[..., -2:-1]
     fresh = last < 0
     opened = (last >= first) & ((before_last >= first) | (before_last < 0))
@@ -56,7 +60,7 @@ def apply_timestamp_rules(
     words, others, times = (
         scores[..., : rules.end],
         scores[..., rules.end : first],
-        scores[..., first:],
+        scores[..., first:added_from],
     )
     others[..., 1:].masked_fill_(where, -torch.inf)
 
@@ -68,7 +72,13 @@ def apply_timestamp_rules(
     times.masked_fill_(where & (opened | too_early | too_late), -torch.inf)
 
     # A timestamp comes next when all of them together outweigh every other token.
-    best_word = words.amax(-1, keepdim=True).masked_fill(closed, -torch.inf)
+    best_word = words.amax(-1, keepdim=True)
+    if added.shape[-1]:
+        best_word = best_word.maximum(added.amax(-1, keepdim=True))
+    best_word = best_word.masked_fill(closed, -torch.inf)
     forced = fresh | (times.logsumexp(-1, keepdim=True) > best_word.maximum(others[..., :1]))
     others.masked_fill_(where & forced, -torch.inf)
-    words += torch.zeros_like(best_word).masked_fill_(where & (forced | closed), -torch.inf)
+    no_words = torch.zeros_like(best_word).masked_fill_(where & (forced | closed), -torch.inf)
+    words += no_words
+    if added.shape[-1]:
+        added += no_words

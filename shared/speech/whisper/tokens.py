@@ -1,5 +1,6 @@
 """Whisper's vocabulary. Special tokens are found by name, as their ids differ between models."""
 
+import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ from tokenizers import Tokenizer, decoders, pre_tokenizers
 from shared.byte_bpe import token_bytes
 from shared.errors import RequestError, StartupError
 from shared.models.whisper.config import WhisperConfig
+from shared.models.whisper.rules import TIMESTAMPS
 from shared.speech.engine import SpeechOptions
 
 SECONDS_A_TIMESTAMP = 0.02
@@ -37,7 +39,8 @@ def _load_tokenizer(folder: Path) -> Tokenizer:
 class Vocabulary:
     def __init__(self, folder: Path, config: WhisperConfig) -> None:
         full = _load_tokenizer(folder)
-        added = {token.content: id for id, token in full.get_added_tokens_decoder().items()}
+        extra = {n: t for n, t in full.get_added_tokens_decoder().items() if n < config.vocabulary}
+        added = {token.content: id for id, token in extra.items()}
 
         def find(*names: str) -> int:
             for name in names:
@@ -52,17 +55,28 @@ class Vocabulary:
         self.no_speech = find("nospeech", "nocaptions")
         self.no_timestamps = find("notimestamps")
         self.first_timestamp = self.no_timestamps + 1
-        needed = self.first_timestamp + config.audio_positions + 1
-        if needed != config.vocabulary:
+        if config.audio_positions != TIMESTAMPS - 1:
+            raise StartupError(f"max_source_positions in {folder} must be 1500, for 30 s of audio")
+        # What a fine-tune added comes after the timestamps, and may be followed by padding.
+        self._added_from = self.first_timestamp + TIMESTAMPS
+        self._added_words = {
+            id: token.content
+            for id, token in extra.items()
+            if id >= self._added_from and not token.special
+        }
+        needed = max(self._added_from, max(extra) + 1)
+        if config.vocabulary not in (needed + -needed % size for size in (1, 8, 16, 32, 64, 128)):
             raise StartupError(
                 f"The tokenizer in {folder} is for a vocabulary of {needed} tokens, "
-                f"but config.json has {config.vocabulary}"
+                f"but config.json has {config.vocabulary}. Save the tokenizer that was trained with"
             )
         self.multilingual = config.multilingual
         if self.multilingual is None:
             self.multilingual = self.end != _ENGLISH_ONLY_END
         found = ((_LANGUAGE_TOKEN.fullmatch(name), id) for name, id in added.items())
         self.languages: dict[str, int] = {match[1]: id for match, id in found if match}
+        for id in self.languages.values():  # a new language, even if it was not added as special
+            self._added_words.pop(id, None)
         if not self.multilingual:
             self.languages = {"en": find("en")}
         self._positions = config.text_positions
@@ -74,16 +88,22 @@ class Vocabulary:
         self.space: int = self.encode(" ")[0]
 
     def is_text(self, token: int) -> bool:
-        return token < self.end
+        return token < self.end or token in self._added_words
 
     def is_timestamp(self, token: int) -> bool:
-        return token >= self.first_timestamp
+        return self.first_timestamp <= token < self._added_from
 
     def encode(self, text: str) -> list[int]:
         return list(self._text.encode(text).ids)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return str(self._text.decode(list(filter(self.is_text, tokens))))
+        runs = itertools.groupby(filter(self.is_text, tokens), self._added_words.__contains__)
+        return "".join(
+            "".join(self._added_words[token] for token in run)
+            if added
+            else self._text.decode([*run])
+            for added, run in runs
+        )
 
     def piece(self, token: int) -> bytes:
         """A token's bytes, which may be part of a character."""

@@ -1,0 +1,127 @@
+"""Give an endpoint a folder that it can load, whatever training left.
+
+`python -m shared.finetunes.preparing KIND SOURCE OUT [REVISION]` does the same for staging.
+"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any, get_args
+
+from loguru import logger
+
+from shared.errors import StartupError
+from shared.finetunes import whisper_models
+from shared.finetunes.companions import TOKENIZER_FILES, find_tokenizer
+from shared.finetunes.contents import Contents, identify
+from shared.finetunes.refusals import WEIGHTS, Kind
+from shared.finetunes.source import Source
+
+_FEATURES = ("preprocessor_config.json", "processor_config.json")
+_GENERATION = "generation_config.json"
+# tiny-audio keeps its instruction in asr_modeling.py, which is read as text.
+_SETTINGS = (*_FEATURES, _GENERATION, "asr_modeling.py", "LICENSE*", "NOTICE*")
+_SAVED = ("*.json", "*.jinja", "*.safetensors", "*.onnx", "*.onnx_data")
+_PICKLES = ("*.bin", "*.pt", "*.pth")
+
+# Kept until the process ends, since an engine may read its weights again, to time words.
+_FOLDERS: list[tempfile.TemporaryDirectory[str]] = []
+
+
+def loadable(name: str, kind: Kind, revision: str | None = None) -> Path:
+    """The path itself, or its download, if it loads as it is. Otherwise a temporary folder."""
+    from shared.checkpoint import locate
+
+    scratch = tempfile.TemporaryDirectory(prefix="weights-")
+    try:
+        prepared = prepare(identify(name, kind, revision), Path(scratch.name))
+    except OSError as error:
+        raise StartupError(f"{name} cannot be prepared in {scratch.name}: {error}") from error
+    if prepared is None:
+        scratch.cleanup()
+        return locate(name, revision)
+    _FOLDERS.append(scratch)
+    return prepared
+
+
+def prepare(contents: Contents, out: Path) -> Path | None:
+    """Fill the empty folder `out`, and give the path to load. None means the source itself."""
+    source, kind, config = contents.source, contents.kind, contents.config
+    converted = None
+    if contents.format != "saved":
+        from shared.finetunes.writing import convert  # only these formats need torch
+
+        converted = convert(contents)
+        config = converted.config
+    elif not source.find_weights("*.safetensors", "*.onnx", *_PICKLES) or (
+        kind != "gpt" and not config
+    ):
+        return None  # the endpoint's loader says what is missing
+    tokenizer = find_tokenizer(contents, config)
+    lacks_features = kind == "whisper" and not source.find(*_FEATURES)
+    borrows = tokenizer not in (None, source) or (kind != "gpt" and source.lone_file)
+    if not (converted or source.prefix or borrows or lacks_features):
+        return None
+
+    if tokenizer:
+        _link(tokenizer, tokenizer.find(*TOKENIZER_FILES), out)
+    # A lone .pt file's neighbours may belong to any other model.
+    own = [] if contents.format in ("openai", "llm.c") else [source]
+    for holder in filter(None, (*own, contents.run, contents.base)):
+        _link(holder, holder.find(*_SETTINGS), out)
+    if converted:
+        from shared.finetunes.writing import save_tensors
+
+        save_tensors(converted.tensors, out)
+        _write(out / "config.json", config)
+        if converted.generation_config:
+            inherited = tokenizer.json(_GENERATION) if tokenizer else {}
+            _write(out / _GENERATION, inherited | converted.generation_config)
+    else:
+        _link(source, _saved_files(source), out)
+    if kind == "whisper" and not any((out / name).exists() for name in _FEATURES):
+        _write(out / _FEATURES[0], whisper_models.feature_settings(config))
+    return out / source.lone_file if kind == "gpt" and source.lone_file and not converted else out
+
+
+def _saved_files(source: Source) -> list[str]:
+    """A tokenizer's files come together from one place, so none is among these."""
+    whole = source.find_weights(WEIGHTS[0])
+    names = [*source.find(*_SAVED), *([] if whole else source.find_weights(*_PICKLES))]
+    names += [source.lone_file] if source.lone_file else []
+    return sorted({*names} - {*source.find(*TOKENIZER_FILES)})
+
+
+def _link(source: Source, names: list[str], out: Path) -> None:
+    """The first file of a name stays."""
+    for name in names:
+        if not (out / name).is_symlink():
+            (out / name).symlink_to(source.file(name))
+
+
+def _write(file: Path, content: dict[str, Any]) -> None:
+    file.unlink(missing_ok=True)  # it may be a link to one of the user's files
+    public = {name: value for name, value in content.items() if name != "_name_or_path"}
+    file.write_text(json.dumps(public, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+
+
+def _main(kind: Any, name: str, out: Path, revision: str | None = None) -> None:
+    """Leaves a report beside `out`, with the path to stage and the base model that was merged."""
+    if kind not in get_args(Kind):
+        raise StartupError(f"[weights] kind must be one of {', '.join(get_args(Kind))}")
+    contents = identify(name, kind, revision)
+    prepared, base = prepare(contents, out), contents.base
+    report = {
+        "path": prepared and str(prepared),
+        "base": {"repo": base.root, "revision": base.revision} if base and base.revision else None,
+    }
+    _write(out.with_suffix(".json"), report)
+
+
+if __name__ == "__main__":
+    logger.configure(handlers=[{"sink": sys.stderr, "level": "INFO", "format": "{message}"}])
+    try:
+        _main(sys.argv[1], sys.argv[2], Path(sys.argv[3]), *sys.argv[4:])
+    except (OSError, StartupError) as error:
+        sys.exit(" ".join(str(error).split()))
