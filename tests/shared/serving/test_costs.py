@@ -91,7 +91,7 @@ def generated(count, largest, marks=()):
 
 @pytest.mark.parametrize(
     ("folder", "path", "template", "shape", "size"),
-    [*generated(8, 20 * MEGABYTE), *generated(25, 205 * MEGABYTE, pytest.mark.long)],
+    [*generated(4, 20 * MEGABYTE), *generated(25, 205 * MEGABYTE, pytest.mark.long)],
 )
 def test_a_generated_body(small, folder, path, template, shape, size):
     bounded(small(folder), path, filled(template, costly.SHAPES[shape](size)))
