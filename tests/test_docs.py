@@ -83,7 +83,9 @@ def test_a_guide_prints_what_it_shows(page, tmp_path):
             command = command.replace("127.0.0.1:8000", f"127.0.0.1:{port}")
             if command.endswith("&"):
                 start = f"{command[:-1]} --port {port}"
-                server = stack.enter_context(subprocess.Popen(start, start_new_session=True, **shell))
+                server = stack.enter_context(
+                    subprocess.Popen(start, start_new_session=True, **shell)
+                )
                 stack.callback(os.killpg, server.pid, signal.SIGTERM)
                 wait_until(lambda server=server: server.poll() is not None or answers(port), 300)
                 continue

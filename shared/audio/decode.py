@@ -106,7 +106,8 @@ def _part_seconds(part: bytes, track: int) -> float | None:
                     return
 
         total = sum(
-            silence + min(seconds, LONGEST_HOLE_SECONDS)
+            # In MP4 a hole is part of the packet before it, and so is a wild timestamp.
+            silence + (seconds if seconds <= LONGEST_HOLE_SECONDS else 0)
             for silence, seconds, _ in with_silences(timed(), _origin(container))
         )
         return None if unknown else total

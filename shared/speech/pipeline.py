@@ -16,7 +16,7 @@ from shared.errors import RequestError
 from shared.runtime.feed import Feed, WaveFeed
 from shared.speakers.diarizer import Diarization, Diarizer
 from shared.speech.assembly import Assembly, Channel, Piece
-from shared.speech.engine import Abilities, Decoding, SpeechEngine, SpeechOptions, Task
+from shared.speech.engine import Abilities, Align, Decoding, SpeechEngine, SpeechOptions, Task
 from shared.speech.languages import detect, likeliest, split_by_language
 from shared.speech.recovery import Outcome, Recovery
 from shared.speech.segments import Segment, Transcript
@@ -152,27 +152,32 @@ class Transcription:
             pieces = prefetched(pieces, size)
         ready: deque[Piece] = deque()
         begun: deque[_Work] = deque()
-        in_flight: dict[int, Runner] = {}  # by the id of its task
+        in_flight: dict[int, tuple[Task, Runner]] = {}  # by the id of the task
         tasks: list[Task] = []
 
         def has_chunk() -> bool:
             ready.extend(itertools.islice(pieces, 1 - len(ready)))
             return bool(ready)
 
+        def busy() -> int:
+            """An alignment takes no slot. Left out, it changes no batch, and so no word."""
+            kinds = (type(task) for task, _ in in_flight.values())
+            return sum(kind is not Align or not abilities.continuous for kind in kinds)
+
         try:
             while True:
                 finished = list(_take_finished(begun))
-                while len(in_flight) < size and len(begun) < size * _MOST_AHEAD and has_chunk():
+                while busy() < size and len(begun) < size * _MOST_AHEAD and has_chunk():
                     if self._awaits_language(ready[0].channel, begun):
                         break
                     piece = ready.popleft()
                     steps = _steps(piece.chunk, piece.channel, self._options, abilities)
                     begun.append(_Work(piece, Runner(steps, parallel=abilities.continuous)))
                     started = begun[-1].runner.start()
-                    in_flight |= dict.fromkeys(map(id, started), begun[-1].runner)
+                    in_flight |= {id(task): (task, begun[-1].runner) for task in started}
                     tasks += started
                     # While the batch fills, the engine starts on 1 chunk, then on 2, 4 and so on.
-                    if len(in_flight) < size and len(in_flight).bit_count() == 1:
+                    if busy() < size and busy().bit_count() == 1:
                         feed.put(tasks, more=True)
                         tasks = []
                 feed.put(tasks)
@@ -180,9 +185,9 @@ class Transcription:
                 if not in_flight:
                     break
                 task, result = feed.take()
-                runner = in_flight.pop(id(task))
+                _, runner = in_flight.pop(id(task))
                 tasks = runner.resume(task, _rewritten(self._engine, result, task))
-                in_flight |= dict.fromkeys(map(id, tasks), runner)
+                in_flight |= {id(task): (task, runner) for task in tasks}
         finally:
             feed.close()
             pieces.close()

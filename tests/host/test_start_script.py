@@ -10,7 +10,6 @@ from support import host
 from support.handlers import ROOT
 from support.server import assert_serves_its_sample, started_by_its_script
 
-
 # The script is the same in every folder, and the vLLM tests start whisper_vllm with it.
 MARKS = {"bert_oja_skillless": pytest.mark.host}
 

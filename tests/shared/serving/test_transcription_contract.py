@@ -243,6 +243,20 @@ def test_ten_minutes_lose_and_double_no_words_and_do_not_drift(transcribe):
         assert (segment.start, segment.end) == pytest.approx((own[0][0], own[-1][1]), abs=2.5)
 
 
+@pytest.mark.long
+def test_word_times_change_no_batch_and_so_no_score(server, transcribe):
+    if "vLLM is ready" in server.log:
+        pytest.skip("vLLM forms its batches by the clock")
+    draw = random.Random(0)
+    parts = [joined(draw.sample(list(ENGLISH), draw.randint(1, 4)), 0.3)[0] for _ in range(14)]
+    file = wav(np.concatenate([np.pad(part, (0, 5 * RATE)) for part in parts]))
+    plain, timed = (
+        transcribe(file, response_format="verbose_json", timestamp_granularities=[kind]).segments
+        for kind in ("segment", "word")
+    )
+    assert [(s.text, s.avg_logprob) for s in plain] == [(s.text, s.avg_logprob) for s in timed]
+
+
 def test_concurrent_callers_get_their_own_replies(transcribe):
     names = list(ENGLISH) * 2
     with ThreadPoolExecutor(8) as pool:
