@@ -121,16 +121,19 @@ def overhead(data: Path, options: argparse.Namespace) -> None:
     file, short = _saved("long.flac", samples), _saved("short.flac", samples[: 10 * RATE])
     plain = {"language": "en", "response_format": "verbose_json"}
     requests = {"Without speakers": plain, "With speakers": plain | {"speakers": True}}
-    seconds = dict.fromkeys(requests, 0.0)
+    seconds, texts = dict.fromkeys(requests, 0.0), set()
     with started([_WHISPER]) as [whisper]:
         whisper.ask({"file": short, "parameters": requests["With speakers"]})
         for name in (*requests, *reversed(requests)):
-            seconds[name] += whisper.ask({"file": file, "parameters": requests[name]})[1] / 2
+            reply, taken = whisper.ask({"file": file, "parameters": requests[name]})
+            seconds[name] += taken / 2
+            texts.add(reply["text"])
     rows = [
         {"Request": name, "Seconds": f"{one:.1f}", "Ratio": f"{one / min(seconds.values()):.2f}"}
         for name, one in seconds.items()
     ]
-    print_table(f"A conversation of {_PART_SECONDS // 60} minutes, with whisper-base", rows)
+    title = f"A conversation of {_PART_SECONDS // 60} minutes, with whisper-base"
+    print_table(f"{title}. The words {'are equal' if len(texts) == 1 else 'DIFFER'}", rows)
 
 
 def hours(data: Path, options: argparse.Namespace) -> None:

@@ -86,6 +86,6 @@ class Stitcher:
         )
         self._first_frame += frames
         self._next_window -= frames
-        self._samples = self._samples[frames * FRAME :]
+        self._samples = self._samples[frames * FRAME :].copy()  # a view would keep it all alive
         self._sums, self._weights = self._sums[frames:], self._weights[frames:]
         return stretch

@@ -79,6 +79,7 @@ class Diarization:
 
         self._submit(self._waiting, last=True)
         self._wait()
+        self._waiting = np.zeros(0, np.float32)  # a request may hold thousands of finished clips
         embeddings = self._queue.finish()
         labels = cluster(self._pieces, embeddings, options.min_speakers, options.max_speakers)
         seconds = np.array([piece.clean_seconds for piece in self._pieces])
