@@ -68,7 +68,7 @@ class Diarization:
         if not pieces:
             return None
         speakers = voices.grouped(labels)
-        return speakers[speakers.seconds.argmax(keepdims=True)]
+        return speakers[np.argsort(speakers.seconds)[-1:]]
 
     def close(self) -> None:
         """Drop the work. Any thread may call this."""

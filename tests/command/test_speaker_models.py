@@ -34,6 +34,7 @@ def defaults(monkeypatch):
         monkeypatch.delenv(source.setting, raising=False)
 
 
+@pytest.mark.long
 def test_a_staged_repo_has_the_pinned_models_and_their_licences(cli, speaking, tmp_path):
     cli("stage", "toy", "--out", "out", "--bundle")
     files = read(tmp_path / "out/speaker_models")
@@ -60,6 +61,7 @@ def test_a_users_own_model_is_published_and_a_later_publish_keeps_it(
     assert files["speaker_models/embedding.LICENSE"] == b"Ours."
 
 
+@pytest.mark.long
 def test_a_missing_model_stops_the_stage_unless_base_models_are_bundled_too(
     cli, speaking, tmp_path, monkeypatch
 ):
