@@ -150,8 +150,11 @@ class Handler:
 
 if __name__ == "__main__":
     from shared.logs import configure_logging
+    from shared.serving import live_connection
     from shared.serving.app import serve
     from shared.serving.settings import ServerSettings
 
+    if "UNPACED" in os.environ:  # so that an hour of audio takes a minute
+        live_connection._HOST_SHARE = 10
     configure_logging()
     serve(Handler(), "described", ServerSettings.from_env(), "127.0.0.1", int(os.environ["PORT"]))

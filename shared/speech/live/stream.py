@@ -19,9 +19,10 @@ PCM, PCM_RATE = "audio/pcm", 24_000
 G711_CODECS, G711_RATE = {"audio/pcmu": "pcm_mulaw", "audio/pcma": "pcm_alaw"}, 8000
 
 # The detector always takes this many samples in a call. Its rounding depends on that number, and
-# must not depend on how the client divides the audio into messages.
-_BLOCK = 2 * FRAME
-_LEVEL_BLOCKS = 64  # the loudest of the last 4 s sets the gain, so a quiet microphone is heard
+# must not depend on how the client divides the audio into messages. A call costs
+# about the same for one frame as for four.
+_BLOCK = 4 * FRAME
+_LEVEL_BLOCKS = 32  # the loudest of the last 4 s sets the gain, so a quiet microphone is heard
 _FULL_SCALE = np.float32(32768)
 
 Frame = tuple[Samples, float]

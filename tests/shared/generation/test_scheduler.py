@@ -113,6 +113,18 @@ def test_no_stream_of_higher_priorities_starves_a_lower_one():
     assert [place for place, one in enumerate(started) if one.owner == "file"] == [16, 33]
 
 
+@pytest.mark.parametrize(("batch_tokens", "steps"), [(0, 2), (100, 32)])
+def test_a_cpu_seldom_steps_a_pool_beside_a_more_urgent_one(batch_tokens, steps):
+    scheduler = Scheduler(80, 10**6, batch_tokens)
+    for one in (file := ticket("file"), turn := ticket("live", priority=1)):
+        scheduler.add(one)
+        admit_all(scheduler)
+    assert sum(not scheduler.sits_out([file], step) for step in range(32)) == steps
+    assert not scheduler.sits_out([file, turn], 1)
+    scheduler.remove(turn)
+    assert not scheduler.sits_out([file], 1)
+
+
 def test_prompts_share_a_prefill_while_their_padded_size_fits():
     scheduler = Scheduler(80, 10**6, batch_tokens=100)
     for number, tokens in enumerate([10, 20, 10, 50, 500, 5]):

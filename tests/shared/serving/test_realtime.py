@@ -281,7 +281,7 @@ def test_whisper_loses_no_word_of_unbroken_speech(served, detection):
 def test_an_hours_session_has_flat_memory(detection):
     audio = encoded(joined(list(ENGLISH), 1)[0], rate=24_000)  # 15 s
     messages = [json.dumps(append(audio[at : at + 4800])) for at in range(0, len(audio), 4800)]
-    with described_server() as server, connected(server, max_queue=None) as client:
+    with described_server(UNPACED="1") as server, connected(server, max_queue=None) as client:
         send(client, update(format={}, turn_detection=detection))
         process, megabytes = psutil.Process(server.process.pid), []
         for _ in range(3600 * 48_000 // len(audio) + 1):
