@@ -4,6 +4,7 @@ import argparse
 import functools
 import itertools
 import random
+import socket
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from bench.harness import CACHE, THREADS, Contender, Running, native_bfloat16, print_table, started
+from bench.joined_audio import join_clips
 from bench.live_streams import PAUSE_SECONDS, Heard, Stream, speak_together
 from bench.servers import listening, our_server, send_all, transcription_request
 from bench.speech import Clip, error_rate, faster_whisper_weights, paired_gap, read_clips
@@ -71,8 +73,13 @@ def _measure(name: str, speak: Speak, streams: Sequence[Stream]) -> dict[str, An
 
 def _latency(port: int, data: Path, options: argparse.Namespace) -> None:
     speak = functools.partial(speak_together, _address(port, "en", options.query))
-    stream = next(_streams(read_clips(data, "en"), 3 * options.seconds))
-    print_table("One live stream", [_measure("Ours", speak, [stream])])
+    clips = read_clips(data, "en")
+    rows = [_measure("Ours", speak, [next(_streams(clips, 3 * options.seconds))])]
+    stream, file = next(_streams(clips, options.seconds)), join_clips("live-file", clips)[0]
+    with socket.create_connection(("127.0.0.1", port)) as upload:  # closing it drops its work
+        upload.sendall(transcription_request(file.read_bytes(), language="en"))
+        rows.append(_measure("Ours, beside a long file", speak, [stream]))
+    print_table("One live stream", rows)
 
 
 def _capacity(port: int, data: Path, options: argparse.Namespace) -> None:
@@ -97,7 +104,8 @@ def _capacity(port: int, data: Path, options: argparse.Namespace) -> None:
             engines[peer.contender.name] = functools.partial(_through_peer, peer)
             np.save(file := CACHE / "live-warm-up.npy", Stream(clips[-1:]).turns[0].samples)
             peer.ask([(str(file), 0)] * THREADS)
-        held, rows = dict.fromkeys(engines, 0), []
+        held: dict[str, int | str] = dict.fromkeys(engines, f"Under {options.streams[0]}")
+        rows = []
         for count in options.streams:
             streams += itertools.islice(supply, count - len(streams)) if engines else ()
             for name, speak in list(engines.items()):

@@ -151,6 +151,8 @@ class Session:
     def partial_is_due(self) -> bool:
         if self._pending or not self._turns.in_turn:
             return False
+        if self._agreement.sent and self._turns.may_be_ending:
+            return False  # the final decoding would have to wait for it
         wait = _PARTIAL_SECONDS if self._agreement.sent else _EARLY_PARTIAL_SECONDS
         fresh = (self._turns.heard_until - self._partial_frames) * FRAME_SECONDS
         return fresh >= (wait if self._partial_frames else _FIRST_PARTIAL_SECONDS)

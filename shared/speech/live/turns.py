@@ -75,6 +75,10 @@ class Turns:
         return self.speaking or self._detection is None
 
     @property
+    def may_be_ending(self) -> bool:
+        return self.speaking and self._run > 0
+
+    @property
     def heard_until(self) -> int:
         """The buffer's frames up to the last one with speech."""
         voiced = np.flatnonzero(np.array(self._voice) >= self._least_voice)
