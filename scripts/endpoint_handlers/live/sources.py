@@ -12,32 +12,29 @@ from typing import Any
 import numpy as np
 
 from endpoint_handlers.console import Failure
-from shared.audio import SAMPLE_RATE
-from shared.audio.decode import Samples
-from shared.audio.inputs import AudioLimits, read_audio
-from shared.errors import RequestError
-from shared.speech.live.stream import G711_RATE, PCM, AudioFormat
+from endpoint_handlers.project.folders import project_root
 
 _MESSAGE_SECONDS = 0.04
 # What a microphone recorded while the command started is sent at once. A file that is piped in
 # is slowed to its real pace after this much, or it would fill the server's buffer.
 _PIPE_LEAD_SECONDS = 10
-_NO_LIMITS = AudioLimits(sys.maxsize, sys.maxsize)
+_TELEPHONE_RATE = 8000
 _FILE_SIGNATURES = (b"RIFF", b"OggS", b"fLaC", b"ID3", b"\x1aE\xdf\xa3")
 
 
 @dataclass(frozen=True)
 class Source:
-    format: AudioFormat
+    format: str  # pcm, pcmu or pcma
+    rate: int
     blocks: Iterable[bytes]
     lead_seconds: float = 0  # how far ahead of the clock it may be sent
 
     def describe(self) -> dict[str, Any]:
-        return {"type": self.format.type, "rate": self.format.rate}
+        return {"type": f"audio/{self.format}", "rate": self.rate}
 
     def paced(self) -> Iterator[bytes]:
         """Short messages, each once its audio would have been spoken."""
-        second = self.format.rate * self.format.sample_bytes
+        second = self.rate * (2 if self.format == "pcm" else 1)
         size, due = max(1, round(second * _MESSAGE_SECONDS)), time.monotonic() - self.lead_seconds
         for block in self.blocks:
             for start in range(0, len(block), size):
@@ -47,16 +44,21 @@ class Source:
                 yield message
 
 
-def to_pcm(samples: Samples) -> bytes:
+def to_pcm(samples: np.ndarray) -> bytes:
     return bytes(np.clip(np.rint(samples * 32768), -32768, 32767).astype("<i2").tobytes())
 
 
 def recording(file: Path) -> Source:
+    sys.path.insert(0, str(project_root()))  # shared/ is not installed as a package
+    from shared.audio import SAMPLE_RATE
+    from shared.audio.inputs import AudioLimits, read_audio
+    from shared.errors import RequestError
+
     try:
-        (audio,) = read_audio(file.read_bytes(), _NO_LIMITS)
+        (audio,) = read_audio(file.read_bytes(), AudioLimits(sys.maxsize, sys.maxsize))
     except RequestError as error:
         raise Failure(f"{file}: {error}. Raw audio goes on standard input.") from None
-    return Source(AudioFormat(PCM, SAMPLE_RATE), map(to_pcm, audio.blocks()))
+    return Source("pcm", SAMPLE_RATE, map(to_pcm, audio.blocks()))
 
 
 def standard_input(kind: str, rate: int) -> Source:
@@ -71,5 +73,4 @@ def standard_input(kind: str, rate: int) -> Source:
         yield first
         yield from iter(read, b"")
 
-    audio_format = AudioFormat(f"audio/{kind}", rate if kind == "pcm" else G711_RATE)
-    return Source(audio_format, blocks(), _PIPE_LEAD_SECONDS)
+    return Source(kind, rate if kind == "pcm" else _TELEPHONE_RATE, blocks(), _PIPE_LEAD_SECONDS)

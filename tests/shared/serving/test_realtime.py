@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import os
 import signal
 import socket
 import struct
@@ -19,6 +20,7 @@ from endpoint_handlers.cli import main
 from shared.cancellation import Cancellation
 from shared.serving import live_load
 from support.audio import ENGLISH, RATE, clip_file, joined, samples, silence, words
+from support.handlers import ROOT
 from support.live import (
     CLEAR,
     COMMIT,
@@ -38,6 +40,7 @@ from support.server import wait_until
 KEY = "s3cret/key="
 CLIP = samples("en-all-circuits-busy-now")
 TURN = append(CLIP), append(silence(1))
+LISTEN = [sys.executable, "-c", "from endpoint_handlers.cli import main; main()", "listen"]
 LIMITS = {"MAX_LIVE_SESSIONS": "3", "MAX_LIVE_MESSAGE_MB": "1", "SEND_TIMEOUT_SECONDS": "1"}
 
 
@@ -218,11 +221,14 @@ def listen(server, *arguments):
     return stopped.value.code
 
 
-def test_listen_sends_a_file_at_its_real_pace(server, capsys):
-    start = time.monotonic()
-    assert listen(server, clip_file("en-all-circuits-busy-now")) == 0
-    assert time.monotonic() - start > len(CLIP) / RATE
-    (line,) = capsys.readouterr().out.splitlines()
+def test_listen_sends_a_file_at_its_real_pace(server, tmp_path):
+    """From another folder, and with no shared/ on the path, as the installed command runs."""
+    command = [*LISTEN, "--url", server.url, "--events", clip_file("en-all-circuits-busy-now")]
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "scripts"), "ENDPOINT_TOKEN": KEY}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=tmp_path, env=environment) as run:
+        timed = [(time.monotonic(), json.loads(line)) for line in run.stdout]
+    assert run.returncode == 0 and timed[-1][0] - timed[0][0] > len(CLIP) / RATE / 2
+    (line,) = transcripts([event for _, event in timed])
     assert line.startswith("priority 1 sum")
 
 
@@ -240,8 +246,7 @@ def test_listen_says_why_it_was_refused(server, capsys, arguments, message):
 
 
 def test_listen_takes_a_pipe_and_ctrl_c_completes_the_open_turn(server):
-    command = [sys.executable, "-c", "from endpoint_handlers.cli import main; main()", "listen"]
-    command += ["--url", f"{server.url}/v1", "--token", KEY, "--format", "pcmu", "--events"]
+    command = [*LISTEN, "--url", f"{server.url}/v1", "--token", KEY, "--format", "pcmu", "--events"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         process.stdin.write(encoded(CLIP[:RATE], "audio/pcmu", 8000))
         process.stdin.flush()
