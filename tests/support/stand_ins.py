@@ -101,20 +101,27 @@ class Listener(Paced):
     def _decode(self, chunk, options):
         said = f" Take {len(self.asked)} at {{:.0f}} is {UNSURE} here."
         passages = (
-            Passage(said.format(chunk.offset + start), (1,), -0.1, start, end)
+            _passage(said.format(chunk.offset + start), start, end)
             for start, end in join_spans(chunk.speech(), 0.6)
         )
         language = (options.language or "fr") if self.abilities.languages else None
         return Decoding(tuple(passages), True, language=language)
 
 
+def _passage(text, start, end):
+    """Each word is one token."""
+    scores = tuple(
+        TokenScore(f" {word}".encode(), math.log(0.2 if word == UNSURE else 0.9))
+        for word in text.split()
+    )
+    return Passage(text, tuple(range(len(scores))), -0.1, start, end, scores)
+
+
 def _words(passage):
-    words = passage.text.split()
-    step = (passage.end - passage.start) / len(words)
-    for number, word in enumerate(words):
-        score = TokenScore(word.encode(), math.log(0.2 if word == UNSURE else 0.9))
+    step = (passage.end - passage.start) / len(passage.scores)
+    for number, score in enumerate(passage.scores):
         start = passage.start + number * step
-        yield Word(f" {word}", start, start + step, (1,), (score,))
+        yield Word(score.piece.decode(), start, start + step, (number,), (score,))
 
 
 class Transcriber:

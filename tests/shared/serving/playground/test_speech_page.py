@@ -210,11 +210,12 @@ def test_options_reach_the_model_and_the_calls(server, page):
     expect(page.locator("#detected")).to_have_text("Language: German, translated into English.")
     done(page)
     expect(page.locator("#stale")).to_be_hidden()
-    asked = server.model.asked[-1]
+    (asked,) = (options for options in server.model.asked if options.keywords)
     assert (asked.translate, asked.language, asked.keywords) == (True, "de", ("Zoé", "@it's"))
     assert (asked.prompt, asked.max_new_tokens) == (MARKUP, 7)
+    server.model.reset()
     run_curl(page, CLIP.parent)
-    assert server.model.asked[-1] is not asked and server.model.asked[-1] == asked
+    assert asked in server.model.asked
 
 
 def test_speakers_and_languages_are_asked_for(server, page):
