@@ -46,7 +46,7 @@ def faster_whisper(weights: str, device: str) -> Callable[[Any], int]:
 
     precision = "float16" if device == "cuda" else "int8"
     pipeline = BatchedInferencePipeline(WhisperModel(weights, device, compute_type=precision))
-    options = {"language": "fr", "beam_size": _BEAMS, "batch_size": 16}
+    options = {"language": "en", "beam_size": _BEAMS, "batch_size": 16}
     return lambda task: len(
         list(pipeline.transcribe(task[0], max_new_tokens=task[1], **options)[0])
     )
@@ -146,7 +146,7 @@ def _gpt(weights: str, device: str, scale: float) -> Rows:
         Contender("ours", "bench.gpu:our_gpt", {"weights": weights}, {"DEVICE": device}),
         Contender("transformers", "bench.gpu:stock_gpt", peer, peer=True),
     ]
-    tasks = {f"{_NEW_TOKENS} tokens for {n} prompts": prompts[:n] for n in (1, len(prompts))}
+    tasks = {f"{_NEW_TOKENS} tokens, batch of {n}": prompts[:n] for n in (1, len(prompts))}
     yield from _race(contenders, tasks)
 
 
