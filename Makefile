@@ -86,7 +86,7 @@ format: $(READY) ## Fix style
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
-bench: $(READY) .venv-bench/.installed ## DATA= [MODEL=], or MODEL=gpu  Time each endpoint beside its peers
+bench: $(READY) .venv-bench/.installed .venv-openvino/.installed ## DATA= [MODEL=], or MODEL=gpu  Time each endpoint beside its peers
 	PYTHONPATH=scripts $(BIN)/python -m bench $(if $(filter gpu,$(MODEL)),.,$(call required,DATA,path/to/data)) \
 		$(call option,MODEL,--model) $(ARGS)
 
@@ -99,6 +99,11 @@ $(READY): pyproject.toml constraints.txt
 .venv-bench/.installed: scripts/bench/requirements.txt constraints.txt
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --constraint constraints.txt --requirement $<
+	@touch $@
+
+.venv-openvino/.installed: scripts/bench/requirements-openvino.txt
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile --requirement $<
 	@touch $@
 
 # Little of it is ever imported, so compiling all of it would be most of the time.

@@ -13,6 +13,7 @@ from transformers import AutoTokenizer
 
 from bench.harness import (
     CACHE,
+    OPENVINO_PYTHON,
     Contender,
     Running,
     alternate,
@@ -46,7 +47,7 @@ def _contender(name: str, weights: str, batch: int) -> Contender:
         return Contender(name, f"{_ENGINES}:original", settings, peer=True)
     if name.startswith("openvino"):
         settings |= {"batch": batch, "quantized": name.endswith("int8")}
-        return Contender(name, f"{_ENGINES}:sorted_openvino", settings, peer=True)
+        return Contender(name, f"{_ENGINES}:sorted_openvino", settings, python=OPENVINO_PYTHON)
     settings |= {"dtype": name, "batch": batch}
     return Contender(f"transformers {name}", f"{_ENGINES}:sorted_transformers", settings, peer=True)
 

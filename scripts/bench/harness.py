@@ -24,6 +24,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
 PEERS_PYTHON = ROOT / ".venv-bench" / "bin" / "python"
+OPENVINO_PYTHON = ROOT / ".venv-openvino" / "bin" / "python"
 CACHE = ROOT / "build" / "bench"  # converted weights and joined audio
 THREADS = len(os.sched_getaffinity(0))
 
@@ -38,6 +39,7 @@ class Contender:
     settings: dict[str, Any] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)
     peer: bool = False
+    python: Path | None = None  # for a peer that has an environment of its own
 
 
 @dataclass
@@ -80,7 +82,7 @@ def started(contenders: Iterable[Contender]) -> Iterator[list[Running]]:
     with contextlib.ExitStack() as stack:
         running = []
         for contender in contenders:
-            python = PEERS_PYTHON if contender.peer else sys.executable
+            python = contender.python or (PEERS_PYTHON if contender.peer else sys.executable)
             # With CI set, OpenVINO's tools send no usage reports.
             paths = os.pathsep.join(map(str, (ROOT / "scripts", ROOT)))
             environment = {"PYTHONPATH": paths, "LOG_LEVEL": "WARNING", "CI": "true"}

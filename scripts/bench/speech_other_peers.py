@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from bench.harness import CACHE, PEERS_PYTHON, THREADS
+from bench.harness import CACHE, OPENVINO_PYTHON, THREADS
 from bench.speech_contenders import Transcriber
 
 _GGML_MAGIC, _GGML_Q8_0_FILE = 0x67676D6C, 2007
@@ -95,7 +95,7 @@ def openvino(weights: str, language: str, beams: int) -> Transcriber:
 
     if not (folder := _converted(weights, "openvino")).exists():
         command = ["export", "openvino", "--model", weights, "--weight-format", "int8", str(folder)]
-        subprocess.run([PEERS_PYTHON.with_name("optimum-cli"), *command], check=True)
+        subprocess.run([OPENVINO_PYTHON.with_name("optimum-cli"), *command], check=True)
     pipeline = openvino_genai.WhisperPipeline(folder, "CPU", INFERENCE_NUM_THREADS=THREADS)
     options: dict[str, Any] = {"language": f"<|{language}|>", "task": "transcribe"}
     return lambda file: {

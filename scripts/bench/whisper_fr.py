@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from bench import speech
-from bench.harness import Contender, Record, alternate, print_table, started
+from bench.harness import OPENVINO_PYTHON, Contender, Record, alternate, print_table, started
 from bench.joined_audio import join_clips
 from bench.speech import Clip
 
@@ -53,7 +53,10 @@ def _separate_clips(clips: list[Clip], options: argparse.Namespace) -> None:
     for name in options.other_peers:
         factory = f"bench.speech_other_peers:{name}"
         settings = {"weights": weights, "language": "fr", "beams": 6}
-        contenders.append(Contender(_OTHER_PEERS[name], factory, settings, peer=True))
+        python = OPENVINO_PYTHON if name == "openvino" else None
+        contenders.append(
+            Contender(_OTHER_PEERS[name], factory, settings, peer=True, python=python)
+        )
     if not options.skip_original:
         factory = f"{_FACTORIES}:original_french"
         contenders.append(Contender(_ORIGINAL, factory, {"weights": weights}, peer=True))
