@@ -104,6 +104,7 @@ $(READY): pyproject.toml constraints.txt
 .venv-openvino/.installed: scripts/bench/requirements-openvino.txt
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --no-compile --requirement $<
+	$(@D)/bin/pip uninstall --quiet --yes torchvision  # unused, and it fails beside a CPU-only torch
 	@touch $@
 
 # Little of it is ever imported, so compiling all of it would be most of the time.

@@ -1,4 +1,4 @@
-"""Bytes or arrays to 16 kHz mono, a block at a time so that memory stays bounded."""
+"""Files and arrays as samples, a block at a time so that memory stays bounded."""
 
 import contextlib
 import io
@@ -8,11 +8,9 @@ from typing import Any
 
 import av
 import numpy as np
-import soxr
 from av.container import InputContainer
 from numpy.typing import NDArray
 
-from shared.audio import SAMPLE_RATE
 from shared.audio.timeline import LONGEST_HOLE_SECONDS, Timed, with_silences
 from shared.errors import RequestError
 
@@ -28,8 +26,6 @@ _SEALED = {"protocol_whitelist": "none"}
 _ANY_TAGS: dict[str, Any] = (
     {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
 )
-_OPPOSITE_PHASE = -0.5  # correlation
-_PHASE_STRIDE = 7  # the correlation needs only some of the samples
 _BLOCK_VALUES = 2_000_000  # a second of 64 channels at the highest rate would be 25 times that
 # These store floats as they are, so only decoding them shows whether one is NaN.
 _FLOAT_CODECS = ("pcm_f", "wavpack", "als")
@@ -218,36 +214,3 @@ def _check_rate(rate: int) -> None:
         raise AudioError(
             f"The sampling rate must be between {LOWEST_RATE} and {HIGHEST_RATE} Hz, got {rate}"
         )
-
-
-def downmix(blocks: Iterable[Samples]) -> Iterator[Samples]:
-    """Average the channels, first turning over any that would cancel the loudest."""
-    covariance = np.zeros((1, 1))
-    for block in blocks:
-        channels = block.shape[1]
-        if channels == 1:
-            yield block[:, 0]
-            continue
-        # Remembering earlier blocks keeps the signs steady through pauses.
-        some = block[::_PHASE_STRIDE].T.astype(np.float64, order="C")
-        covariance = covariance / 2 + np.einsum("it,jt->ij", some, some)
-        power = covariance.diagonal()
-        loudest = power.argmax()
-        opposite = covariance[loudest] < _OPPOSITE_PHASE * np.sqrt(power * power[loudest])
-        weights = np.where(opposite == opposite[0], 1, -1).astype(np.float32) / channels
-        mono = block[:, 0] * weights[0]
-        for channel in range(1, channels):
-            mono += block[:, channel] * weights[channel]
-        yield mono
-
-
-def to_mono_16k(blocks: Iterable[Block]) -> Iterator[Samples]:
-    for (rate, _), run in itertools.groupby(blocks, lambda block: (block[1], block[0].shape[1])):
-        mono = downmix(frames for frames, _ in run)
-        if rate == SAMPLE_RATE:
-            yield from mono
-            continue
-        resampler = soxr.ResampleStream(rate, SAMPLE_RATE, 1, dtype="float32")
-        for samples in mono:
-            yield resampler.resample_chunk(np.ascontiguousarray(samples))
-        yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)

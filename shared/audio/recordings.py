@@ -12,6 +12,7 @@ from shared import values
 from shared.audio import decode
 from shared.audio.decode import AudioError, Block, EmptyAudioError, Samples
 from shared.audio.joined import split_joined
+from shared.audio.mixing import to_mono_16k
 from shared.errors import TooLargeError
 
 Source = Callable[[], Iterable[Block]]
@@ -59,7 +60,7 @@ class Recording:
         return [Recording(self.seconds, source) for source in sources]
 
     def blocks(self) -> Iterator[Samples]:
-        return decode.to_mono_16k(self.source())
+        return to_mono_16k(self.source())
 
     def samples(self) -> Samples:
         return np.concatenate(list(self.blocks()))

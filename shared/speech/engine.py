@@ -28,7 +28,7 @@ class Abilities:
     continuous: bool = False
     detection: bool = False  # it takes Detect tasks
     keywords: bool = False
-    token_scores: bool = False  # its passages have `scores`
+    token_scores: bool = False  # its passages have one of `scores` for each token
     priority: bool = False  # an engine without this ignores the option
     on_gpu: bool = False
 
