@@ -20,10 +20,11 @@ _INDISTINGUISHABLE = 0.9  # such clusters are joined even if the request asks fo
 # A piece that was cut from longer speech must be longer to found a speaker, because the cuts go
 # to quiet moments, and so can leave a piece that is mostly breath or noise.
 _SHORTEST_SEED, _SHORTEST_CUT_SEED = 0.6, 1.1
+_REPEAT_COSINE = 0.9  # two different pieces of one voice seldom come this close
 # Coughs and laughter add up in a long recording. So a speaker needs this many seconds, times the
 # root of all the seconds of speech: 1 s in a minute, and 7 s in an hour.
 _SMALLEST_SPEAKER = 0.12
-_BLOCK, _MOST_SEEDS = 2000, 400  # these keep time and memory linear in the recording's length
+_BLOCK, _MOST_SEEDS = 2000, 400  # these keep time and memory about linear in the recording's length
 
 # What a piece's own embedding and its neighbours say of its speaker, in log-odds.
 _EVIDENCE = 20.0  # for a cosine of 1
@@ -114,12 +115,24 @@ def _were_cut(pieces: Sequence[Piece]) -> list[bool]:
     return [(one.track, one.start) in ends or (one.track, one.end) in starts for one in pieces]
 
 
+def _are_repeats(embeddings: np.ndarray) -> np.ndarray:
+    """Which pieces replay earlier audio. A looped cough would otherwise grow into a speaker."""
+    repeats = np.zeros(len(embeddings), bool)
+    for at in range(0, len(embeddings), _BLOCK):
+        block = embeddings[at : at + _BLOCK]
+        found = np.tril(block @ block.T > _REPEAT_COSINE, -1).any(1)
+        earlier = embeddings[:at][~repeats[:at]]
+        repeats[at : at + _BLOCK] = found | (block @ earlier.T > _REPEAT_COSINE).any(1)
+    return repeats
+
+
 def cluster(pieces: Sequence[Piece], embeddings: np.ndarray, fewest: int, most: int) -> np.ndarray:
     """Each piece's speaker, as a number. Pieces come in order of their starts."""
     voices = Voices.of(embeddings, np.array([piece.clean_seconds for piece in pieces]))
     long = voices.seconds >= np.where(_were_cut(pieces), _SHORTEST_CUT_SEED, _SHORTEST_SEED)
     if not long.any():
         return np.zeros(len(pieces), int)
+    long[long] = ~_are_repeats(embeddings[long])
     links = _links(pieces)
     weights = _EVIDENCE * reliability(voices.seconds.clip(SHORTEST_EMBEDDED_SECONDS))[:, None]
     clusters = _seeds(voices[long])

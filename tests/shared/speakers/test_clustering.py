@@ -71,6 +71,12 @@ def test_a_cough_is_no_speaker_and_does_not_use_up_a_given_count():
         assert len(set(labels)) == 2 and mislabelled(speakers[:-1], labels[:-1]) == 0
 
 
+def test_a_cough_in_a_looped_recording_does_not_grow_into_a_speaker():
+    pieces, embeddings = talk([0, 1] * 150 + [2])
+    looped = [Piece(3 * at, 3 * at + 2, 0, one.clean_seconds) for at, one in enumerate(pieces * 9)]
+    assert len(set(cluster(looped, np.tile(embeddings, (9, 1)), 1, 100))) == 2
+
+
 def test_a_given_count_separates_close_voices_but_does_not_split_one():
     speakers = [0, 0, 1, 1] * 25
     close = talk(speakers, alike=0.76)
