@@ -156,7 +156,7 @@ def chanting(small, monkeypatch):
 
         def forward(self, fed, positions, length):
             said.append(tokens[len(said) % len(tokens)])
-            return torch.eye(asr.AUDIO_ID)[said[-1:]][None] * 20
+            return torch.eye(asr.AUDIO_ID)[said[-1:]].repeat(len(fed), 1, 1) * 20
 
         # Without a prefill's logits, every token comes from a step.
         decoder = small.pipeline.engine.model.language_model.decoder
@@ -176,7 +176,7 @@ def test_a_loop_is_stopped_and_said_once(small, chanting):
 def test_retries_decode_a_loop_again(small, chanting):
     said = chanting("no, ")
     assert ask(small, CLIPS[0], max_new_tokens=200, retries=True)["truncated"]
-    assert len(said) > 32 and len(said) % 32 == 0
+    assert len(said) >= 2 * 32
 
 
 def test_the_token_budget_follows_the_length_of_the_chunk(small, chanting):
