@@ -120,6 +120,9 @@ def _snapped(passages: Sequence[Passage], limit: float, speech: Sequence[Span]) 
             first, last = own[0][0], own[-1][1]
             start = start if start - first > _SCRAP_SECONDS else first - _SOFT_EDGE_SECONDS
             end = end if last - end > _SCRAP_SECONDS else last
+            # With no timestamps, a clip that is all speech keeps its own length.
+            start = 0.0 if passage.start is None and first < _PAUSE_SECONDS else start
+            end = limit if passage.end is None and limit - last < _PAUSE_SECONDS else end
         spans.append((start, end))
     return spans
 
