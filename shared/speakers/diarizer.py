@@ -4,6 +4,7 @@ The models, SciPy and the filter banks are loaded by the first request that asks
 """
 
 import functools
+import importlib.util
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -130,6 +131,9 @@ class Diarizer:
         """A failure is not remembered, since the Hub may be back for the next request."""
         with self._loading:
             if self._loaded is None:
+                if not all(map(importlib.util.find_spec, ("kaldi_native_fbank", "scipy"))):
+                    message = "speakers needs kaldi-native-fbank and scipy in requirements.txt"
+                    raise RequestError(message, parameter="speakers")
                 from shared.runtime.device import cpu_quota
                 from shared.speakers.models import Models
 

@@ -5,9 +5,8 @@ import functools
 import itertools
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from shared.speech.segments import Segment, Span
 
@@ -71,10 +70,13 @@ def width(text: str) -> int:
 
 
 @functools.cache
-def _parser(name: str) -> Any:
-    import budoux
-
-    return getattr(budoux, f"load_default_{name}_parser")()
+def _parser(name: str) -> Callable[[str], list[str]]:
+    try:
+        import budoux
+    except ImportError:  # a user's own folder need not require it
+        return list
+    parse: Callable[[str], list[str]] = getattr(budoux, f"load_default_{name}_parser")().parse
+    return parse
 
 
 def _script(text: str, language: str | None) -> str | None:
@@ -118,7 +120,7 @@ def _pieces(text: str, language: str | None, widest: int) -> list[str]:
         parts = [word]
         if script:
             blocks = (word[at : at + _LONGEST_PARSE] for at in range(0, len(word), _LONGEST_PARSE))
-            parts = [part for block in blocks for part in _parser(script).parse(block)]
+            parts = [part for block in blocks for part in _parser(script)(block)]
         for place, part in enumerate(filter(None, parts)):
             space = " " if not place and (number or text[0].isspace()) else ""
             last = pieces[-1] if pieces else ""

@@ -43,6 +43,7 @@ def test_whisper_is_converted_whole_or_in_shards(tmp_path, model, shards):
     assert read(source) == before
 
 
+@pytest.mark.long
 def test_the_classifiers_graph_is_exported_from_the_converted_weights(tmp_path, logged):
     source = pickled_copy(classifier.tiny(), tmp_path / "pickled")
     out = host.staged(classifier.FOLDER, tmp_path / "out", source)
@@ -52,6 +53,7 @@ def test_the_classifiers_graph_is_exported_from_the_converted_weights(tmp_path, 
     assert f"{out}/graph/" in "".join(logged)
 
 
+@pytest.mark.long
 def test_asr_llm_converts_its_projector_and_the_base_models_that_it_copies(tmp_path):
     source = pickled_copy(asr.SMOKE, tmp_path / "pickled")
     asr.write_language_model(tmp_path / "llm")
@@ -74,6 +76,7 @@ def test_custom_gpt_converts_a_pickle_from_the_hub(cli, hub, tmp_path, no_rehear
     assert not pickles_in(hub.repos[REPO].head.files)
 
 
+@pytest.mark.long
 def test_a_hub_pickle_is_converted_to_the_same_bytes_each_time(cli, hub, toy, toy_pickle):
     hub.push("lab/old", read(toy_pickle))
     assert "ok     hf-serve" in cli("publish", "toy", "--weights", "lab/old").output

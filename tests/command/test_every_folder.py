@@ -70,6 +70,7 @@ def assert_answers(folder, tmp_path, **environment):
     assert matches(host.answer(repo, **environment), folder.table("smoke")["expect"])
 
 
+@pytest.mark.parametrize("folder", host.long_except("whisper_fr"), indirect=True)
 def test_publish_download_and_answer(folder, smoke_files, cli, hub, tmp_path):
     output = cli(
         "publish", folder.path, "--repo", REPO, "--weights", folder.weights("smoke")

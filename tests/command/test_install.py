@@ -89,6 +89,7 @@ def test_it_depends_on_all_that_the_folders_require():
             assert project["optional-dependencies"][extra] == requirements(file)
 
 
+@pytest.mark.long
 def test_the_wheel_stages_what_the_checkout_does(from_wheel, clone, tmp_path):
     commit = host.run("git", "rev-parse", "HEAD", cwd=clone).stdout.strip()
     for model in host.FOLDERS:

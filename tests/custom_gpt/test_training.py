@@ -44,6 +44,7 @@ def test_a_trained_model_continues_its_text_past_the_block(trained, dtype):
     assert texts(reply) == [STORY]
 
 
+@pytest.mark.long
 def test_the_staged_repo_answers_offline_and_names_unknown_characters(trained, tmp_path):
     repo = host.staged("custom_gpt", tmp_path / "repo", weights=trained / "ckpt.pt")
     offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "empty")}

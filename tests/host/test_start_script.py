@@ -10,13 +10,9 @@ from support import host
 from support.handlers import ROOT
 from support.server import assert_serves_its_sample, started_by_its_script
 
+
 # The script is the same in every folder, and the vLLM tests start whisper_vllm with it.
-MARKS = {"bert_oja_skillless": pytest.mark.host}
-
-
-@pytest.mark.parametrize(
-    "model", [pytest.param(one, marks=MARKS.get(one, pytest.mark.long)) for one in host.FOLDERS]
-)
+@pytest.mark.parametrize("model", host.long_except("bert_oja_skillless", pytest.mark.host))
 def test_on_an_image_that_has_torch(model, host_repo, tmp_path):
     image = host.layer(ROOT / ".venv", tmp_path / "image")
     with started_by_its_script(host_repo(model), image) as server:

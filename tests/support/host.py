@@ -10,6 +10,7 @@ import sys
 from collections import ChainMap
 from importlib.metadata import distributions
 
+import pytest
 from filelock import FileLock
 from packaging.utils import canonicalize_name
 
@@ -91,3 +92,10 @@ def overlay(requirements):
 def host_python(model):
     """The Python of the default container, once it has installed a folder's requirements."""
     return overlay((ROOT / model / "requirements.txt").read_text()) / "bin/python"
+
+
+def long_except(folder, marks=()):
+    """Every folder as a parameter. The one named has `marks`, and the rest are for test-long."""
+    return [
+        pytest.param(one, marks=marks if one == folder else pytest.mark.long) for one in FOLDERS
+    ]

@@ -91,6 +91,7 @@ def test_another_language(ask, language):
     assert words(reply["text"]) == words("All circuits are busy now")
 
 
+@pytest.mark.long
 def test_long_audio_is_whole_and_its_words_lie_in_their_clips(ask):
     names = ["fr-conf-leaderhasleft", "fr-all-circuits-busy-now"] * 7
     recording, spans = audio.joined(names, 2)

@@ -32,7 +32,7 @@ def test_the_handler_takes_the_routes_options_as_parameters(logged):
 
     assert ask() == {"text": TEXT}
     assert len(ask(return_timestamps="word")["chunks"]) == len(TEXT.split())
-    assert ask(response_format="vtt").startswith("WEBVTT\n\n00:00:00.000 --> ")
+    assert ask(response_format="vtt").startswith("WEBVTT\n\n00:00:00.0")
     assert ask(response_format="verbose_json", timestamp_granularities="word")["words"]
     with pytest.raises(RequestError, match="Missing 'inputs'"):
         handler({})

@@ -23,6 +23,10 @@ def installed_modules() -> Mapping[str, list[str]]:
     return packages_distributions()
 
 
+# A speech folder works without these, but for speakers and for phrases in unspaced subtitles.
+_OPTIONAL_IN_SHARED = ("budoux", "kaldi_native_fbank", "scipy")
+
+
 def _lines(staged: Staged) -> Iterator[tuple[str, str]]:
     """Each line's requirement, and its comment."""
     file = staged.code.get(NAME)
@@ -58,7 +62,12 @@ def match_imports(staged: Staged, modules: Modules) -> Iterator[str]:
     required = _in_container(staged)
     optional = staged.folder.manifest.get("optional_imports", [])
     reached = filter(modules.is_external, modules.reached_from("handler.py", stop_at=SERVER))
-    for package, file in sorted({found.package: found.file for found in reached}.items()):
+    needed = {
+        found.package: found.file
+        for found in reached
+        if not (found.package in _OPTIONAL_IN_SHARED and str(found.file).startswith("shared/"))
+    }
+    for package, file in sorted(needed.items()):
         if package not in optional and not any(_provides(each, package) for each in required):
             yield (
                 f"{file} imports {package}, which {NAME} lacks. Add it there, or to "

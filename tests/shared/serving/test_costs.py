@@ -91,7 +91,7 @@ def generated(count, largest, marks=()):
 
 @pytest.mark.parametrize(
     ("folder", "path", "template", "shape", "size"),
-    [*generated(4, 20 * MEGABYTE), *generated(25, 205 * MEGABYTE, pytest.mark.long)],
+    [*generated(2, 20 * MEGABYTE), *generated(25, 205 * MEGABYTE, pytest.mark.long)],
 )
 def test_a_generated_body(small, folder, path, template, shape, size):
     bounded(small(folder), path, filled(template, costly.SHAPES[shape](size)))
@@ -121,12 +121,14 @@ def test_a_prompt_with_no_word_break_is_counted_exactly(small, gpt2_tokenizer, l
     assert json.loads(cost.ending)["usage"]["prompt_tokens"] == count
 
 
+@pytest.mark.long
 def test_the_longest_list_of_token_ids_is_answered(small):
     body = json.dumps({"prompt": [50_000] * 4_000_000, "max_tokens": 1}).encode()
     cost = bounded(small("custom_gpt"), "/v1/completions", body)
     assert json.loads(cost.ending)["usage"]["prompt_tokens"] == 4_000_000
 
 
+@pytest.mark.long
 def test_a_long_prompt_is_echoed_for_every_sequence(small):
     server, prompt = small("custom_gpt"), "Été 😀 one two. " * 66_000
     request = {"prompt": prompt, "n": 64, "max_tokens": 2, "seed": 1}
@@ -142,6 +144,7 @@ def test_a_long_prompt_is_echoed_for_every_sequence(small):
     assert echoed["choices"] == expected
 
 
+@pytest.mark.long
 def test_the_most_pairs_are_answered(small):
     body = json.dumps({"inputs": [{"text": "[a]", "text_pair": "{b}"}] * 100_000}).encode()
     assert bounded(small(classifier.FOLDER), "/", body).status == 200

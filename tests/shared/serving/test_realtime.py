@@ -247,7 +247,11 @@ def test_listen_says_why_it_was_refused(server, capsys, arguments, message):
 
 def test_listen_takes_a_pipe_and_ctrl_c_completes_the_open_turn(server):
     command = [*LISTEN, "--url", f"{server.url}/v1", "--token", KEY, "--format", "pcmu", "--events"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+    # A test run that was started in the background ignores Ctrl-C, and so would its children.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    signal.signal(signal.SIGINT, before)
+    with process:
         process.stdin.write(encoded(CLIP[:RATE], "audio/pcmu", 8000))
         process.stdin.flush()
         next(line for line in process.stdout if b"speech_started" in line)

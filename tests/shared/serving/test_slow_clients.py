@@ -16,7 +16,12 @@ DROPPED = "Dropping a client"
 
 def ask(server, repeats, path="/"):
     """A connection with a reply of this many kilobytes on its way."""
-    request = {"inputs": "x" * 1000, "prompt": "x" * 1000, "repeats": repeats, "stream": True}
+    request = {
+        "inputs": "x" * 1000,
+        "prompt": "x" * 1000,
+        "repeats": repeats,
+        "stream": path != "/",
+    }
     return server.send_raw(path, json.dumps(request).encode())
 
 
