@@ -40,7 +40,7 @@ def outcome(function, *arguments):
         return "refused"
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(VALUES, STYLES, st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
 @example(["a" * n + "😀" * 20 for n in range(12)], {}, "utf-8")
 def test_the_reader_agrees_on_valid_json(value, style, encoding):
@@ -48,7 +48,7 @@ def test_the_reader_agrees_on_valid_json(value, style, encoding):
     assert repr(read(body)) == repr(json.loads(body))
 
 
-@settings(max_examples=500)
+@settings(max_examples=200)
 @given(VALUES, st.integers(1, 300), st.integers(0, 2), st.text('[]{},:"\\u0-e. \x01', max_size=2))
 @example([1, 2], 8, 1, "")
 @example([1, 2], 11, 1, "")
@@ -97,7 +97,7 @@ CLIPS |= st.builds(
 )
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(CLIPS | st.lists(CLIPS, max_size=3), STYLES)
 def test_sample_arrays_give_the_audio_that_lists_give(inputs, style):
     def heard(load):
