@@ -24,7 +24,7 @@ from shared.audio.decode import Samples
 from shared.checkpoint import Tensors
 from shared.generation.engine import Engine
 from shared.models.whisper.features import HOP
-from shared.runtime.device import Runtime, choose_runtime, use_threads
+from shared.runtime.device import Runtime, choose_runtime
 from shared.runtime.memory import expand_gpu_segments
 from shared.runtime.work import Work, run_to_end
 from shared.settings import Settings
@@ -76,7 +76,6 @@ class ASRModel:
         return run_to_end(self._encode(clips))
 
     def _encode(self, clips: Sequence[Samples]) -> Work[list[Tensor]]:
-        use_threads(self.runtime.threads)
         pairs = zip((yield from self.encoder(clips)), clips, strict=True)
         return [self.projector(frames[: self._kept_frames(len(clip))]) for frames, clip in pairs]
 

@@ -1,5 +1,6 @@
 """Job-advert sentence classification on Hugging Face Inference Endpoints."""
 
+import gc
 import os
 import sys
 
@@ -7,6 +8,8 @@ import sys
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _ROOT = _HERE if os.path.isdir(os.path.join(_HERE, "shared")) else os.path.dirname(_HERE)
 sys.path[:0] = [folder for folder in dict.fromkeys((_HERE, _ROOT)) if folder not in sys.path]
+if __name__ == "__main__":
+    gc.disable()  # until the model loads, since collecting would slow the imports by a third
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -25,8 +28,6 @@ from shared.options import Parameters
 from shared.runtime.worker import Worker
 from shared.settings import Settings, env_choice, env_flag
 from shared.stats import EngineStats
-
-_TEXTS_AT_ONCE = 4096
 
 
 class EndpointHandler:
@@ -87,10 +88,10 @@ class EndpointHandler:
         planner, futures = Planner(self._engine.token_budget), []
         exact = options.function != self._checkpoint.function
         try:
-            for start in range(0, len(distinct), _TEXTS_AT_ONCE):
-                some = distinct[start : start + _TEXTS_AT_ONCE]
-                tokens = self._checkpoint.tokenizer.encode(some, options.max_length)
-                batches = planner.add(tokens, last=some[-1] is distinct[-1])
+            for tokens, last in self._checkpoint.tokenizer.encode_in_runs(
+                distinct, options.max_length
+            ):
+                batches = planner.add(tokens, last=last)
                 futures += self._worker.submit((Piece(one, exact) for one in batches), planner)
             logits = np.concatenate([future.result() for future in futures])
         finally:

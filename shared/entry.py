@@ -1,6 +1,7 @@
 """`python handler.py`: answer the folder's sample request and check the reply, or serve."""
 
 import argparse
+import gc
 import json
 import os
 import sys
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from shared.errors import RequestError, StartupError
+from shared.runtime.memory import freeze_imports
 from shared.settings import env_integer
 
 MakeHandler = Callable[[str], Callable[[Any], Any]]
@@ -85,10 +87,16 @@ def _request(folder: Path, smoke: dict[str, Any], given: str | None) -> dict[str
     return {"inputs": Path(given).read_bytes() if "audio" in smoke else given}
 
 
+def _start(make_handler: MakeHandler, weights: str) -> Callable[[Any], Any]:
+    freeze_imports()
+    gc.enable()  # which handler.py turned off for its imports
+    return make_handler(weights)
+
+
 def _smoke(make_handler: MakeHandler, weights: str, request: dict[str, Any]) -> Any:
     os.environ["STRICT_PARAMETERS"] = "1"
     started = time.perf_counter()
-    handler = make_handler(weights)
+    handler = _start(make_handler, weights)
     ready = time.perf_counter()
     reply = handler(request)
     _say(f"Started in {ready - started:.1f} s, answered in {time.perf_counter() - ready:.2f} s")
@@ -113,7 +121,7 @@ def _serve(
     port = port or env_integer("PORT", 8000, high=65535)
     inputs = folder / smoke["audio"] if "audio" in smoke else smoke.get("inputs")
     sample = {"inputs": inputs, "parameters": smoke.get("parameters", {})}
-    serve(make_handler(weights), folder.name, settings, interface, port, sample)
+    serve(_start(make_handler, weights), folder.name, settings, interface, port, sample)
 
 
 def main(make_handler: MakeHandler, handler_file: str, *, container_serves: bool = False) -> None:

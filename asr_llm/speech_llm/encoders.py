@@ -18,7 +18,7 @@ from shared.models.whisper.config import WhisperConfig, open_tensors
 from shared.models.whisper.encoder import Encoder
 from shared.models.whisper.features import SAMPLES_A_POSITION, LogMel
 from shared.models.whisper.weights import WhisperWeights
-from shared.runtime.device import Runtime, use_threads
+from shared.runtime.device import Runtime
 from shared.runtime.work import Work
 from speech_llm.config import ConfigFile
 from speech_llm.transformers_models import load_pretrained, pretrained_config
@@ -93,7 +93,6 @@ class WaveformEncoder:
     def __call__(self, clips: Sequence[Samples]) -> Work[Sequence[Tensor]]:
         encoded = []
         for clip in clips:
-            use_threads(self._runtime.threads)
             encoded.append(self._encode(torch.from_numpy(clip)))
             yield len(encoded[-1])
         return encoded

@@ -14,7 +14,7 @@ from shared.errors import TooLargeError
 from shared.generation import sequence as generation
 from shared.generation.model import Model, Prompts, cache_budget, plan_cache
 from shared.generation.sampler import Sampler
-from shared.models.decoder import Decoder, Prefilled
+from shared.models.decoder import Prefilled, build_decoder
 from shared.runtime.device import Runtime
 from shared.runtime.work import Work, run_to_end
 from shared.speech.engine import Decoding, Passage, Task
@@ -122,7 +122,7 @@ class Llama(LanguageModel):
         beam_widths: tuple[int, ...],
     ) -> None:
         super().__init__(vocabulary, runtime)
-        self.decoder = Decoder(weights, runtime, prefill="all", embedding_dtype=runtime.dtype)
+        self.decoder = build_decoder(weights, runtime, runtime.dtype)
         weights.tensors.refuse_leftovers()
         self.width, self.description = weights.spec.width, self.decoder.description
         sequences = _GPU_SEQUENCES if runtime.host_bound else _CPU_SEQUENCES

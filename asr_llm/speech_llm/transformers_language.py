@@ -14,7 +14,7 @@ from shared.checkpoint import Tensors
 from shared.errors import StartupError
 from shared.generation.pools import CachePlan, Pool
 from shared.models.decoder import Prefilled
-from shared.runtime.device import Runtime, use_threads
+from shared.runtime.device import Runtime
 from shared.runtime.work import Work
 from speech_llm.generation import LanguageModel
 from speech_llm.tokens import Prompt, Vocabulary
@@ -43,7 +43,6 @@ class TransformersModel(LanguageModel):
 
     def forward(self, embedded: Tensor, cache: Any) -> tuple[Tensor, Any]:
         """The last position's logits, and transformers' cache."""
-        use_threads(self.runtime.threads)
         arguments = {self._cache_name: cache, **self._last_only}
         output = self._model(inputs_embeds=embedded, use_cache=True, **arguments)
         return output.logits[:, -1, : self.vocabulary_size].float(), getattr(

@@ -10,12 +10,11 @@ import tempfile
 from pathlib import Path
 
 from advert_classifier.checkpoint import ClassifierCheckpoint
+from advert_classifier.graph_builder import CONTRIB, WEIGHTS_FILE, GraphBuilder
 from advert_classifier.weights import Affine, Layer, Weights
 from shared.checkpoint import read_json, weight_files
-from shared.kernels.step_graph import CONTRIB, GraphBuilder
 
 GRAPH_FILE = "classifier.graph"
-_WEIGHTS_FILE = "weights.bin"  # the name that GraphBuilder refers to
 _RECORD_FILE = "source.json"
 _FORMAT = 1
 _INT32, _INT64 = 6, 7  # ONNX's type codes
@@ -99,12 +98,12 @@ def export(checkpoint: ClassifierCheckpoint, folder: Path, source: str) -> None:
     folder.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as name:
         draft = Path(name)
-        with (draft / _WEIGHTS_FILE).open("wb") as tensors:
+        with (draft / WEIGHTS_FILE).open("wb") as tensors:
             graph = GraphBuilder(tensors)
             graph.output(_Description(graph, Weights(checkpoint)).logits())
         (draft / GRAPH_FILE).write_bytes(graph.serialize())
         record = {"format": _FORMAT, "fingerprint": source}
         (draft / _RECORD_FILE).write_text(json.dumps(record) + "\n")
         # Replacing leaves whole files for any other process that is reading or writing them.
-        for file in (_WEIGHTS_FILE, GRAPH_FILE, _RECORD_FILE):
+        for file in (WEIGHTS_FILE, GRAPH_FILE, _RECORD_FILE):
             os.replace(draft / file, folder / file)

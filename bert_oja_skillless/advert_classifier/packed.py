@@ -12,6 +12,8 @@ from torch import Tensor
 from advert_classifier.tokens import Tokens, joined
 from advert_classifier.weights import Affine, Layer, Weights
 from shared.kernels.linear import make_linear
+from shared.kernels.native.encoder import EncoderLayer
+from shared.kernels.native.library import has_kernels
 from shared.runtime.device import Runtime
 
 _MANY_TEXTS = 3
@@ -30,7 +32,7 @@ class Layout:
         self.runs = [(len(list(run)), size) for size, run in itertools.groupby(lengths.tolist())]
         starts, columns = lengths.cumsum() - lengths, np.arange(lengths.max())
         real = columns < lengths[:, None]
-        self.starts = torch.from_numpy(starts)
+        self.starts, self.lengths = torch.from_numpy(starts), torch.from_numpy(lengths)
         self.real = torch.from_numpy(real[:, None])  # [texts, 1, longest]
         self._padded_rows = torch.from_numpy(starts[:, None] + columns * real)
 
@@ -132,6 +134,23 @@ class _Block:
         return self._norm(x.add_(self._down(self._up(x.to(self._dtype)))))
 
 
+class _NativeBlock:
+    """On the 8-bit kernels. It applies the norm before it, and leaves its own last one undone."""
+
+    def __init__(self, layer: Layer, norm_before: Affine, weights: Weights) -> None:
+        qkv = Affine.stacked(_scaled_qkv(layer.qkv, weights.heads))
+        linears, norms = (
+            (qkv, layer.attention_out, layer.up, layer.down),
+            (norm_before, layer.attention_norm),
+        )
+        self._layer = EncoderLayer(linears, norms, weights.heads, weights.epsilon, post_norm=True)
+
+    def __call__(self, x: Tensor, layout: Attention) -> Tensor:
+        assert isinstance(layout, Layout)
+        self._layer.add_to(x, layout.lengths)
+        return x
+
+
 def _positions(ids: np.ndarray, lengths: np.ndarray, pad: int | None) -> np.ndarray:
     counted = np.ones(len(ids), bool) if pad is None else ids != pad
     before = counted.cumsum() - counted
@@ -147,11 +166,15 @@ class PackedModel:
         self._position_pad = weights.position_pad
         tables = (weights.words, weights.positions, weights.types)
         self._tables = [table.to(device) for table in tables if table is not None]
-        self._norm = _Norm(weights.embedding_norm, weights.epsilon, device)
-        self._blocks = [
-            _Block(layer, weights, runtime, last=first_token_only and number == weights.depth)
-            for number, layer in enumerate(weights.layers(), 1)
-        ]
+        self._native_blocks, self._blocks, norm = [], [], weights.embedding_norm
+        for number, layer in enumerate(weights.layers(), 1):
+            last = first_token_only and number == weights.depth
+            if runtime.int8 and not last and has_kernels(runtime):
+                self._native_blocks.append(_NativeBlock(layer, norm, weights))
+                norm = layer.norm
+            else:
+                self._blocks.append(_Block(layer, weights, runtime, last))
+        self._norm = _Norm(norm, weights.epsilon, device)
         self._pooler = [tensor.to(device) for tensor in weights.pooler]
         self._activation = getattr(torch, weights.head_activation)
         self._classifier = [tensor.to(device) for tensor in weights.classifier]
@@ -165,6 +188,8 @@ class PackedModel:
         x = F.embedding(indices[0], self._tables[0])
         for index, table in zip(indices[1:], self._tables[1:], strict=False):
             x += F.embedding(index, table)
+        for native in self._native_blocks:
+            x = native(x, layout)
         x = self._norm(x)
         for block in self._blocks:
             x = block(x, layout)

@@ -1,8 +1,10 @@
 """Texts to token ids, reading no more of a long text than its tokens need."""
 
+import itertools
 import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -19,7 +21,7 @@ Item = TypeVar("Item")
 _SPARE_TOKENS = 128
 _CHARACTERS_PER_TOKEN = 8
 _LONGEST_TOKEN = 64  # characters
-_TEXTS_PER_CALL = 512
+_TEXTS_PER_CALL, _TEXTS_PER_RUN = 512, 4096
 # The tokenizer takes up to 500 bytes a character. This is also the most that is read of a text.
 _CHARACTERS_PER_CALL = 262_144
 # A long run of one of these gives too many tokens, or at most one: what is blank, and letters.
@@ -64,9 +66,10 @@ class Tokens(NamedTuple):
 
 def joined(batch: Sequence[Tokens]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Ids and types end to end, and each text's length, all int64."""
-    ids = np.frombuffer(b"".join(tokens.ids for tokens in batch), np.int32)
-    types = np.frombuffer(b"".join(tokens.types for tokens in batch), np.uint8)
-    lengths = np.array([len(tokens.types) for tokens in batch], np.int64)
+    each_ids, each_types = zip(*batch, strict=True)
+    ids = np.frombuffer(b"".join(each_ids), np.int32)
+    types = np.frombuffer(b"".join(each_types), np.uint8)
+    lengths = np.fromiter(map(len, each_types), np.int64, len(batch))
     return ids.astype(np.int64), types.astype(np.int64), lengths
 
 
@@ -163,6 +166,23 @@ class Tokenizer:
             for text in some:
                 known[text] = self._assemble([read[side] for side in text.sides], max_length)
         return [known[text] for text in texts]
+
+    def encode_in_runs(
+        self, texts: Sequence[Text], max_length: int
+    ) -> Iterator[tuple[list[Tokens], bool]]:
+        """Each run's tokens in order, and whether it is the last.
+
+        Two runs go at once, so that the tokenizer's threads work while Python handles the other.
+        """
+        runs = [
+            texts[start : start + _TEXTS_PER_RUN] for start in range(0, len(texts), _TEXTS_PER_RUN)
+        ]
+        with ThreadPoolExecutor(2, "tokenize") as pool:
+            each = pool.map if len(runs) > 1 else map
+            for number, tokens in enumerate(
+                each(self.encode, runs, itertools.repeat(max_length)), 1
+            ):
+                yield tokens, number == len(runs)
 
     def _encode_short(self, texts: list[str], max_length: int) -> list[Tokens]:
         """Most texts: those with no pair that are read whole. They all have the same frame."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gpt_serving.checkpoint import GPTCheckpoint
-from shared.models.decoder import Decoder
+from shared.models.decoder import Decoder, build_decoder
 from shared.models.spec import Affine, DecoderSpec, LayerWeights
 from shared.runtime.device import Runtime
 
@@ -47,4 +47,4 @@ class GPTWeights:
 
 def load_decoder(checkpoint: GPTCheckpoint, vocabulary: int, runtime: Runtime) -> Decoder:
     weights = GPTWeights(checkpoint, vocabulary)
-    return Decoder(weights, runtime, prefill="long", embedding_dtype=torch.float32)
+    return build_decoder(weights, runtime, torch.float32)

@@ -38,7 +38,7 @@ def _median_seconds(work: Callable[[], Any]) -> float:
 
 def _bandwidth(decoder: Any) -> list[dict[str, Any]]:
     """Counts one byte a weight and nothing else, against the rate at which torch sums 1 GiB."""
-    from shared.generation.kv_cache import KVCache
+    from shared.generation.kv_cache import make_cache
     from shared.generation.pools import Pool
 
     width = decoder.spec.width
@@ -47,7 +47,7 @@ def _bandwidth(decoder: Any) -> list[dict[str, Any]]:
     ceiling = 2**30 / _median_seconds(torch.ones(2**28).sum)
 
     def row(sequences: int) -> dict[str, Any]:
-        cache = KVCache(decoder, Pool(sequences, capacity=1, history=0))
+        cache = make_cache(decoder, Pool(sequences, capacity=1, history=0))
         zeros = torch.zeros(sequences, 1, dtype=torch.int64)
         seconds = _median_seconds(lambda: cache.forward(zeros, zeros[:, 0], 1))
         return {

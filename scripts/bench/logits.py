@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from shared.generation.kv_cache import KVCache
+from shared.generation.kv_cache import make_cache
 from shared.generation.pools import Pool
 from shared.models.decoder import Decoder, Prefilled
 from shared.runtime.work import run_to_end
@@ -17,7 +17,7 @@ def step_logits(
 ) -> Tensor:
     """[rows, tokens, vocabulary]. Each row begins with the last token of its prompt."""
     device, longest = decoder.runtime.device, max(prompt.length for prompt in prompts)
-    cache = KVCache(decoder, Pool(len(rows), longest + len(rows[0]), history=0))
+    cache = make_cache(decoder, Pool(len(rows), longest + len(rows[0]), history=0))
     for slot, prompt in enumerate(prompts):
         cache.insert(slot, prompt)
     positions = torch.tensor([prompt.length - 1 for prompt in prompts], device=device)

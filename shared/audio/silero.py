@@ -18,28 +18,11 @@ FRAME = 512  # samples that share one probability of speech
 _WEIGHTS = Path(__file__).with_name("silero_vad.npz")
 _CONTEXT = 64  # samples from before a frame, and as many mirrored after it
 _SPECTRA, _SPECTRUM_WINDOW, _SPECTRUM_HOP = 4, 256, 128
-_STRIDES = (1, 2, 2, 1)
+STRIDES = (1, 2, 2, 1)
 _STATE_WIDTH = 128
-_GRAPH = """
-<ir_version: 8, opset_import: ["" : 17]>
-voice (float[N, 4, 256] windows, float[1, 1, 128] hidden, float[1, 1, 128] cell)
-    => (float[N, 1, 1, 1] speech, float[1, 1, 128] next_hidden, float[1, 1, 128] next_cell) {
-    waves = MatMul(windows, basis)
-    squares = Mul(waves, waves)
-    real, imaginary = Split<axis = 2>(squares)
-    power = Add(real, imaginary)
-    magnitudes = Sqrt(power)
-    x0 = Flatten(magnitudes)
-    LAYERS
-    middle = Constant<value = int64[1] {1}>()
-    sequence = Unsqueeze(x4, middle)
-    states, next_hidden, next_cell = LSTM<hidden_size = 128>(sequence, W, R, B, "", hidden, cell)
-    active = Relu(states)
-    score = MatMul(active, head)
-    logit = Add(score, head_bias)
-    speech = Sigmoid(logit)
-}
-"""
+# The operators without their weights, from scripts/voice_graph.py. Building them at start-up would
+# need the onnx package, whose import takes up to a second.
+GRAPH_FILE = Path(__file__).with_name("silero_vad.graph")
 
 
 def _as_matrix(kernel: np.ndarray, steps: int, stride: int) -> np.ndarray:
@@ -58,7 +41,9 @@ def _gates(tensor: np.ndarray) -> np.ndarray:
     return np.concatenate([entry, output, forget, cell])[None]
 
 
-def _constants(stored: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+def graph_constants() -> dict[str, np.ndarray]:
+    with np.load(_WEIGHTS) as file:
+        stored = dict(file)
     constants = {
         "basis": stored["stft.forward_basis_buffer"][:, 0].T,
         "W": _gates(stored["decoder.rnn.weight_ih"]),
@@ -68,30 +53,27 @@ def _constants(stored: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         "head_bias": stored["decoder.decoder.2.bias"],
     }
     steps = _SPECTRA
-    for number, stride in enumerate(_STRIDES):
+    for number, stride in enumerate(STRIDES):
         layer = f"encoder.{number}.reparam_conv"
         constants[f"w{number}"] = _as_matrix(stored[f"{layer}.weight"], steps, stride)
         steps = -(-steps // stride)
         constants[f"b{number}"] = np.tile(stored[f"{layer}.bias"], steps)
-    return constants
+    return {name: np.ascontiguousarray(array) for name, array in constants.items()}
 
 
 def load_model() -> Any:
     """A session that any number of threads may run."""
-    import onnx
     import onnxruntime
 
-    with np.load(_WEIGHTS) as file:
-        stored = dict(file)
-    layers = (f"y{n} = Gemm(x{n}, w{n}, b{n})\nx{n + 1} = Relu(y{n})" for n in range(len(_STRIDES)))
-    model = onnx.parser.parse_model(_GRAPH.replace("LAYERS", "\n".join(layers)))
-    for name, array in _constants(stored).items():
-        model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
-    options = onnxruntime.SessionOptions()
+    constants, options = graph_constants(), onnxruntime.SessionOptions()
+    values = [*map(onnxruntime.OrtValue.ortvalue_from_numpy, constants.values())]
+    options.add_external_initializers([*constants], values)
     options.intra_op_num_threads = 1  # it runs beside the speech model
-    return onnxruntime.InferenceSession(
-        model.SerializeToString(), options, ["CPUExecutionProvider"]
+    session = onnxruntime.InferenceSession(
+        GRAPH_FILE.read_bytes(), options, ["CPUExecutionProvider"]
     )
+    session.constants = constants, values  # which it may read in place
+    return session
 
 
 class Listener:

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shared.generation.kv_cache import Cache, KVCache
+from shared.generation.kv_cache import Cache, make_cache
 from shared.generation.pools import CachePlan, Pool
 from shared.generation.sampler import Sampler
 from shared.generation.sequence import Sequence
-from shared.models.decoder import Decoder, Prefilled
+from shared.models.decoder import Decoder, DecoderOnKernels, Prefilled
 from shared.runtime.device import Runtime
 from shared.runtime.work import Work
 from shared.settings import MEBIBYTE, env_integer
@@ -34,7 +34,7 @@ class Model(ABC):
         """None finishes a request that has nothing to generate. A CPU gets one prompt at a time."""
 
     def make_cache(self, pool: Pool) -> Cache:
-        return KVCache(self.decoder, pool)
+        return make_cache(self.decoder, pool)
 
 
 def cache_budget(runtime: Runtime, cpu_megabytes: int, gpu_megabytes: int | None = None) -> int:
@@ -53,4 +53,5 @@ def plan_cache(
     spec, runtime = decoder.spec, decoder.runtime
     sizes = decoder.position_bytes, spec.max_positions, spec.encoder_positions
     captured = beam_widths if runtime.host_bound else ()
-    return CachePlan(cache_bytes, max_sequences, *sizes, captured, lazy=not runtime.on_gpu)
+    layout = {"lazy": not runtime.on_gpu, "mixes_windows": isinstance(decoder, DecoderOnKernels)}
+    return CachePlan(cache_bytes, max_sequences, *sizes, captured, **layout)

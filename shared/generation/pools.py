@@ -44,6 +44,7 @@ class CachePlan:
     encoder_positions: int = 0
     beam_widths: tuple[int, ...] = ()  # of the pools that are captured at start-up, if any are
     lazy: bool = True  # memory costs nothing until it is written
+    mixes_windows: bool = False  # a step takes slots with any encoder windows, and pads none
 
     def slot_bytes(self, beams: int, positions: int, encoder_positions: int) -> int:
         return self.position_bytes * (beams * positions + encoder_positions)
@@ -76,9 +77,8 @@ class CachePlan:
             spare = self.cache_bytes // (4 if self.beam_widths else 1)
             size = self.slot_bytes(needs.beams, capacity, needs.encoder_positions)
             slots = max(1, min(slots, spare // size))
-        return Pool(
-            slots, capacity, history, needs.beams, needs.beam_groups, needs.encoder_positions
-        )
+        window = self.encoder_positions if self.mixes_windows else needs.encoder_positions
+        return Pool(slots, capacity, history, needs.beams, needs.beam_groups, window)
 
 
 def can_hold(pool: Pool, needs: Pool) -> bool:

@@ -6,7 +6,7 @@ from typing import Literal, Protocol
 
 from torch import Tensor
 
-Affine = tuple[Tensor, Tensor | None]  # a linear layer's weight or a norm's gain, and its bias
+from shared.kernels.native.matrix import Affine as Affine
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class DecoderSpec:
 class CrossWeights:
     norm: Affine
     q_proj: Affine
+    kv_proj: Affine  # of the encoder's output
     o_proj: Affine
 
 

@@ -2,13 +2,13 @@
 
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 from shared.errors import StartupError
-from shared.runtime.memory import bound_kernel_caches, keep_freed_memory
+from shared.runtime.memory import bound_kernel_caches, freeze_imports, keep_freed_memory
 from shared.settings import Settings
 
 _CGROUP = Path("/sys/fs/cgroup")
@@ -38,8 +38,16 @@ class Runtime:
         return self.on_gpu
 
     @property
-    def wants_step_graph(self) -> bool:
+    def quantizes(self) -> bool:
+        """Whether decoders want the 8-bit kernels."""
         return not self.on_gpu and self.settings.dtype in ("auto", "int8")
+
+    @property
+    def for_encoders(self) -> "Runtime":
+        """Encoders want them too, except where AMX multiplies bfloat16 faster than they can."""
+        if self.quantizes and not has_amx():
+            return replace(self, dtype=torch.float32, int8=True)
+        return self
 
     @property
     def precision(self) -> str:
@@ -49,10 +57,14 @@ class Runtime:
         return tensor.to(self.device, self.dtype)
 
 
+def has_amx() -> bool:
+    return bool(getattr(torch.cpu, "_is_amx_tile_supported", bool)())
+
+
 def has_native_bfloat16() -> bool:
     """oneDNN's own test also says yes where it emulates bfloat16, four times slower."""
-    tests = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
-    return any(getattr(torch.cpu, name, bool)() for name in tests)
+    avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return has_amx() or (avx512 and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
 
 
 def cpu_quota(cgroup: Path = _CGROUP) -> int:
@@ -68,7 +80,7 @@ def cpu_quota(cgroup: Path = _CGROUP) -> int:
 
 
 def use_threads(count: int) -> None:
-    """Set torch's threads. A compiled step takes 1, or torch's idle pool spins against its own."""
+    """Set how many threads torch and the 8-bit kernels use, when called from this one."""
     if torch.get_num_threads() != count:
         torch.set_num_threads(count)
 
@@ -89,6 +101,7 @@ def choose_runtime(settings: Settings, gpu_dtype: torch.dtype = torch.bfloat16) 
     device = _choose_device(settings.device)
     threads = settings.threads or cpu_quota()
     use_threads(threads)
+    freeze_imports()
     name = settings.dtype
     if device.type == "cuda":
         if name == "int8":

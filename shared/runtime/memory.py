@@ -1,6 +1,8 @@
 """Allocator settings. They hold for the whole process, so they wait until a model is loaded."""
 
 import ctypes
+import functools
+import gc
 import os
 import platform
 
@@ -27,3 +29,9 @@ def bound_kernel_caches() -> None:
     """oneDNN keeps a kernel for each shape that it meets. The usual 1,024 take half a gigabyte."""
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "128")
+
+
+@functools.cache
+def freeze_imports() -> None:
+    """A full collection stops every thread, and torch alone gives it a million objects to visit."""
+    gc.freeze()

@@ -137,7 +137,7 @@ def serve(
         ws_ping_interval=min(_PING_SECONDS, settings.send_timeout_seconds),
         ws_ping_timeout=settings.send_timeout_seconds,
     )
-    # A full collection stops every thread, and torch alone gives it a million objects to visit.
+    # The model and the routes stay for good too, so no collection need visit them.
     gc.collect()
     gc.freeze()
     with contextlib.suppress(KeyboardInterrupt):

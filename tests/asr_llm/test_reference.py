@@ -85,7 +85,7 @@ def test_the_swiglu_layout_matches_in_float32(name):
 def test_the_default_precision_stays_close_on_real_text(smoke, smollm2):
     rows, expected = smollm2
     model = smoke.pipeline.engine.model
-    assert "8-bit graph" in model.language_model.description
+    assert "8-bit kernels" in model.language_model.description
     assert divergence(served_logits(model, rows, 32), expected) < 0.01
 
 
@@ -107,11 +107,11 @@ def test_the_llama_family_matches_on_every_cpu_path(name, tmp_path, encoder):
         assert divergence(found, expected) < 0.01, dtype
 
 
-def test_a_wide_models_graph_matches_after_a_long_prompt(tmp_path, encoder, monkeypatch):
-    monkeypatch.setattr("shared.models.graph_decoder.SPREAD_WIDTH", asr.WIDTH)
+def test_bfloat16_attends_to_a_long_prompt_in_blocks(tmp_path, encoder, monkeypatch):
     monkeypatch.setattr("shared.models.attention.QUERY_BLOCK", 8)
     folder, expected = family_member("qwen3", tmp_path, encoder)
-    assert divergence(served_logits(asr.load(folder, "auto"), ROWS.tolist(), 30), expected) < 0.01
+    found = served_logits(asr.load(folder, "bfloat16"), ROWS.tolist(), 30)
+    assert divergence(found, expected) < 0.01
 
 
 @pytest.mark.gpu

@@ -11,7 +11,7 @@ import pytest
 from huggingface_hub import InferenceClient
 
 from shared.audio.chunks import Chunk
-from shared.generation.kv_cache import KVCache
+from shared.generation.kv_cache import TorchCache
 from shared.options import Parameters
 from shared.speech.engine import Decode
 from support import asr, audio
@@ -112,7 +112,7 @@ def test_a_failed_request_leaves_the_next_unaffected(small, monkeypatch):
 
     expected = small({"inputs": FILES[:2]})
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr("shared.generation.kv_cache.KVCache.forward", fail)
+        patch.setattr("shared.generation.kv_cache.TorchCache.forward", fail)
         small({"inputs": FILES[:2]})
     assert small.alive and small({"inputs": FILES[:2]}) == expected
 
@@ -120,7 +120,7 @@ def test_a_failed_request_leaves_the_next_unaffected(small, monkeypatch):
 def test_finished_and_cancelled_rows_leave_the_batch(small, monkeypatch):
     from speech_llm.options import ASROptions
 
-    forward, rows, futures = KVCache.forward, [], []
+    forward, rows, futures = TorchCache.forward, [], []
 
     def counted(self, tokens, positions, length):
         rows.append(len(tokens))
@@ -128,7 +128,7 @@ def test_finished_and_cancelled_rows_leave_the_batch(small, monkeypatch):
             futures[1].cancel()
         return forward(self, tokens, positions, length)
 
-    monkeypatch.setattr(KVCache, "forward", counted)
+    monkeypatch.setattr(TorchCache, "forward", counted)
     options = [ASROptions(max_new_tokens=count, min_new_tokens=count) for count in (2, 9, 6)]
     tasks = [Decode(Chunk(0, asr.clip()), one) for one in options]
     futures += small.pipeline.engine.submit(tasks, None)

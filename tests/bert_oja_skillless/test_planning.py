@@ -5,10 +5,10 @@ from string import ascii_letters
 
 import numpy as np
 import pytest
-from advert_classifier.engine import uncertain
 from advert_classifier.fixed_rows import place_in_rows
 from advert_classifier.plan import Planner, padding_groups
 from advert_classifier.tokens import Text, Tokenizer, Tokens, joined
+from advert_classifier.two_passes import in_two_passes, uncertain
 from hypothesis import example, given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
@@ -127,3 +127,21 @@ def test_uncertain_rows_are_those_near_any_decision():
     assert uncertain(logits, "softmax").tolist() == [False, True, False, True]
     assert uncertain(logits, "sigmoid").tolist() == [False, False, True, True]
     assert uncertain(np.array([[3.0] + [0.0] * 20]), "softmax").all(), "many small rivals"
+
+
+@pytest.mark.parametrize(("unsure_every", "drafted", "exact"), [(5, 40, 8), (1, 10, 40)])
+def test_a_model_that_is_seldom_sure_skips_most_of_the_first_pass(unsure_every, drafted, exact):
+    seen = {"draft": [], "model": []}
+
+    def scorer(name):
+        def score(texts):
+            seen[name] += texts
+            return np.array(
+                [[0.0, 9.0 * bool(n % unsure_every) + (name == "model")] for n in texts]
+            )
+
+        return score
+
+    logits = in_two_passes(range(40), scorer("draft"), scorer("model"), "softmax")
+    assert (len(seen["draft"]), len(seen["model"])) == (drafted, exact)
+    assert logits[:, 1].tolist() == [9.0 if n % unsure_every else 1.0 for n in range(40)]

@@ -152,8 +152,8 @@ def test_overwriting_the_file_does_not_reach_a_running_endpoint(tmp_path):
     assert gpt.ask(handler, "abc") == before
 
 
-def test_heads_that_the_graph_cannot_take_fall_back_to_torch(tmp_path, logged):
+def test_heads_narrower_than_a_vector_run_on_the_kernels(tmp_path, logged):
     save_bare(tmp_path, nano_state(reference()), n_head=16)
     gpt.save_tokenizer(tmp_path)
     assert len(gpt.texts(gpt.ask(make_handler("custom_gpt", tmp_path, DEVICE="cpu"), "abc"))) == 4
-    assert any("torch decodes" in line for line in logged)
+    assert any("8-bit kernels" in line for line in logged)

@@ -54,11 +54,10 @@ def test_prompt_logprobs_match_transformers(tiny, more):
     assert_scores_match(tiny, 1e-4, **more)
 
 
-def test_the_8_bit_graph_and_its_bfloat16_prompts_score_closely(tiny_folder):
-    for native in (False, True):
-        with mock.patch("shared.runtime.device.has_native_bfloat16", return_value=native):
-            handler = make_handler("custom_gpt", tiny_folder, DEVICE="cpu")
-        assert ("bfloat16" in gpt.engine_of(handler).model.decoder.description) == native
+def test_the_8_bit_kernels_score_closely_in_runs_of_a_prompt(tiny_folder):
+    handler = make_handler("custom_gpt", tiny_folder, DEVICE="cpu")
+    assert gpt.engine_of(handler).model.decoder.description == "8-bit kernels"
+    with mock.patch("shared.models.decoder._PROMPT_CHUNK", 7):
         assert_scores_match(handler, 0.2)
 
 
@@ -168,15 +167,15 @@ def test_tokenizing_is_undone_and_names_are_distinct(tiny):
 
 @pytest.mark.parametrize(("length", "new"), [(50, 1), (200, 3)])
 def test_a_prompts_cache_is_not_copied_to_slots_that_take_no_step(tiny, length, new):
-    from shared.generation.kv_cache import KVCache
+    from shared.generation.kv_cache import TorchCache
 
-    lengths, insert = [], KVCache.insert
+    lengths, insert = [], TorchCache.insert
 
     def watched(cache, slot, prompt):
         lengths.append(prompt.cache.shape[2])
         insert(cache, slot, prompt)
 
-    with mock.patch.object(KVCache, "insert", watched):
+    with mock.patch.object(TorchCache, "insert", watched):
         reply = ask(tiny, "x" * length, max_new_tokens=new, ignore_eos=True, details=True)
     assert set(lengths) == {1}
     rows = gpt.plain_tokens(reference(), ids("x" * length), TOKENS, length + new)

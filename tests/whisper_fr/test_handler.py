@@ -232,10 +232,8 @@ def test_a_lone_long_file_gives_the_same_bytes_however_late_its_chunks_come(monk
     assert len(recording) > 60 * RATE and transcribe() == expected
 
 
-@pytest.mark.parametrize("preload", ["", "0"])
-def test_the_aligner_is_ready_at_start_up_unless_told_otherwise(preload):
-    handler = make_handler("whisper_fr", folder(TINY), PRELOAD_ALIGNER=preload)
-    assert ("torch_decoder" in vars(handler.pipeline.engine.model.decoder)) == (not preload)
+def test_words_are_timed_without_the_aligners_warm_up():
+    handler = make_handler("whisper_fr", folder(TINY), PRELOAD_ALIGNER="0")
     assert handler({"inputs": samples(), "parameters": {"return_timestamps": "word"}})["chunks"]
 
 

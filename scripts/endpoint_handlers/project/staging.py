@@ -23,6 +23,7 @@ START_SCRIPT = "serve.sh"
 _AT_TOP = {"requirements.txt": "requirements-server.txt", START_SCRIPT: START_SCRIPT}
 # Names under `shared` in an endpoint.toml of the first release, and where their code is now.
 _MOVED = {"shared/whisper": ("shared/speech/whisper",)}
+_KERNEL_BUILDER = "shared.kernels.native.build"
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,8 @@ def stage_code(folder: Folder, out: Path, *, bundle: bool = False) -> Staged:
     own, vendored = list_files(folder.path), _vendored(folder)
     _refuse_clashes(folder, {*own}, {*vendored, record.NAME}, "vendored ones")
     place(own | vendored, out)
+    if _KERNEL_BUILDER.replace(".", "/") + ".py" in vendored:
+        run_staged(out, ["-m", _KERNEL_BUILDER], "The CPU kernels could not be compiled")
     if bundle:
         speaker_models.bundle(folder, out)
     return Staged(folder, out, list_files(out))

@@ -1,7 +1,6 @@
 """Whisper's audio encoder."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -11,22 +10,26 @@ from shared.audio import SAMPLE_RATE
 from shared.audio.decode import Samples
 from shared.kernels.cuda_graph import fast_encoder
 from shared.kernels.linear import Linear, can_pack, make_linear, product
+from shared.kernels.native.encoder import EncoderLayer
+from shared.kernels.native.library import has_kernels
 from shared.models.spec import Affine, LayerWeights
 from shared.models.whisper.features import LogMel
 from shared.models.whisper.weights import Pair, WhisperWeights
-from shared.runtime.device import Runtime, use_threads
+from shared.runtime.device import Runtime, has_amx
 from shared.runtime.work import Work
+
+_EPSILON = 1e-5
 
 
 def _convolution(weights: Pair, runtime: Runtime) -> Linear:
-    """As a linear layer over three frames side by side. It is small, so never 8-bit."""
+    """As a linear layer over three frames side by side."""
     weight, bias = weights
-    return make_linear(weight.mT.flatten(1), bias, replace(runtime, int8=False), "exact")
+    return make_linear(weight.mT.flatten(1), bias, runtime, "exact")
 
 
 def _neighbours(x: Tensor, stride: int) -> Tensor:
     padded = F.pad(x, (0, 0, 1, 1))
-    return torch.cat([padded[:, shift : shift + x.shape[1] : stride] for shift in range(3)], -1)
+    return padded.flatten(1).unfold(1, 3 * x.shape[2], stride * x.shape[2])
 
 
 def _products_beat_sdpa() -> bool:
@@ -34,8 +37,7 @@ def _products_beat_sdpa() -> bool:
 
     With AVX2 they are no faster, and with Intel's AMX slower, so SDPA's fused softmax wins.
     """
-    amx = getattr(torch.cpu, "_is_amx_tile_supported", bool)()
-    return torch.backends.cpu.get_cpu_capability() == "AVX512" and not amx
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and not has_amx()
 
 
 def _attend(qkv: Tensor) -> Tensor:
@@ -77,11 +79,18 @@ class _Layer:
         x += self._down_proj(self._up_proj(self._mlp_norm(x)))
 
 
+def _layer(weights: LayerWeights, heads: int, runtime: Runtime) -> _Layer | EncoderLayer:
+    if not (runtime.int8 and has_kernels(runtime)):
+        return _Layer(weights, heads, runtime)
+    linears = weights.qkv_proj, weights.o_proj, weights.up_proj, weights.down_proj
+    return EncoderLayer(linears, (weights.attention_norm, weights.mlp_norm), heads, _EPSILON)
+
+
 class Encoder:
     def __init__(self, weights: WhisperWeights, runtime: Runtime) -> None:
         config = weights.config
         width = config.width
-        self._runtime = runtime
+        self.runtime = runtime = runtime.for_encoders
         self._log_mel = LogMel(config.mel_bins, runtime.device)
         self._first = _convolution(
             weights.pair("encoder.conv1", width, config.mel_bins, 3), runtime
@@ -92,14 +101,13 @@ class Encoder:
         )
         self._positions = table.to(runtime.device, _stream_dtype(runtime), copy=True)
         layers = weights.stack("encoder", config.encoder)
-        self._layers = [_Layer(layer, config.encoder.heads, runtime) for layer in layers]
+        self._layers = [_layer(layer, config.encoder.heads, runtime) for layer in layers]
         self._norm = _layer_norm(weights.norm("encoder.layer_norm"), runtime)
         self._silence = runtime.place(torch.zeros(2 * config.audio_positions, config.mel_bins))
         self._whole_windows = fast_encoder(self._forward, self._silence, runtime)
 
     def warm_up(self) -> Tensor:
         """A stand-in for one clip's output. One layer prepares the kernels that all of them use."""
-        use_threads(self._runtime.threads)
         self._log_mel(torch.zeros(SAMPLE_RATE), len(self._silence))
         x = self._embed(self._silence[None])
         self._layers[0].add_to(x)
@@ -107,16 +115,14 @@ class Encoder:
 
     def __call__(self, clips: Sequence[Samples], positions: int) -> Work[Tensor]:
         """[clips, positions, width]. The window that the model was trained on has 1,500."""
-        use_threads(self._runtime.threads)
         mels = [self._log_mel(torch.from_numpy(clip), 2 * positions) for clip in clips]
-        features = torch.stack(mels).to(self._runtime.dtype)
-        if self._runtime.host_bound and positions == len(self._positions):
+        features = torch.stack(mels).to(self.runtime.dtype)
+        if self.runtime.host_bound and positions == len(self._positions):
             encoded = self._whole_windows(features)
             yield len(clips) * positions
             return encoded
         x = self._embed(features)
         for layer in self._layers:
-            use_threads(self._runtime.threads)
             layer.add_to(x)
             yield len(clips) * positions / len(self._layers)
         return self._norm(x)

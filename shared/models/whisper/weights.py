@@ -68,11 +68,8 @@ class WhisperWeights:
             cross = f"decoder.layers.{number}.encoder_attn"
             query = self._query(cross, self.config.decoder)
             norm, output = self.norm(f"{cross}_layer_norm"), self._square(f"{cross}.out_proj")
-            yield replace(layer, cross=CrossWeights(norm, query, output))
-
-    def cross_kv_proj(self) -> Iterator[Pair]:
-        for number in range(self.config.decoder.layers):
-            yield _fuse(self._keys_and_values(f"decoder.layers.{number}.encoder_attn"))
+            kv_proj = _fuse(self._keys_and_values(cross))
+            yield replace(layer, cross=CrossWeights(norm, query, kv_proj, output))
 
     def embeddings(self) -> tuple[Tensor, Tensor]:
         """Of tokens, and of their positions."""

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shared.models.decoder import Decoder
-from shared.models.torch_decoder import CrossAttention
 from shared.models.whisper.config import WhisperConfig
 from shared.models.whisper.features import SAMPLES_A_POSITION
 from shared.runtime.work import Work
@@ -83,7 +83,7 @@ class Aligner:
     def __init__(self, decoder: Decoder, config: WhisperConfig, vocabulary: Vocabulary) -> None:
         self._decoder, self._config, self._vocabulary = decoder, config, vocabulary
 
-    def __call__(self, tasks: Sequence[Align], cross: Tensor) -> Work[list[list[list[Word]]]]:
+    def __call__(self, tasks: Sequence[Align], cross: Any) -> Work[list[list[list[Word]]]]:
         """`cross` is the chunks' cross-attention keys and values, for every layer."""
         vocabulary, rows, skipped = self._vocabulary, [], []
         for task in tasks:
@@ -119,29 +119,21 @@ class Aligner:
                 aligned[-1].append(replace(word, start=first, end=last, scores=own))
         return aligned
 
-    def _affinities(
-        self, rows: list[list[int]], cross: Tensor, frames: list[int]
-    ) -> Work[np.ndarray]:
+    def _affinities(self, rows: list[list[int]], cross: Any, frames: list[int]) -> Work[np.ndarray]:
         """How much the alignment heads attend from each row's tokens to each of its frames."""
-        decoder = self._decoder.torch_decoder  # the 8-bit graph does not show its attention
-        cross, lengths = cross.to(decoder.dtype), list(map(len, rows))
-        cache = cross.new_empty(self._decoder.spec.cache_shape(len(rows), max(lengths)))
-        total = torch.zeros(len(rows), max(lengths), max(frames), device=cross.device)
+        decoder = self._decoder
+        shape = len(rows), max(map(len, rows)), max(frames)
+        total = torch.zeros(shape, device=decoder.runtime.device)
 
-        def watch(number: int, queries: Tensor, keys: Tensor) -> None:
-            if not (heads := [head for at, head in self._config.alignment_heads if at == number]):
-                return
-            scores = queries[:, heads].float() @ keys[:, heads, : max(frames)].float().mT
-            for row, (length, count) in enumerate(zip(lengths, frames, strict=True)):
-                weights = scores[row, :, :length, :count].softmax(-1)
-                spread, mean = torch.std_mean(weights, 1, correction=0, keepdim=True)
-                standard = (weights - mean) / spread.clamp_min(1e-12)
-                filtered = _median_filter(standard.flatten(0, 1)).view_as(standard)
-                total[row, :length, :count] += filtered.sum(0)
+        def watch(row: int, scores: Tensor) -> None:
+            weights = scores[..., : frames[row]].softmax(-1)
+            spread, mean = torch.std_mean(weights, 1, correction=0, keepdim=True)
+            standard = (weights - mean) / spread.clamp_min(1e-12)
+            filtered = _median_filter(standard.flatten(0, 1)).view_as(standard)
+            total[row, : len(rows[row]), : frames[row]] += filtered.sum(0)
 
-        prompts = [self._decoder.embed_prompt(row) for row in rows]
-        x = torch.nn.utils.rnn.pad_sequence(prompts, batch_first=True)
-        yield from decoder.prefill(x, lengths, cache, CrossAttention(cross, watch=watch))
+        prompts = [decoder.embed_prompt(row) for row in rows]
+        yield from decoder.watch_cross(prompts, cross, self._config.alignment_heads, watch)
         return total.cpu().numpy()
 
 

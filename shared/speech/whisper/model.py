@@ -1,25 +1,22 @@
 """Whisper on the generation engine: a chunk is encoded, and then decoded or aligned."""
 
 import functools
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from shared.generation.model import Model, Prompts, cache_budget, plan_cache
 from shared.generation.pools import CachePlan
 from shared.generation.sampler import Sampler
 from shared.generation.sequence import Request, SamplingParams, Sequence
-from shared.kernels.linear import make_linear
-from shared.models.decoder import Decoder, Prefilled
+from shared.models.decoder import Prefilled, build_decoder
 from shared.models.whisper.config import WhisperConfig, open_tensors
 from shared.models.whisper.encoder import Encoder
 from shared.models.whisper.features import SAMPLES_A_POSITION
 from shared.models.whisper.rules import apply_timestamp_rules, suppress_tokens
 from shared.models.whisper.weights import WhisperWeights
-from shared.runtime.device import Runtime, use_threads
+from shared.runtime.device import Runtime
 from shared.runtime.work import Work
 from shared.speech.engine import Align, Decode, Detect, SpeechOptions, Task
 from shared.speech.whisper.alignment import Aligner
@@ -97,17 +94,10 @@ class WhisperModel(Model):
         self.vocabulary = vocabulary = Vocabulary(folder, config)
         self.vocabulary_size = config.vocabulary
         weights = WhisperWeights(open_tensors(folder), config)
-        # Beside the 8-bit graph, token embeddings stay in the precision that they were trained in.
-        embedding_dtype = torch.float16 if runtime.wants_step_graph else runtime.dtype
-        self.decoder = Decoder(
-            weights,
-            runtime,
-            prefill="none",
-            embedding_dtype=embedding_dtype,
-            steps=bool(beam_widths),
-        )
+        # Beside 8-bit weights, token embeddings stay in the precision that they were trained in.
+        embedding_dtype = torch.float16 if runtime.quantizes else runtime.dtype
+        self.decoder = build_decoder(weights, runtime, embedding_dtype, head=bool(beam_widths))
         self.encoder = Encoder(weights, runtime)
-        self._cross_kv_proj = [make_linear(*pair, runtime) for pair in weights.cross_kv_proj()]
         if beam_widths:
             weights.tensors.refuse_leftovers()
         self.aligner = Aligner(self.decoder, config, vocabulary)
@@ -139,7 +129,7 @@ class WhisperModel(Model):
                 for chunk, own in zip(chunks, encoded, strict=True):
                     chunk.encoded = own
             if aligned := {one: one.task for one in group if isinstance(one.task, Align)}:
-                cross = torch.cat(list(self._cross_layers(list(aligned))))
+                cross = self._cross(list(aligned))
                 words = yield from self.aligner(list(aligned.values()), cross)
                 for request, own in zip(aligned, words, strict=True):
                     request.answer = own
@@ -149,22 +139,13 @@ class WhisperModel(Model):
                 ready.update(zip(decoded, (yield from self._prefill_text(decoded)), strict=True))
         return [ready.get(request) for request in requests]
 
-    def _cross_layers(self, requests: list[ChunkRequest]) -> Iterator[Tensor]:
-        """Each decoder layer's keys and values [2, chunks, heads, positions, head_dim]."""
-        use_threads(self.runtime.threads)
-        encoded = torch.stack([request.task.chunk.encoded for request in requests])
-        for layer in self._cross_kv_proj:
-            yield (
-                layer(encoded).unflatten(2, (2, self.decoder.spec.heads, -1)).permute(2, 0, 3, 1, 4)
-            )
+    def _cross(self, requests: list[ChunkRequest]) -> Any:
+        return self.decoder.pack_cross([request.task.chunk.encoded for request in requests])
 
-    def _prefill_openings(
-        self, requests: list[ChunkRequest]
-    ) -> Work[tuple[list[Prefilled], Tensor]]:
+    def _prefill_openings(self, requests: list[ChunkRequest]) -> Work[tuple[list[Prefilled], Any]]:
         """What follows start-of-transcript tells the language, or that there is no speech."""
         decoder, vocabulary = self.decoder, self.vocabulary
-        shape = decoder.spec.cache_shape(len(requests), requests[0].encoder_positions)
-        cross = decoder.pack_cross(self._cross_layers(requests), shape)
+        cross = self._cross(requests)
         openings = [decoder.embed_prompt(request.opening) for request in requests]
         opened = yield from decoder.prefill(openings, cross=cross)
         codes, ids = zip(*vocabulary.languages.items(), strict=True)

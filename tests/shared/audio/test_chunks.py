@@ -76,3 +76,10 @@ def test_silence_noise_and_hum_have_no_chunks(chunk, seconds):
     hum = 0.3 * np.sin(2 * np.pi * 50 * np.arange(round(seconds * RATE)) / RATE)
     for audio in (silence(seconds), noise(seconds), noise(seconds, 1e-4), hum):
         assert chunk(audio) == []
+
+
+def test_the_stored_graph_is_the_one_that_its_script_describes():
+    import onnx
+    import voice_graph
+
+    assert onnx.load_from_string(voice_graph.GRAPH_FILE.read_bytes()) == voice_graph.describe()

@@ -187,7 +187,10 @@ def test_freed_slots_give_their_memory_back(gpt_folder, monkeypatch):
     monkeypatch.setattr(kv_cache, "_KEPT_BYTES", 20 * 2**20)
     decoder, length = gpt_engine(gpt_folder).model.decoder, 16 * 1024  # 16 MB a slot
     prompt = Prefilled(length, torch.ones(decoder.spec.cache_shape(1, length))[:, 0])
-    cache, before = kv_cache.KVCache(decoder, Pool(64, length, 0)), psutil.Process().memory_info()
+    cache, before = (
+        kv_cache.make_cache(decoder, Pool(64, length, 0)),
+        psutil.Process().memory_info(),
+    )
     for slot in range(16):
         cache.insert(slot, prompt)
         cache.free(slot, length)

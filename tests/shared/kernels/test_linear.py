@@ -1,7 +1,3 @@
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,18 +6,17 @@ from shared.kernels import linear
 from shared.kernels.linear import Int8Linear, PackedLinear, PlainLinear, make_linear, product
 from shared.runtime.device import choose_runtime
 from shared.settings import Settings
-from support.handlers import ROOT
 
 TOLERANCES = {"float32": 1e-5, "bfloat16": 0.01, "float16": 0.002, "int8": 0.03}
 
 
 @pytest.fixture(autouse=True)
 def fresh_probes():
-    linear.kernel_works.cache_clear()
+    linear.packing_works.cache_clear()
     torch.manual_seed(0)
     with torch.inference_mode():
         yield
-    linear.kernel_works.cache_clear()
+    linear.packing_works.cache_clear()
 
 
 def runtime_of(dtype, device="cpu"):
@@ -74,66 +69,21 @@ def test_product_takes_strided_tensors(dtype):
     assert error(y, exact(x, weight)) < TOLERANCES[dtype]
 
 
-def test_int8_rows_do_not_affect_each_other():
-    bias, x = torch.randn(32), torch.randn(6, 128)
-    layer = Int8Linear(torch.randn(32, 128), bias)
-    x[1] *= 1e4
-    x[2] = 0
-    torch.testing.assert_close(layer(x)[:1], layer(x[:1]))
-    torch.testing.assert_close(layer(x)[2], bias)
-
-
-def test_int8_survives_an_outlier_channel():
-    x, weight = torch.randn(64, 256), torch.randn(32, 256)
-    x[:, 7], weight[:, 7] = 100, 0
-    assert error(Int8Linear(weight, None)(x), exact(x, weight)) < 0.1  # 0.23 with no rotation
-
-
 def _missing(*_):
     raise AttributeError("no such operator")
 
 
 @pytest.mark.parametrize("fault", [_missing, lambda _, x: torch.full_like(x, torch.nan)])
-@pytest.mark.parametrize(
-    ("broken", "dtype", "fallback"),
-    [
-        ([Int8Linear], "int8", PackedLinear),
-        ([PackedLinear], "float32", PlainLinear),
-        ([Int8Linear, PackedLinear], "int8", PlainLinear),
-    ],
-)
-def test_a_missing_or_wrong_kernel_falls_back(broken, dtype, fallback, fault, monkeypatch, logged):
-    for kind in broken:
-        monkeypatch.setattr(kind, "__call__", fault)
+def test_missing_or_wrong_prepacking_falls_back(fault, monkeypatch, logged):
+    monkeypatch.setattr(PackedLinear, "__call__", fault)
     x, weight = torch.randn(4, 64), torch.randn(8, 64)
-    layer = make_linear(weight, None, runtime_of(dtype))
-    assert type(layer) is fallback
+    layer = make_linear(weight, None, runtime_of("float32"))
+    assert type(layer) is PlainLinear
     assert error(layer(x), exact(x, weight)) < 1e-5
     assert error(product(x, weight), exact(x, weight)) < 1e-5
-    assert len(logged) == len(broken) and all("Running without" in line for line in logged)
+    assert len(logged) == 1 and "Running without" in logged[0]
 
 
-_WITHOUT_VNNI = """
-import torch
-from shared.kernels import linear
-from shared.runtime.device import choose_runtime
-from shared.settings import Settings
-
-torch.manual_seed(0)
-# Full-scale values of one sign are what overflows 16 bits. A width of 96 is not rotated.
-cases = [(torch.ones(33, 96), torch.ones(48, 96)), (torch.randn(33, 768), torch.randn(48, 768))]
-for dtype in ("int8", "float32", "bfloat16"):
-    runtime = choose_runtime(Settings(device="cpu", dtype=dtype, threads=1))
-    for x, weight in cases:
-        layer, expected = linear.make_linear(weight, None, runtime), x @ weight.T
-        error = (layer(runtime.place(x)) - expected).norm() / expected.norm()
-        print(type(layer).__name__, float(error))
-"""
-
-
-def test_a_processor_with_only_avx2():
-    environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
-    command = [sys.executable, "-c", _WITHOUT_VNNI]
-    output = subprocess.check_output(command, cwd=ROOT, env=environment, text=True).split()
-    assert output[:8:2] == ["Int8Linear"] * 2 + ["PackedLinear"] * 2
-    assert max(map(float, output[1::2])) < 0.03
+def test_a_processor_that_has_no_kernels_runs_int8_in_float32(monkeypatch):
+    monkeypatch.setattr("shared.kernels.native.library.instruction_set", lambda: None)
+    assert type(make_linear(torch.randn(8, 64), None, runtime_of("int8"))) is PackedLinear

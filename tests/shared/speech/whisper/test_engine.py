@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from shared.audio.chunks import Chunk
 from shared.errors import StartupError
 from shared.kernels import linear
-from shared.models import graph_decoder
+from shared.kernels.native import library
 from shared.models.whisper import encoder
 from shared.speech.engine import Decode, SpeechOptions
 from shared.speech.whisper.model import FAST_SHORTEST_WINDOW, window_positions
@@ -28,7 +28,8 @@ def assert_close_to_float32(model, options=BEAMS):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "decoder"), [("auto", "8-bit graph"), ("int8", "8-bit graph"), ("bfloat16", "torch")]
+    ("dtype", "decoder"),
+    [("auto", "8-bit kernels"), ("int8", "8-bit kernels"), ("bfloat16", "torch")],
 )
 def test_each_cpu_path_agrees_with_float32(dtype, decoder):
     assert tiny(dtype).decoder.description.startswith(decoder)
@@ -45,12 +46,25 @@ def test_either_processors_attention_matches_the_definition(monkeypatch, avx512)
     torch.testing.assert_close(encoder._attend(qkv), expected)
 
 
-def test_without_onednn_or_the_graph_it_warns_and_agrees(monkeypatch, logged):
-    monkeypatch.setattr(linear, "kernel_works", lambda kind, dtype: False)
-    monkeypatch.setattr(graph_decoder, "CONTRIB", "no.such.domain")
+def test_encoders_stay_in_bfloat16_with_amx(monkeypatch):
+    monkeypatch.setattr("shared.runtime.device.has_amx", lambda: True)
     model = load(folder(TINY), "auto")
-    assert model.decoder.graph is None
-    assert any("torch decodes" in message for message in logged)
+    assert (model.encoder.runtime.precision, model.decoder.description) == (
+        "bfloat16",
+        "8-bit kernels",
+    )
+    assert_close_to_float32(model)
+
+
+def test_without_onednn_or_the_kernels_it_warns_and_agrees(monkeypatch, logged):
+    def no_compiler(name):
+        raise FileNotFoundError("cc")
+
+    monkeypatch.setattr(linear, "packing_works", lambda dtype: False)
+    monkeypatch.setattr(library, "_load", no_compiler)
+    model = load(folder(TINY), "auto")
+    assert model.decoder.description.startswith("torch")
+    assert any("without the 8-bit kernels" in message for message in logged)
     assert_close_to_float32(model)
     with pytest.raises(StartupError, match="DTYPE=int8"):
         load(folder(TINY), "int8")

@@ -1,0 +1,40 @@
+"""Score texts in 8 bits, and those that come out near a decision again at higher precision."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from advert_classifier.plan import Model
+from advert_classifier.tokens import Tokens
+
+# In log-odds. Beyond it (a score of 0.92), 8-bit rounding's error of up to 0.6 moves a score 0.04.
+_SURE_MARGIN = 2.5
+# A model that is seldom sure would pay for both passes, so a sample of a large batch goes first.
+_LARGE_BATCH, _SAMPLE_STRIDE, _MOST_UNCERTAIN = 32, 4, 0.6
+
+
+def uncertain(logits: np.ndarray, function: str) -> np.ndarray:
+    """Which rows lie near a decision."""
+    if function == "sigmoid":
+        margins = np.abs(logits).min(-1)
+    else:
+        ranked = np.sort(logits)
+        margins = ranked[:, -1] - np.logaddexp.reduce(ranked[:, :-1], -1)
+    return ~(margins >= _SURE_MARGIN)
+
+
+def in_two_passes(batch: Sequence[Tokens], draft: Model, model: Model, function: str) -> np.ndarray:
+    """Logits [texts, labels]. `function` is what turns them into scores."""
+    stride = _SAMPLE_STRIDE if len(batch) >= _LARGE_BATCH else 1
+    sample, sampled = draft(batch[::stride]), np.arange(len(batch)) % stride == 0
+    logits = np.zeros((len(batch), sample.shape[1]), sample.dtype)  # which are uncertain
+    logits[sampled] = sample
+
+    def score(scorer: Model, chosen: np.ndarray) -> None:
+        if chosen.any():
+            logits[chosen] = scorer([batch[row] for row in np.flatnonzero(chosen)])
+
+    if uncertain(sample, function).mean() <= _MOST_UNCERTAIN:
+        score(draft, ~sampled)
+    score(model, uncertain(logits, function))
+    return logits
