@@ -8,6 +8,7 @@ CLI := $(BIN)/endpoint-handlers
 READY := .venv/.installed
 TWO_WORKERS := --numprocesses 2 --dist loadfile
 BOUNDS := --constraint shared/serving/constraints.txt
+KERNELS := $(wildcard shared/kernels/native/*.[ch])
 FOLDERS := $(patsubst %/endpoint.toml,%,$(wildcard */endpoint.toml))
 
 # Each takes a variable's name. The shell expands the value, so spaces and quotes in it are safe.
@@ -77,6 +78,7 @@ test-long: $(READY) .venv-vllm/.installed .venv-bench/.installed ## Run the slow
 lint: $(READY) ## Check style and types
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(KERNELS)
 	MYPYPATH=scripts $(BIN)/mypy shared scripts --exclude /template/
 	for folder in $(FOLDERS) scripts/endpoint_handlers/project/template; do \
 		MYPYPATH=$$folder $(BIN)/mypy $$folder/*.py $$(dirname $$folder/*/__init__.py | grep -v "[*]") \
@@ -85,6 +87,7 @@ lint: $(READY) ## Check style and types
 format: $(READY) ## Fix style
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+	$(BIN)/clang-format -i $(KERNELS)
 
 bench: $(READY) .venv-bench/.installed .venv-openvino/.installed ## DATA= [MODEL=], or MODEL=gpu  Time each endpoint beside its peers
 	PYTHONPATH=scripts $(BIN)/python -m bench $(if $(filter gpu,$(MODEL)),.,$(call required,DATA,path/to/data)) \

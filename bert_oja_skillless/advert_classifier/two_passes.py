@@ -1,6 +1,7 @@
 """Score texts in 8 bits, and those that come out near a decision again at higher precision."""
 
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 
@@ -32,7 +33,7 @@ def in_two_passes(batch: Sequence[Tokens], draft: Model, model: Model, function:
 
     def score(scorer: Model, chosen: np.ndarray) -> None:
         if chosen.any():
-            logits[chosen] = scorer([batch[row] for row in np.flatnonzero(chosen)])
+            logits[chosen] = scorer(list(compress(batch, chosen)))
 
     if uncertain(sample, function).mean() <= _MOST_UNCERTAIN:
         score(draft, ~sampled)

@@ -14,7 +14,6 @@ from bench.harness import (
     Contender,
     Record,
     alternate,
-    native_bfloat16,
     print_table,
     started,
     worth_timing,
@@ -23,9 +22,6 @@ from bench.speech import Clip, read_clips
 
 _LIST = 16
 _BASELINE = "transformers float32"
-_OURS: dict[str, dict[str, str]] = {"ours": {}}
-if native_bfloat16():  # elsewhere int8 is the default
-    _OURS["ours, DTYPE=int8"] = {"DTYPE": "int8"}
 _TEXT_CHARACTERS = 6000
 
 
@@ -48,7 +44,7 @@ def _contenders(weights: Path) -> list[Contender]:
     return [
         Contender(f"transformers {dtype}", stock, settings | {"dtype": dtype}, peer=True)
         for dtype in worth_timing(["float32", "bfloat16"])
-    ] + [Contender(n, "bench.asr_llm_contenders:ours", settings, env) for n, env in _OURS.items()]
+    ] + [Contender("ours", "bench.asr_llm_contenders:ours", settings)]
 
 
 def _clip_seconds(record: Record) -> float:
@@ -81,12 +77,9 @@ def _time(weights: Path, files: list[str], singles: int) -> None:
 
 def _compare_distributions(weights: Path, clips: Sequence[Clip]) -> None:
     text = " ".join(clip.text for clip in clips if not clip.text.isupper())[:_TEXT_CHARACTERS]
-    settings = {"weights": str(weights)}
-    rows = []
-    for name, environment in _OURS.items():
-        contender = Contender(name, "bench.asr_llm_accuracy:measure", settings, environment)
-        with started([contender]) as (running,):
-            rows.append({"Engine": name, "Mean KL": f"{running.ask(text)[0]:.4f}"})
+    ours = Contender("ours", "bench.asr_llm_accuracy:measure", {"weights": str(weights)})
+    with started([ours]) as (running,):
+        rows = [{"Engine": ours.name, "Mean KL": f"{running.ask(text)[0]:.4f}"}]
     print_table(f"From float32, on real text: {STEPS} steps after {PROMPT_TOKENS} tokens", rows)
 
 

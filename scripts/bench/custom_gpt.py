@@ -30,7 +30,7 @@ CASES = {
     "1 to 128": (1, 8, 128),
     "4, prompt of 512, 32 more": (4, 512, 544),
 }
-# Prompt tokens, and tokens then scored, for each passage: both of our prompt paths take part.
+# Prompt tokens, and tokens then scored, for each passage.
 PASSAGES = [(8, 128), (8, 128), (128, 128), (128, 128)] * 2
 _ENGINES = "bench.custom_gpt_engines"
 
@@ -45,7 +45,6 @@ def contenders(weights: str) -> dict[str, Contender]:
 
     return {
         "ours": ours("ours", "auto"),
-        "ours-int8": ours("ours, DTYPE=int8", "int8"),
         "ours-float32": ours("ours, DTYPE=float32", "float32"),
         "ctranslate2": peer("ctranslate2", "CTranslate2", "int8"),
         "float32": peer("stock", "transformers", "float32"),

@@ -30,7 +30,7 @@ def test_the_memorised_clips_come_out_exactly(smoke):
     assert smoke({"inputs": FILES[0], "parameters": {"num_beams": "3"}}) == REPLIES[0]
 
 
-def test_they_do_on_a_processor_without_bfloat16():
+def test_they_do_when_8_bits_are_asked_for():
     handler = make_handler("asr_llm", asr.SMOKE, DEVICE="cpu", DTYPE="int8")
     assert handler({"inputs": FILES}) == REPLIES
 

@@ -4,6 +4,7 @@ import ast
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 
@@ -33,12 +34,17 @@ def _walk(file: str, node: ast.AST, lazy: bool) -> Iterator[Import]:
         yield from _walk(file, child, lazy)
 
 
+@cache  # every folder's repo holds the same shared/
+def _imports_in(file: str, source: bytes) -> tuple[Import, ...]:
+    return tuple(_walk(file, ast.parse(source, file, feature_version=11), False))
+
+
 class Modules:
     """The Python files among a repo's. Raises SyntaxError for one that cannot be read."""
 
     def __init__(self, files: Mapping[str, Path]) -> None:
         self.imports = {
-            name: list(_walk(name, ast.parse(file.read_bytes(), name, feature_version=11), False))
+            name: _imports_in(name, file.read_bytes())
             for name, file in files.items()
             if name.endswith(".py")
         }

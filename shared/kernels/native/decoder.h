@@ -7,7 +7,8 @@
 typedef struct {
     Matrix qkv_proj, o_proj, up_proj, down_proj, cross_q_proj, cross_o_proj;
     const float *qk_norm;  // gains [heads + kv_heads][head_dim], if it has them
-    const float *rotary;   // [positions][2][head_dim]: cosines, and sines that are negated at even places
+    // [positions][2][head_dim]: cosines, and sines that are negated at even places.
+    const float *rotary;
 } DecoderLayer;
 
 typedef struct {
@@ -15,8 +16,8 @@ typedef struct {
     Before norm, activation;
     float epsilon, attention_scale;
     const DecoderLayer *layers;
-    // The mean row is applied apart, in float32: that leaves less to round, and a repetition penalty
-    // depends on a logit's sign and size.
+    // The mean row is applied apart, in float32: that leaves less to round, and a repetition
+    // penalty depends on a logit's sign and size.
     Matrix head;
     const float *mean_row;
 } Decoder;
@@ -28,16 +29,19 @@ typedef struct {
     // [2 * layers][slots][kv_heads][capacity][beams][head_dim]. A slot's beams write side by side.
     Half *cache;
     int64_t layer_stride, capacity;
-    uint8_t *ancestry;         // [slots][beams][capacity]: the beam that holds each position of a beam's past
+    // [slots][beams][capacity]: the beam that holds each position of a beam's past.
+    uint8_t *ancestry;
     const char *const *cross;  // for each slot, [layers][heads][head_bytes]
     const int32_t *windows;    // and its encoder positions
     float *logits;             // [scored][vocabulary], for the last rows
     int32_t scored;
-    float *const *watched;  // for each layer and head, null or where to write its cross-attention scores
+    // For each layer and head, null or where to write its cross-attention scores.
+    float *const *watched;
 } Pass;
 
 INLINE Half *cached(const Decoder *d, const Pass *p, int layer, int slot, int kv_head) {
-    return p->cache + 2 * layer * p->layer_stride + (slot * d->kv_heads + kv_head) * p->capacity * p->beams * d->head_dim;
+    return p->cache + 2 * layer * p->layer_stride +
+           (slot * d->kv_heads + kv_head) * p->capacity * p->beams * d->head_dim;
 }
 
 // Finish a row's queries and keys, and put its keys and values into the cache.
@@ -67,28 +71,33 @@ static void write_cache(const Decoder *d, const Pass *p, int layer, int row, flo
 }
 
 // Each query in `qkv` is replaced by what it attended to.
-static void self_attention(Team team, const Decoder *d, const Pass *p, int layer, float *qkv, float *scores) {
+static void self_attention(Team team, const Decoder *d, const Pass *p, int layer, float *qkv,
+                           float *scores) {
     const int rows = p->slots * p->tokens * p->beams, groups = d->heads / d->kv_heads;
     const size_t stride = d->layers[layer].qkv_proj.outputs;
-    FOR_SHARE(row, team, rows) write_cache(d, p, layer, row, qkv + row * stride);
+    FOR_SHARE (row, team, rows) write_cache(d, p, layer, row, qkv + row * stride);
     barrier(team);
-    FOR_SHARE(task, team, d->heads * rows) {
+    FOR_SHARE (task, team, d->heads * rows) {
         int head = task / rows, row = task % rows, slot = row / (p->tokens * p->beams);
         int length = p->positions[slot] + row % p->tokens + 1;
         float *query = qkv + row * stride + head * d->head_dim;
         const Half *keys = cached(d, p, layer, slot, head / groups);
         const uint8_t *ancestry = p->beams > 1 ? p->ancestry + row * p->capacity : 0;
-        attend_halves(d->head_dim, query, d->attention_scale, keys, keys + p->layer_stride, length, p->beams, ancestry, scores);
+        attend_halves(d->head_dim, query, d->attention_scale, keys, keys + p->layer_stride, length,
+                      p->beams, ancestry, scores);
     }
     barrier(team);
 }
 
 // A slot's rows attend together, so its keys and values are read once for all its beams.
-static void cross_attention(Team team, const Decoder *d, const Pass *p, int layer, float *queries, char *own) {
+static void cross_attention(Team team, const Decoder *d, const Pass *p, int layer, float *queries,
+                            char *own) {
     const int count = p->tokens * p->beams;
-    FOR_SHARE(task, team, d->heads * p->slots) {
-        int slot = task % p->slots, number = layer * d->heads + task / p->slots, window = p->windows[slot];
-        Head head = head_at(p->cross[slot] + number * head_bytes(window, d->head_dim), window, d->head_dim);
+    FOR_SHARE (task, team, d->heads * p->slots) {
+        int slot = task % p->slots, number = layer * d->heads + task / p->slots,
+            window = p->windows[slot];
+        Head head =
+            head_at(p->cross[slot] + number * head_bytes(window, d->head_dim), window, d->head_dim);
         float *first = queries + (size_t)slot * count * d->width + task / p->slots * d->head_dim;
         attend(&head, first, d->width, count, p->watched ? p->watched[number] : 0, own);
     }
@@ -112,26 +121,32 @@ static void decoder_work(Team team, const void *arguments, char *shared, char *o
         const DecoderLayer *l = d->layers + layer;
         multiply(team, &l->qkv_proj, from_stream, shared);
         self_attention(team, d, p, layer, inner, (float *)own);
-        multiply(team, &l->o_proj, (Product){inner, l->qkv_proj.outputs, p->x, rows, .adds = 1}, shared);
+        multiply(team, &l->o_proj, (Product){inner, l->qkv_proj.outputs, p->x, rows, .adds = 1},
+                 shared);
         if (p->cross) {
             multiply(team, &l->cross_q_proj, from_stream, shared);
             cross_attention(team, d, p, layer, inner, own);
-            multiply(team, &l->cross_o_proj, (Product){inner, d->width, p->x, rows, .adds = 1}, shared);
+            multiply(team, &l->cross_o_proj, (Product){inner, d->width, p->x, rows, .adds = 1},
+                     shared);
         }
         multiply(team, &l->up_proj, from_stream, shared);
-        multiply(team, &l->down_proj, (Product){inner, l->up_proj.outputs, p->x, rows, d->activation, .adds = 1}, shared);
+        multiply(team, &l->down_proj,
+                 (Product){inner, l->up_proj.outputs, p->x, rows, d->activation, .adds = 1},
+                 shared);
     }
     if (!p->scored) return;
     float *scored = p->x + (size_t)(rows - p->scored) * d->width, *levels = inner;
-    FOR_SHARE(row, team, p->scored) {
+    FOR_SHARE (row, team, p->scored) {
         float *x = scored + (size_t)row * d->width;
         Floats level = {0};
         normalize(x, d->width, d->norm == LAYER_NORM, d->epsilon, x);
-        for (int i = 0; i < d->width; i += LANES) level += load_some(x + i, d->width - i) * load_some(d->mean_row + i, d->width - i);
+        for (int i = 0; i < d->width; i += LANES)
+            level += load_some(x + i, d->width - i) * load_some(d->mean_row + i, d->width - i);
         levels[row] = total(level);
     }
     barrier(team);
-    multiply(team, &d->head, (Product){scored, d->width, p->logits, p->scored, .levels = levels}, shared);
+    multiply(team, &d->head, (Product){scored, d->width, p->logits, p->scored, .levels = levels},
+             shared);
 }
 
 EXPORT int decode(const Decoder *d, const Pass *p, int threads) {
@@ -144,5 +159,6 @@ EXPORT int decode(const Decoder *d, const Pass *p, int threads) {
         if (p->windows[slot] > window) window = p->windows[slot];
     DecoderArguments arguments = {d, p, widest};
     size_t for_rows = rows * (widest * sizeof(float) + 2 * round_up(widest, RUN));
-    return run(decoder_work, &arguments, threads, for_rows, p->capacity * sizeof(float) + attention_bytes(window, d->head_dim));
+    return run(decoder_work, &arguments, threads, for_rows,
+               p->capacity * sizeof(float) + attention_bytes(window, d->head_dim));
 }

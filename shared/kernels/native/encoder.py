@@ -13,6 +13,10 @@ from shared.kernels.native.matrix import Affine, Matrix
 MANY_ROWS_BLOCK = 256
 
 
+def _gain_and_bias(gain: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.cat([gain, torch.zeros_like(gain) if bias is None else bias])
+
+
 class EncoderLayer:
     """`linears` are the fused QKV, with its queries scaled, the output, and the MLP's two.
 
@@ -31,7 +35,7 @@ class EncoderLayer:
     ) -> None:
         pairs = zip(linears, (norms[0], None, norms[1], None), strict=True)
         self._matrices = [Matrix(layer, MANY_ROWS_BLOCK, norm) for layer, norm in pairs]
-        self._norms = [torch.cat([*norm]) if post_norm else None for norm in norms]
+        self._norms = [_gain_and_bias(*norm) if post_norm else None for norm in norms]
         structs = [matrix.struct for matrix in self._matrices]
         self._struct = EncoderLayerStruct(*structs, *map(address, self._norms), heads, epsilon)
 

@@ -18,37 +18,47 @@ INLINE void multiply_tile_of(const int count, const Matrix *m, const char *panel
     for (int start = 0, depth = depth_of(m); start < depth; start += m->block) {
         const char *headers = rows;
         Ints sums[TILE_ROWS][PANEL_VECTORS];
-        UNROLL for (int r = 0; r < count; r++)
-            UNROLL for (int c = 0; c < PANEL_VECTORS; c++)
+        FOR_UNROLLED (int r = 0; r < count; r++)
+            FOR_UNROLLED (int c = 0; c < PANEL_VECTORS; c++)
                 sums[r][c] = load_word(headers + r * stride + offsetof(BlockHeader, offset));
         rows += sizeof(BlockHeader);
-        _Pragma("GCC unroll 1")
-        for (const char *end = rows + smaller(m->block, depth - start); rows < end; rows += 4, panel += 4 * PANEL) {
+        FOR_NOT_UNROLLED (const char *end = rows + smaller(m->block, depth - start); rows < end;
+                          rows += 4, panel += 4 * PANEL) {
             Ints weights[PANEL_VECTORS];
-            UNROLL for (int c = 0; c < PANEL_VECTORS; c++, ahead.from += ahead.pace) {
+            FOR_UNROLLED (int c = 0; c < PANEL_VECTORS; c++, ahead.from += ahead.pace) {
                 weights[c] = (Ints)load(panel + c * sizeof(Ints));
                 __builtin_prefetch(ahead.from, 0, 2);
             }
-            UNROLL for (int r = 0; r < count; r++) {
+            FOR_UNROLLED (int r = 0; r < count; r++) {
                 Ints inputs = load_word(rows + r * stride);
-                UNROLL for (int c = 0; c < PANEL_VECTORS; c++) sums[r][c] = add_products(sums[r][c], weights[c], inputs);
+                FOR_UNROLLED (int c = 0; c < PANEL_VECTORS; c++)
+                    sums[r][c] = add_products(sums[r][c], weights[c], inputs);
             }
         }
-        UNROLL for (int r = 0; r < count; r++)
-            UNROLL for (int c = 0; c < PANEL_VECTORS; c++) {
+        FOR_UNROLLED (int r = 0; r < count; r++)
+            FOR_UNROLLED (int c = 0; c < PANEL_VECTORS; c++) {
                 float *place = out + r * out_stride + c * LANES;
-                Floats scale = (Floats)load_word(headers + r * stride) * load(panel + c * sizeof(Floats));
+                Floats scale =
+                    (Floats)load_word(headers + r * stride) * load(panel + c * sizeof(Floats));
                 store(place, as_floats(sums[r][c]) * scale + (start ? load(place) : all(0)));
             }
         panel += PANEL * sizeof(float), ahead.from += PANEL_VECTORS * ahead.pace;
     }
 }
 
-// `out` [count][PANEL], for at most TILE_ROWS rows. Each count has its own code, to stay in registers.
-static void multiply_tile(int count, const Matrix *m, const char *panel, const char *rows, float *out,
-                          size_t out_stride, Ahead ahead) {
-#define CASE(n) case n: multiply_tile_of(n, m, panel, rows, out, out_stride, ahead); break;
-    switch (count) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) }
+// `out` [count][PANEL], for at most TILE_ROWS rows. Code for each count keeps sums in registers.
+static void multiply_tile(int count, const Matrix *m, const char *panel, const char *rows,
+                          float *out, size_t out_stride, Ahead ahead) {
+#define CASE(n) \
+    case n: multiply_tile_of(n, m, panel, rows, out, out_stride, ahead); break;
+    switch (count) {
+        CASE(1)
+        CASE(2)
+        CASE(3)
+        CASE(4)
+        CASE(5)
+        CASE(6)
+    }
 #undef CASE
 }
 
@@ -68,14 +78,14 @@ typedef struct {
 // `codes` has room for every row, and is the team's.
 static void multiply(Team team, const Matrix *m, Product p, char *codes) {
     const size_t stride = row_bytes(m), bytes = panel_bytes(m);
-    FOR_SHARE(row, team, p.rows) {
+    FOR_SHARE (row, team, p.rows) {
         _Alignas(64) float values[depth_of(m)];
         prepare(p.x + row * p.x_stride, m->inputs, p.before, p.epsilon, values);
         quantize_row(m, values, codes + row * stride);
     }
     barrier(team);
     const int tiles = count_of(p.rows, TILE_ROWS);
-    FOR_SHARE(number, team, count_of(m->outputs, PANEL)) {
+    FOR_SHARE (number, team, count_of(m->outputs, PANEL)) {
         const char *panel = m->panels + number * bytes;
         const int first = number * PANEL, width = smaller(PANEL, m->outputs - first);
         for (int tile = 0; tile < tiles; tile++) {
@@ -83,11 +93,14 @@ static void multiply(Team team, const Matrix *m, Product p, char *codes) {
             Ahead ahead = {panel + bytes + bytes * tile / tiles, count_of(sizeof(Ints), tiles)};
             int row = tile * TILE_ROWS, count = smaller(TILE_ROWS, p.rows - row);
             _Alignas(64) float sums[TILE_ROWS][PANEL];
-            multiply_tile(count, m, panel, codes + row * stride, *sums, PANEL, tiles > 1 ? ahead : just_ahead(panel));
+            multiply_tile(count, m, panel, codes + row * stride, *sums, PANEL,
+                          tiles > 1 ? ahead : just_ahead(panel));
             for (int r = 0; r < count; r++) {
-                float *out = p.out + (size_t)(row + r) * m->outputs + first, level = p.levels ? p.levels[row + r] : 0;
+                float *out = p.out + (size_t)(row + r) * m->outputs + first,
+                      level = p.levels ? p.levels[row + r] : 0;
                 for (int c = 0; c < width; c += LANES) {
-                    Floats v = load(sums[r] + c) + load_some(m->bias + first + c, width - c) + level;
+                    Floats v =
+                        load(sums[r] + c) + load_some(m->bias + first + c, width - c) + level;
                     store_some(out + c, p.adds ? v + load_some(out + c, width - c) : v, width - c);
                 }
             }
@@ -114,7 +127,7 @@ static void linear_work(Team team, const void *arguments, char *shared, char *ow
     const Product whole = ((const LinearArguments *)arguments)->product;
     if (whole.rows <= ROW_BLOCK) return multiply(team, m, whole, shared);
     int size = block_rows(team, whole.rows);
-    FOR_CLAIMED(block, team, count_of(whole.rows, size)) {
+    FOR_CLAIMED (block, team, count_of(whole.rows, size)) {
         Product part = whole;
         part.x += block * size * whole.x_stride, part.out += (size_t)block * size * m->outputs;
         part.rows = smaller(size, whole.rows - block * size);
@@ -122,9 +135,11 @@ static void linear_work(Team team, const void *arguments, char *shared, char *ow
     }
 }
 
-EXPORT int linear(const Matrix *m, const float *x, size_t x_stride, int rows, Before before, float *out, int threads) {
+EXPORT int linear(const Matrix *m, const float *x, size_t x_stride, int rows, Before before,
+                  float *out, int threads) {
     LinearArguments arguments = {m, {x, x_stride, out, rows, before}};
-    return run(linear_work, &arguments, threads, ROW_BLOCK * row_bytes(m), ROW_BLOCK * row_bytes(m));
+    return run(linear_work, &arguments, threads, ROW_BLOCK * row_bytes(m),
+               ROW_BLOCK * row_bytes(m));
 }
 
 typedef struct {
@@ -137,8 +152,10 @@ static void pack_work(Team team, const void *arguments, char *shared, char *own)
     const PackArguments *a = arguments;
     const Matrix *m = a->matrix;
     const int depth = depth_of(m), inputs = m->inputs;
-    float *scales = take(&shared, depth * sizeof(float)), *means = take(&shared, depth * sizeof(float));
-    int first = depth / LANES * team.member / team.size * LANES, end = depth / LANES * (team.member + 1) / team.size * LANES;
+    float *scales = take(&shared, depth * sizeof(float)),
+          *means = take(&shared, depth * sizeof(float));
+    int first = depth / LANES * team.member / team.size * LANES,
+        end = depth / LANES * (team.member + 1) / team.size * LANES;
     for (int i = first; i < end; i++) scales[i] = means[i] = m->balance[i] = 0;
     end = smaller(end, inputs);
     for (int output = 0; output < m->outputs; output++)
@@ -148,27 +165,32 @@ static void pack_work(Team team, const void *arguments, char *shared, char *own)
         }
     for (int i = first; i < end; i++) {
         means[i] = a->centre ? a->centre[i] = means[i] / m->outputs : 0;
-        float variance = scales[i] / m->outputs - means[i] * means[i], floor = 1e-6f * means[i] * means[i] + 1e-24f;
-        // After a norm, a channel's size is about its gain. Giving the inputs and the weights the same
-        // sizes makes the rounding error least. Elsewhere nothing is known of the inputs.
-        float gain = a->gain ? a->gain[i] : 1, size = __builtin_sqrtf(variance < floor ? floor : variance);
+        float variance = scales[i] / m->outputs - means[i] * means[i],
+              floor = 1e-6f * means[i] * means[i] + 1e-24f;
+        // After a norm, a channel's size is about its gain. Giving the inputs and the weights the
+        // same sizes makes the rounding error least. Elsewhere nothing is known of the inputs.
+        float gain = a->gain ? a->gain[i] : 1,
+              size = __builtin_sqrtf(variance < floor ? floor : variance);
         float share = a->gain ? __builtin_sqrtf(size / (__builtin_fabsf(gain) + 1e-6f)) : 1;
         m->balance[i] = gain * share, scales[i] = 1 / share;
     }
     barrier(team);
     float *values = (float *)own;
-    FOR_SHARE(panel, team, count_of(m->outputs, PANEL))
+    FOR_SHARE (panel, team, count_of(m->outputs, PANEL))
         for (int output = panel * PANEL; output < (panel + 1) * PANEL; output++) {
             const float *weights = a->weights + (size_t)smaller(output, m->outputs - 1) * inputs;
             prepare(weights, inputs, AS_IS, 0, values);
-            for (int i = 0; i < depth; i += LANES) store(values + i, load(values + i) - load(means + i));
+            for (int i = 0; i < depth; i += LANES)
+                store(values + i, load(values + i) - load(means + i));
             quantize_output(m, output, values, scales);
         }
 }
 
 // Fill the panels and the balance from `weights` [outputs][inputs], times each input's `gain`.
 // If `centre` is given, the mean row is taken out of the weights, and written there.
-EXPORT int pack_matrix(const Matrix *m, const float *weights, const float *gain, float *centre, int threads) {
+EXPORT int pack_matrix(const Matrix *m, const float *weights, const float *gain, float *centre,
+                       int threads) {
     PackArguments arguments = {m, weights, gain, centre};
-    return run(pack_work, &arguments, threads, 2 * depth_of(m) * sizeof(float), depth_of(m) * sizeof(float));
+    return run(pack_work, &arguments, threads, 2 * depth_of(m) * sizeof(float),
+               depth_of(m) * sizeof(float));
 }

@@ -1,4 +1,4 @@
-// From float32 to 8 bits. Each block of a row, of weights or of activations, has a scale of its own.
+// From float32 to 8 bits. Each block of a row, of weights or of activations, has its own scale.
 #pragma once
 
 #include "simd.h"
@@ -31,8 +31,12 @@ typedef struct {
 
 INLINE int depth_of(const Matrix *m) { return round_up(m->inputs, RUN); }
 INLINE int blocks_of(const Matrix *m) { return count_of(depth_of(m), m->block); }
-INLINE size_t row_bytes(const Matrix *m) { return depth_of(m) + blocks_of(m) * sizeof(BlockHeader); }
-INLINE size_t panel_bytes(const Matrix *m) { return PANEL * (depth_of(m) + blocks_of(m) * sizeof(float)); }
+INLINE size_t row_bytes(const Matrix *m) {
+    return depth_of(m) + blocks_of(m) * sizeof(BlockHeader);
+}
+INLINE size_t panel_bytes(const Matrix *m) {
+    return PANEL * (depth_of(m) + blocks_of(m) * sizeof(float));
+}
 EXPORT size_t matrix_bytes(const Matrix *m) { return count_of(m->outputs, PANEL) * panel_bytes(m); }
 
 // What is done to a row on its way into a matrix. A norm's gain and bias are in the matrix already.
@@ -48,7 +52,8 @@ static void normalize(const float *x, int size, int centred, float epsilon, floa
         squares += v * v;
     }
     float scale = 1 / __builtin_sqrtf(total(squares) / size + epsilon);
-    for (int i = 0; i < size; i += LANES) store_some(out + i, (load_some(x + i, size - i) - mean) * scale, size - i);
+    for (int i = 0; i < size; i += LANES)
+        store_some(out + i, (load_some(x + i, size - i) - mean) * scale, size - i);
 }
 
 INLINE Floats activate(const float *x, int i, int size, Before before) {
@@ -64,9 +69,11 @@ INLINE Floats activate(const float *x, int i, int size, Before before) {
 // Fills `out` [depth].
 INLINE void prepare(const float *x, int size, Before before, float epsilon, float *out) {
     int depth = round_up(size, RUN);
-    UNROLL for (int i = 1; i <= RUN_VECTORS; i++) store(out + depth - i * LANES, all(0));
-    if (before == LAYER_NORM || before == RMS_NORM) normalize(x, size, before == LAYER_NORM, epsilon, out);
-    else for (int i = 0; i < size; i += LANES) store(out + i, activate(x, i, size, before));
+    FOR_UNROLLED (int i = 1; i <= RUN_VECTORS; i++) store(out + depth - i * LANES, all(0));
+    if (before == LAYER_NORM || before == RMS_NORM)
+        normalize(x, size, before == LAYER_NORM, epsilon, out);
+    else
+        for (int i = 0; i < size; i += LANES) store(out + i, activate(x, i, size, before));
 }
 
 // Scale each channel, and turn each run by Hadamard's matrix, so that no outlier sets its block's
@@ -74,19 +81,19 @@ INLINE void prepare(const float *x, int size, Before before, float epsilon, floa
 INLINE void rotate(float *row, const float *scales, int depth) {
     for (int start = 0; start < depth; start += RUN) {
         Floats v[RUN_VECTORS];
-        UNROLL for (int i = 0; i < RUN_VECTORS; i++) {
+        FOR_UNROLLED (int i = 0; i < RUN_VECTORS; i++) {
             v[i] = load(row + start + i * LANES) * load(scales + start + i * LANES);
 #define STEP(d) v[i] = SWAP(v[i], d) + v[i] * where((LANE & d) > 0, all(-1), all(1));
             EACH_DISTANCE(STEP)
 #undef STEP
         }
-        UNROLL for (int d = 1; d < RUN_VECTORS; d *= 2)
-            UNROLL for (int i = 0; i < RUN_VECTORS; i++)
+        FOR_UNROLLED (int d = 1; d < RUN_VECTORS; d *= 2)
+            FOR_UNROLLED (int i = 0; i < RUN_VECTORS; i++)
                 if (!(i & d)) {
                     Floats sum = v[i] + v[i + d];
                     v[i + d] = v[i] - v[i + d], v[i] = sum;
                 }
-        UNROLL for (int i = 0; i < RUN_VECTORS; i++) store(row + start + i * LANES, v[i]);
+        FOR_UNROLLED (int i = 0; i < RUN_VECTORS; i++) store(row + start + i * LANES, v[i]);
     }
 }
 
@@ -99,10 +106,12 @@ INLINE BlockHeader round_block(const float *values, int size, char *codes) {
     float peak = largest_size(peaks), factor = 127 / peak;
     Ints sums = {0}, v[4];
     for (int i = 0; i < size; i += 4 * LANES) {
-        UNROLL for (int j = 0; j < 4; j++) sums += v[j] = rounded(load(values + i + j * LANES) * factor);
+        FOR_UNROLLED (int j = 0; j < 4; j++)
+            sums += v[j] = rounded(load(values + i + j * LANES) * factor);
         store_bytes(codes + i, v);
     }
-    return (BlockHeader){peak * (1.0f / 127), rounded(all(-WEIGHT_OFFSET * total(as_floats(sums))))[0]};
+    return (BlockHeader){peak * (1.0f / 127),
+                         rounded(all(-WEIGHT_OFFSET * total(as_floats(sums))))[0]};
 }
 
 // Write one row of activations for `m`. `values` [depth] is overwritten.
@@ -116,7 +125,7 @@ INLINE void quantize_row(const Matrix *m, float *values, char *row) {
     }
 }
 
-// Write the weights of one output. `values` [depth] is overwritten, and `scales` undoes the balance.
+// Write one output's weights. `values` [depth] is overwritten, and `scales` undoes the balance.
 INLINE void quantize_output(const Matrix *m, int output, float *values, const float *scales) {
     int depth = depth_of(m);
     uint32_t *words = (uint32_t *)(m->panels + output / PANEL * panel_bytes(m)) + output % PANEL;
@@ -125,7 +134,8 @@ INLINE void quantize_output(const Matrix *m, int output, float *values, const fl
         int size = smaller(m->block, depth - start);
         uint32_t codes[size / 4];
         float scale = round_block(values + start, size, (char *)codes).scale / RUN;
-        for (int i = 0; i < size / 4; i++, words += PANEL) *words = codes[i] ^ WEIGHT_OFFSET * 0x01010101u;
+        for (int i = 0; i < size / 4; i++, words += PANEL)
+            *words = codes[i] ^ WEIGHT_OFFSET * 0x01010101u;
         copy(words, &scale, sizeof scale);
         words += PANEL;
     }

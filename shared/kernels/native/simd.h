@@ -7,7 +7,8 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define EXPORT __attribute__((visibility("default")))
-#define UNROLL _Pragma("GCC unroll 16")
+#define FOR_UNROLLED(...) _Pragma("GCC unroll 16") for (__VA_ARGS__)
+#define FOR_NOT_UNROLLED(...) _Pragma("GCC unroll 1") for (__VA_ARGS__)
 #define copy __builtin_memcpy
 #define MINUS_INFINITY (-__builtin_inff())
 
@@ -31,7 +32,8 @@ typedef uint16_t Half;
 #else
 #define SHUFFLE(v, ...) __builtin_shuffle(v, (Ints){__VA_ARGS__})
 #endif
-#define EIGHT(n, d) n ^ d, (n + 1) ^ d, (n + 2) ^ d, (n + 3) ^ d, (n + 4) ^ d, (n + 5) ^ d, (n + 6) ^ d, (n + 7) ^ d
+#define EIGHT(n, d) \
+    n ^ d, (n + 1) ^ d, (n + 2) ^ d, (n + 3) ^ d, (n + 4) ^ d, (n + 5) ^ d, (n + 6) ^ d, (n + 7) ^ d
 #if LANES == 16
 #define LANE_NUMBERS(d) EIGHT(0, d), EIGHT(8, d)
 #define EACH_DISTANCE(step) step(8) step(4) step(2) step(1)
@@ -52,7 +54,9 @@ INLINE Floats maximum(Floats a, Floats b) { return WIDE(max_ps)(a, b); }  // b, 
 INLINE Floats minimum(Floats a, Floats b) { return WIDE(min_ps)(a, b); }
 INLINE Ints rounded(Floats v) { return (Ints)WIDE(cvtps_epi32)(v); }
 INLINE Floats as_floats(Ints v) { return __builtin_convertvector(v, Floats); }
-INLINE Floats where(Ints mask, Floats a, Floats b) { return (Floats)(((Ints)a & mask) | ((Ints)b & ~mask)); }
+INLINE Floats where(Ints mask, Floats a, Floats b) {
+    return (Floats)(((Ints)a & mask) | ((Ints)b & ~mask));
+}
 
 // The larger size. Comparing bits makes NaN the largest, so that rounding cannot hide one.
 INLINE Floats larger_size(Floats size, Floats v) {
@@ -101,7 +105,8 @@ INLINE void store_halves(Half *to, Floats v, int left) {
 
 // Four vectors of small integers, in order, as one of bytes.
 INLINE void store_bytes(void *to, const Ints v[4]) {
-    Bits low = WIDE(packs_epi32)((Bits)v[0], (Bits)v[1]), high = WIDE(packs_epi32)((Bits)v[2], (Bits)v[3]);
+    Bits low = WIDE(packs_epi32)((Bits)v[0], (Bits)v[1]),
+         high = WIDE(packs_epi32)((Bits)v[2], (Bits)v[3]);
     Bits bytes = WIDE(packs_epi16)(low, high);
 #if LANES == 16
     store(to, (Floats)SHUFFLE((Ints)bytes, 0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
@@ -138,8 +143,9 @@ INLINE Floats power_of_two(Floats x, int rough) {
     x = maximum(all(-125), x);
     Ints whole = rounded(x);
     Floats f = x - as_floats(whole);
-    Floats tail = rough ? 0.0555041087f + f * 0.0096763f
-                        : 0.0555032729f + f * (0.0096180566f + f * (0.0013400428f + f * 0.0001546145f));
+    Floats tail =
+        rough ? 0.0555041087f + f * 0.0096763f
+              : 0.0555032729f + f * (0.0096180566f + f * (0.0013400428f + f * 0.0001546145f));
     Floats near_one = 1 + f * (0.693147188f + f * (0.240226507f + f * tail));
     return near_one * (Floats)((Words)(whole + 127) << 23);
 }
@@ -159,7 +165,8 @@ INLINE Ints add_products(Ints sums, Ints weights, Ints inputs) {
 // Pairs are summed in 16 bits. With the weight's sign moved onto the input, they cannot overflow.
 INLINE Ints add_products(Ints sums, Ints weights, Ints inputs) {
 #if LANES == 16
-    Bits turned = _mm512_mask_sub_epi8((Bits)inputs, _mm512_movepi8_mask((Bits)weights), (Bits){0}, (Bits)inputs);
+    Bits turned = _mm512_mask_sub_epi8((Bits)inputs, _mm512_movepi8_mask((Bits)weights), (Bits){0},
+                                       (Bits)inputs);
 #else
     Bits turned = _mm256_sign_epi8((Bits)inputs, (Bits)weights);
 #endif

@@ -1,4 +1,4 @@
-// Threads and working memory. The threads are torch's own, so two pools never spin against each other.
+// Threads and working memory. The threads are torch's, so two pools never spin against each other.
 #pragma once
 
 #include "simd.h"
@@ -31,13 +31,15 @@ typedef struct {
 static const Team ALONE = {0, 1, 0};
 
 // A member's even part of `count` items.
-#define FOR_SHARE(item, team, count) \
-    for (int item = (int64_t)(count) * (team).member / (team).size, \
-             item##_end = (int64_t)(count) * ((team).member + 1) / (team).size; item < item##_end; item++)
+#define FOR_SHARE(item, team, count)                                            \
+    for (int item = (int64_t)(count) * (team).member / (team).size,             \
+             item##_end = (int64_t)(count) * ((team).member + 1) / (team).size; \
+         item < item##_end; item++)
 
 // Long items go to whoever is free, since another program may hold a core. Once between barriers.
 #define FOR_CLAIMED(item, team, count) \
-    for (int item; (item = __atomic_fetch_add(&(team).meeting->claimed, 1, __ATOMIC_RELAXED)) < (count);)
+    for (int item;                     \
+         (item = __atomic_fetch_add(&(team).meeting->claimed, 1, __ATOMIC_RELAXED)) < (count);)
 
 static void barrier(Team team) {
     if (!team.meeting) return;
@@ -48,8 +50,10 @@ static void barrier(Team team) {
         __atomic_store_n(&meeting->round, round + 1, __ATOMIC_RELEASE);
     }
     for (int spins = 0; __atomic_load_n(&meeting->round, __ATOMIC_ACQUIRE) == round;) {
-        if (spins < SPINS_BEFORE_YIELDING) spins++, _mm_pause();
-        else sched_yield();
+        if (spins < SPINS_BEFORE_YIELDING)
+            spins++, _mm_pause();
+        else
+            sched_yield();
     }
 }
 
@@ -66,18 +70,23 @@ typedef struct {
 INLINE size_t whole_lines(size_t bytes) { return (bytes + 63) / 64 * 64; }
 
 // The next `bytes` of some working memory.
-INLINE void *take(char **memory, size_t bytes) { return (*memory += whole_lines(bytes)) - whole_lines(bytes); }
+INLINE void *take(char **memory, size_t bytes) {
+    return (*memory += whole_lines(bytes)) - whole_lines(bytes);
+}
 
 static void run_member(void *data) {
     Job *job = data;
     Team team = {thread_number(), thread_count(), &job->meeting};
-    job->work(team, job->arguments, job->memory, job->memory + job->shared_bytes + team.member * job->own_bytes);
+    job->work(team, job->arguments, job->memory,
+              job->memory + job->shared_bytes + team.member * job->own_bytes);
 }
 
 // Run `work` on every thread. Gives 1 if there is no memory for it.
-static int run(Work *work, const void *arguments, int threads, size_t shared_bytes, size_t own_bytes) {
+static int run(Work *work, const void *arguments, int threads, size_t shared_bytes,
+               size_t own_bytes) {
     const size_t slack = 1024;  // for what `take` rounds up
-    Job job = {work, arguments, 0, whole_lines(shared_bytes + slack), whole_lines(own_bytes + slack), {0}};
+    Job job = {
+        work, arguments, 0, whole_lines(shared_bytes + slack), whole_lines(own_bytes + slack), {0}};
     char *memory = malloc(64 + job.shared_bytes + threads * job.own_bytes);
     if (!memory) return 1;
     job.memory = (char *)whole_lines((size_t)memory);

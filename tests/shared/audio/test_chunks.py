@@ -80,6 +80,7 @@ def test_silence_noise_and_hum_have_no_chunks(chunk, seconds):
 
 def test_the_stored_graph_is_the_one_that_its_script_describes():
     import onnx
+
     import voice_graph
 
     assert onnx.load_from_string(voice_graph.GRAPH_FILE.read_bytes()) == voice_graph.describe()
