@@ -43,13 +43,13 @@ def _said(word: Word) -> Span:
     return max(word.start, word.end - longest), word.end
 
 
-def _overlap(span: Span, others: Sequence[Span]) -> float:
+def overlap(span: Span, others: Sequence[Span]) -> float:
     start, end = span
     return sum(max(0.0, min(end, b) - max(start, a)) for a, b in others)
 
 
 def _covered(utterance: Span, said: Sequence[Span]) -> float:
-    return _overlap(utterance, said) / (utterance[1] - utterance[0])
+    return overlap(utterance, said) / (utterance[1] - utterance[0])
 
 
 def _stretches(utterance: Span, said: Sequence[Span]) -> list[tuple[Span, bool]]:
@@ -90,7 +90,7 @@ def looks_skipped(decoding: Decoding, speech: Sequence[Span]) -> bool:
     for passage in decoding.passages:
         start, end = passage.start or clock, math.inf if passage.end is None else passage.end
         slowly = len(passage.text.encode()) / _SLOW_BYTES_A_SECOND
-        before, inside = _overlap((clock, start), speech), _overlap((start, end), speech)
+        before, inside = overlap((clock, start), speech), overlap((start, end), speech)
         if max(before, inside - slowly) >= _SHORTEST_GAP_SECONDS:
             return True
         clock = end

@@ -1,5 +1,6 @@
 """Get one chunk's whole text: retry a loop, resume what was left, and fill what was skipped."""
 
+import math
 from dataclasses import dataclass, field, replace
 
 from shared.audio.chunks import Chunk
@@ -13,6 +14,7 @@ from shared.speech.gaps import (
     find_gaps,
     is_miscounted,
     looks_skipped,
+    overlap,
     utterances,
 )
 from shared.speech.keywords import respell
@@ -179,8 +181,7 @@ def _speech_after(chunk: Chunk, heard: float) -> Chunk | None:
     unheard = heard + _TIMESTAMP_SLACK_SECONDS
     if chunk.seconds - unheard < _LEAST_LEFTOVER_SECONDS:
         return None
-    speech = chunk.speech()
-    seconds = sum(max(0.0, end - max(start, unheard)) for start, end in speech)
+    seconds = overlap((unheard, math.inf), chunk.speech())
     return chunk.between(heard) if seconds >= _LEAST_LEFTOVER_SECONDS else None
 
 

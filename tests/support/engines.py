@@ -25,7 +25,7 @@ def as_on_a_gpu():
         mock.patch.object(Runtime, "host_bound", True),
         mock.patch("shared.generation.engine.GraphCapturer", capturer),
         mock.patch("shared.kernels.cuda_graph.GraphCapturer", capturer),
-        mock.patch("shared.kernels.linear.packing_works", lambda kind, dtype: False),
+        mock.patch("shared.kernels.linear.packing_works", lambda dtype: False),
     ):
         yield steps
 
