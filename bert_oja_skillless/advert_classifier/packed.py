@@ -16,7 +16,7 @@ from shared.kernels.native.encoder import EncoderLayer
 from shared.kernels.native.library import has_kernels
 from shared.runtime.device import Runtime
 
-_MANY_TEXTS = 3
+_MANY_TEXTS = 16  # of one length, which repay the kernels that oneDNN compiles for their shape
 
 
 class Attention(Protocol):

@@ -31,6 +31,7 @@ _PARTS = ("file", "distinct", "latency", "scale")
 _OURS = {
     "ours": {},
     "ours-int8": {"DTYPE": "int8"},
+    "ours-bfloat16": {"DTYPE": "bfloat16"},
     "ours-float32": {"DTYPE": "float32", "BACKEND": "torch"},
     "ours-onnx": {"BACKEND": "onnx"},
 }

@@ -15,7 +15,7 @@ from torch import Tensor
 from shared.kernels.native.encoder import MANY_ROWS_BLOCK
 from shared.kernels.native.library import has_kernels
 from shared.kernels.native.matrix import Matrix
-from shared.runtime.device import Runtime
+from shared.runtime.device import Runtime, has_amx
 
 Linear = Callable[[Tensor], Tensor]
 Gelu = Literal["exact", "tanh"] | None
@@ -51,6 +51,22 @@ class PackedLinear:
             x.contiguous(), self._weight, self._bias, name, [], variant
         )
         return y
+
+
+def in_few_shapes(layer: Linear) -> Linear:
+    """Pad the rows to one of four counts in each doubling, or to a multiple of an AMX tile's 16.
+
+    oneDNN compiles a kernel for each count, which with AMX takes longer than most products do.
+    """
+
+    def padded(x: Tensor) -> Tensor:
+        rows = x.reshape(-1, x.shape[-1])
+        count = len(rows)
+        extra = -count % max(16, (1 << count.bit_length()) // 8)
+        y = layer(F.pad(rows, (0, 0, 0, extra)) if extra else rows)
+        return y[:count].view(*x.shape[:-1], y.shape[1])
+
+    return padded
 
 
 class Int8Linear:
@@ -99,5 +115,6 @@ def make_linear(weight: Tensor, bias: Tensor | None, runtime: Runtime, gelu: Gel
     if runtime.int8 and has_kernels(runtime):
         return Int8Linear(weight, bias, gelu)
     if can_pack(runtime.device, runtime.dtype):
-        return PackedLinear(weight, bias, gelu)
+        layer = PackedLinear(weight, bias, gelu)
+        return in_few_shapes(layer) if runtime.dtype == torch.bfloat16 and has_amx() else layer
     return PlainLinear(weight, bias, gelu)

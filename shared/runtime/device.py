@@ -1,5 +1,6 @@
 """Choose the device, the precision and the thread count."""
 
+import functools
 import math
 import os
 from dataclasses import dataclass, replace
@@ -44,10 +45,8 @@ class Runtime:
 
     @property
     def for_encoders(self) -> "Runtime":
-        """Encoders want them too, except where AMX multiplies bfloat16 faster than they can."""
-        if self.quantizes and not has_amx():
-            return replace(self, dtype=torch.float32, int8=True)
-        return self
+        """Encoders want them too, with float32 between them."""
+        return replace(self, dtype=torch.float32, int8=True) if self.quantizes else self
 
     @property
     def precision(self) -> str:
@@ -57,14 +56,16 @@ class Runtime:
         return tensor.to(self.device, self.dtype)
 
 
+@functools.cache
 def has_amx() -> bool:
-    return bool(getattr(torch.cpu, "_is_amx_tile_supported", bool)())
+    """Linux lets a process use it only after asking, and an old kernel or a sandbox may refuse."""
+    return bool(getattr(torch.cpu, "_init_amx", bool)())
 
 
 def has_native_bfloat16() -> bool:
     """oneDNN's own test also says yes where it emulates bfloat16, four times slower."""
     avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return has_amx() or (avx512 and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
+    return avx512 and (has_amx() or getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
 
 
 def cpu_quota(cgroup: Path = _CGROUP) -> int:

@@ -111,6 +111,21 @@ def test_two_passes_make_uncertain_texts_exact():
     assert_allclose(raw, reference_logits(SST2, ADVERT_LINES), atol=1e-3)
 
 
+def test_with_amx_only_a_small_batch_takes_the_8_bit_pass(monkeypatch):
+    monkeypatch.setattr("shared.runtime.device.has_native_bfloat16", lambda: True)
+    for module in ("advert_classifier.engine", "shared.kernels.linear"):
+        monkeypatch.setattr(f"{module}.has_amx", lambda: True)
+    automatic, halved = start(SST2, DTYPE="auto"), start(SST2, DTYPE="bfloat16")
+    many = [f"{line}, {hours} hours a week" for line in ADVERT_LINES for hours in (20, 40)]
+    found = scores(automatic, many)
+    assert np.array_equal(found, scores(halved, many))
+    assert_allclose(found, reference(SST2, many), atol=0.06)
+    few = ["A wonderful team", "A dull and tiring job", "Good pay for hard work", "Not bad at all"]
+    found = scores(automatic, few)
+    assert not np.array_equal(found, scores(halved, few))
+    assert_allclose(found, reference(SST2, few), atol=0.06)
+
+
 @pytest.mark.parametrize("backend", ["torch", "onnx"])
 def test_a_real_bert_with_pairs_and_one_label(backend):
     question = "Which programming languages are needed?"

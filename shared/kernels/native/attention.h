@@ -89,7 +89,7 @@ INLINE void pack_head(const Head *head, const float *keys, const float *values, 
 // Softmax, from `scores` [depth] to a row for the values' matrix. A block's top share is 127.
 static void softmax_row(const Matrix *m, float *scores, char *row) {
     const int depth = depth_of(m), blocks = blocks_of(m);
-    const size_t block_bytes = sizeof(BlockHeader) + SHARE_BLOCK;
+    const size_t block_bytes = HEADER_BYTES + SHARE_BLOCK;
     _Alignas(64) float tops[round_up(blocks, LANES)], sums[round_up(blocks, LANES)];
     store(tops + (blocks - 1) / LANES * LANES, all(MINUS_INFINITY)),
         store(sums + (blocks - 1) / LANES * LANES, all(0));
@@ -104,7 +104,7 @@ static void softmax_row(const Matrix *m, float *scores, char *row) {
     for (int block = 0; block < blocks; block++) {
         const float *own = scores + block * SHARE_BLOCK;
         const float shift = 6.98868468f - tops[block];  // log2(127)
-        char *codes = row + block * block_bytes + sizeof(BlockHeader);
+        char *codes = row + block * block_bytes + HEADER_BYTES;
         Ints sum = {0}, v[4];
         for (int i = 0; i < smaller(SHARE_BLOCK, depth - block * SHARE_BLOCK); i += 4 * LANES) {
             FOR_UNROLLED (int j = 0; j < 4; j++)

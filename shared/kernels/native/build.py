@@ -15,7 +15,13 @@ from pathlib import Path
 _SOURCES = Path(__file__).parent
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
-INSTRUCTION_SETS = {"avx2": _AVX2, "avx512": _AVX512, "avx512_vnni": (*_AVX512, "-mavx512vnni")}
+_VNNI = (*_AVX512, "-mavx512vnni")
+INSTRUCTION_SETS = {
+    "avx2": _AVX2,
+    "avx512": _AVX512,
+    "avx512_vnni": _VNNI,
+    "amx": (*_VNNI, "-DWITH_AMX"),
+}
 # With no libc linked, one build loads on any Linux.
 _FLAGS = (
     *("-O2", "-s", "-shared", "-fPIC", "-nostdlib", "-fvisibility=hidden", "-fno-stack-protector"),

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from shared.errors import StartupError
 from shared.kernels.native.build import library_file
-from shared.runtime.device import Runtime
+from shared.runtime.device import Runtime, has_amx
 
 _thread_count = torch.get_num_threads
 
@@ -79,6 +79,8 @@ def instruction_set() -> str | None:
     if sys.platform != "linux" or name not in ("avx2", "avx512"):
         return None
     vnni = name == "avx512" and getattr(torch.cpu, "_is_vnni_supported", bool)()
+    if vnni and has_amx():
+        return "amx"
     return "avx512_vnni" if vnni else name
 
 

@@ -1,68 +1,8 @@
 // Products of 8-bit rows and an 8-bit matrix. A row's result never depends on the other rows.
 #pragma once
 
-#include "quantize.h"
 #include "team.h"
-
-#define PREFETCH_BYTES 4096
-
-// Memory to fetch while a tile computes: `pace` bytes for each vector of weights that it reads.
-typedef struct {
-    const char *from;
-    size_t pace;
-} Ahead;
-
-INLINE void multiply_tile_of(const int count, const Matrix *m, const char *panel, const char *rows,
-                             float *out, size_t out_stride, Ahead ahead) {
-    const size_t stride = row_bytes(m);
-    for (int start = 0, depth = depth_of(m); start < depth; start += m->block) {
-        const char *headers = rows;
-        Ints sums[TILE_ROWS][PANEL_VECTORS];
-        FOR_UNROLLED (int r = 0; r < count; r++)
-            FOR_UNROLLED (int c = 0; c < PANEL_VECTORS; c++)
-                sums[r][c] = load_word(headers + r * stride + offsetof(BlockHeader, offset));
-        rows += sizeof(BlockHeader);
-        FOR_NOT_UNROLLED (const char *end = rows + smaller(m->block, depth - start); rows < end;
-                          rows += 4, panel += 4 * PANEL) {
-            Ints weights[PANEL_VECTORS];
-            FOR_UNROLLED (int c = 0; c < PANEL_VECTORS; c++, ahead.from += ahead.pace) {
-                weights[c] = (Ints)load(panel + c * sizeof(Ints));
-                __builtin_prefetch(ahead.from, 0, 2);
-            }
-            FOR_UNROLLED (int r = 0; r < count; r++) {
-                Ints inputs = load_word(rows + r * stride);
-                FOR_UNROLLED (int c = 0; c < PANEL_VECTORS; c++)
-                    sums[r][c] = add_products(sums[r][c], weights[c], inputs);
-            }
-        }
-        FOR_UNROLLED (int r = 0; r < count; r++)
-            FOR_UNROLLED (int c = 0; c < PANEL_VECTORS; c++) {
-                float *place = out + r * out_stride + c * LANES;
-                Floats scale =
-                    (Floats)load_word(headers + r * stride) * load(panel + c * sizeof(Floats));
-                store(place, as_floats(sums[r][c]) * scale + (start ? load(place) : all(0)));
-            }
-        panel += PANEL * sizeof(float), ahead.from += PANEL_VECTORS * ahead.pace;
-    }
-}
-
-// `out` [count][PANEL], for at most TILE_ROWS rows. Code for each count keeps sums in registers.
-static void multiply_tile(int count, const Matrix *m, const char *panel, const char *rows,
-                          float *out, size_t out_stride, Ahead ahead) {
-#define CASE(n) \
-    case n: multiply_tile_of(n, m, panel, rows, out, out_stride, ahead); break;
-    switch (count) {
-        CASE(1)
-        CASE(2)
-        CASE(3)
-        CASE(4)
-        CASE(5)
-        CASE(6)
-    }
-#undef CASE
-}
-
-INLINE Ahead just_ahead(const char *panel) { return (Ahead){panel + PREFETCH_BYTES, sizeof(Ints)}; }
+#include "tile.h"
 
 typedef struct {
     const float *x;

@@ -7,7 +7,14 @@
 #define RUN_VECTORS (RUN / LANES)
 
 // A PANEL of a matrix's outputs lies together in memory, and meets TILE_ROWS rows at a time.
-#define TILE_ROWS 6
+#define VECTOR_ROWS 6  // as many as have their sums in vector registers
+#ifdef WITH_AMX
+#define TILE_ROWS 32
+#define HEADER_BYTES 64  // AMX loads codes twice as fast from the start of a cache line
+#else
+#define TILE_ROWS VECTOR_ROWS
+#define HEADER_BYTES sizeof(BlockHeader)
+#endif
 #ifdef __AVX512VNNI__
 #define PANEL_VECTORS 4
 #else
@@ -31,9 +38,7 @@ typedef struct {
 
 INLINE int depth_of(const Matrix *m) { return round_up(m->inputs, RUN); }
 INLINE int blocks_of(const Matrix *m) { return count_of(depth_of(m), m->block); }
-INLINE size_t row_bytes(const Matrix *m) {
-    return depth_of(m) + blocks_of(m) * sizeof(BlockHeader);
-}
+INLINE size_t row_bytes(const Matrix *m) { return depth_of(m) + blocks_of(m) * HEADER_BYTES; }
 INLINE size_t panel_bytes(const Matrix *m) {
     return PANEL * (depth_of(m) + blocks_of(m) * sizeof(float));
 }
@@ -120,8 +125,8 @@ INLINE void quantize_row(const Matrix *m, float *values, char *row) {
     rotate(values, m->balance, depth);
     for (int start = 0; start < depth; start += m->block) {
         int size = smaller(m->block, depth - start);
-        *(BlockHeader *)row = round_block(values + start, size, row + sizeof(BlockHeader));
-        row += sizeof(BlockHeader) + size;
+        *(BlockHeader *)row = round_block(values + start, size, row + HEADER_BYTES);
+        row += HEADER_BYTES + size;
     }
 }
 

@@ -1,7 +1,7 @@
 // Threads and working memory. The threads are torch's, so two pools never spin against each other.
 #pragma once
 
-#include "simd.h"
+#include "amx.h"
 
 void *malloc(size_t);
 void free(void *);
@@ -77,8 +77,10 @@ INLINE void *take(char **memory, size_t bytes) {
 static void run_member(void *data) {
     Job *job = data;
     Team team = {thread_number(), thread_count(), &job->meeting};
+    claim_tiles();
     job->work(team, job->arguments, job->memory,
               job->memory + job->shared_bytes + team.member * job->own_bytes);
+    release_tiles();
 }
 
 // Run `work` on every thread. Gives 1 if there is no memory for it.

@@ -3,7 +3,14 @@ import torch
 import torch.nn.functional as F
 
 from shared.kernels import linear
-from shared.kernels.linear import Int8Linear, PackedLinear, PlainLinear, make_linear, product
+from shared.kernels.linear import (
+    Int8Linear,
+    PackedLinear,
+    PlainLinear,
+    in_few_shapes,
+    make_linear,
+    product,
+)
 from shared.runtime.device import choose_runtime
 from shared.settings import Settings
 
@@ -87,3 +94,13 @@ def test_missing_or_wrong_prepacking_falls_back(fault, monkeypatch, logged):
 def test_a_processor_that_has_no_kernels_runs_int8_in_float32(monkeypatch):
     monkeypatch.setattr("shared.kernels.native.library.instruction_set", lambda: None)
     assert type(make_linear(torch.randn(8, 64), None, runtime_of("int8"))) is PackedLinear
+
+
+def test_padding_leaves_few_shapes_and_wastes_little():
+    seen = []
+    layer = in_few_shapes(lambda x: seen.append(len(x)) or 2 * x)
+    for count in range(1, 2049):
+        x = torch.randn(1, count, 2)
+        assert torch.equal(layer(x), 2 * x)
+        assert seen[-1] < count + max(16, count / 4)
+    assert len(set(seen)) == 8 + 4 * 4  # up to 128, then four doublings

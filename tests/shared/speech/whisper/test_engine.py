@@ -46,16 +46,6 @@ def test_either_processors_attention_matches_the_definition(monkeypatch, avx512)
     torch.testing.assert_close(encoder._attend(qkv), expected)
 
 
-def test_encoders_stay_in_bfloat16_with_amx(monkeypatch):
-    monkeypatch.setattr("shared.runtime.device.has_amx", lambda: True)
-    model = load(folder(TINY), "auto")
-    assert (model.encoder.runtime.precision, model.decoder.description) == (
-        "bfloat16",
-        "8-bit kernels",
-    )
-    assert_close_to_float32(model)
-
-
 def test_without_onednn_or_the_kernels_it_warns_and_agrees(monkeypatch, logged):
     def no_compiler(name):
         raise FileNotFoundError("cc")
