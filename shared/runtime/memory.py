@@ -17,12 +17,22 @@ def expand_gpu_segments() -> None:
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
 
 
+@functools.cache
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
 def keep_freed_memory() -> None:
     """Otherwise glibc returns each layer's activations to the kernel, and faults them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
+    if libc := _glibc():
         libc.mallopt(_TOP_PAD, 64 * MEBIBYTE)  # a thread's whole heap, so none is unmapped
         libc.mallopt(_MMAP_THRESHOLD, 32 * MEBIBYTE)  # the most that it accepts
+
+
+def return_freed_memory() -> None:
+    """Tensors of changing sizes leave holes in the heap, which would add up over a long run."""
+    if libc := _glibc():
+        libc.malloc_trim(0)
 
 
 def bound_kernel_caches() -> None:

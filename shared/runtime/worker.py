@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
+from shared.runtime.memory import return_freed_memory
 from shared.runtime.thread import Job, Loop, ModelThread, recover_device
 from shared.stats import EngineStats
 
@@ -15,6 +16,7 @@ Result = TypeVar("Result")
 # A second batch lets a newcomer start while a long one runs. More would only shrink batches.
 OPEN_BATCHES = 2
 _TURN_SECONDS = 0.05
+_TRIM_SECONDS = 5  # seldom, since the next batch has to fault its pages in again
 
 
 class BatchModel(Protocol[Item, Result]):
@@ -75,9 +77,13 @@ class _BatchLoop(Loop[Item, Result]):
         self.waiting.setdefault(owner, deque()).extend(jobs)
 
     def run(self, model: BatchModel[Item, Result]) -> None:
+        trimmed = time.monotonic()
         while self._admit(model):
             if self.open:
                 self._give_turn(self.open[0])
+            if time.monotonic() - trimmed > _TRIM_SECONDS:
+                return_freed_memory()
+                trimmed = time.monotonic()
 
     def unfinished(self) -> Iterable[Job[Item, Result]]:
         for jobs in (*self.waiting.values(), *(batch.jobs for batch in self.open)):

@@ -1,13 +1,16 @@
 import gc
+import platform
 import threading
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from shared.errors import EngineStoppedError
+from shared.runtime.memory import keep_freed_memory
 from shared.runtime.worker import Job, Worker, plan_batch
 
 Item = namedtuple("Item", "name key share", defaults=(0, 0.25))
@@ -133,3 +136,17 @@ def test_a_batch_is_alike_within_budget_and_in_each_requests_order(requests):
     for queue in queues:
         taken = [job for job in batch if job in queue]
         assert taken == queue[: len(taken)]
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators need no trimming")
+def test_holes_in_the_heap_are_returned_between_batches(monkeypatch):
+    keep_freed_memory()
+    worker, process = Worker(Model), psutil.Process()
+    blocks = [b"x" * 2**20 for _ in range(128)]
+    del blocks[::2]
+    before = process.memory_info().rss
+    monkeypatch.setattr("shared.runtime.worker._TRIM_SECONDS", 0)
+    for name in ("a", "b"):  # the second starts once the heap is trimmed
+        worker.map([Item(name)])
+    worker.close()
+    assert before - process.memory_info().rss > 48 * 2**20
