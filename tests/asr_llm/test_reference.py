@@ -52,16 +52,22 @@ def served_logits(model, rows, prompt_tokens, **pool):
     return logits.served_logits(model.language_model.decoder, rows, prompt_tokens, **pool)
 
 
-def assert_as_recorded(model, file):
+# Every clip's prompt is always checked. Decoding it in float32 is the slow part.
+decoded_clips = pytest.mark.parametrize("decoded", [1, pytest.param(6, marks=pytest.mark.long)])
+
+
+def assert_as_recorded(model, file, decoded):
     from speech_llm.options import ASROptions
 
-    for expected in json.loads(file.read_bytes()):
+    for number, expected in enumerate(json.loads(file.read_bytes())):
         prompt = model.prompt(model.encode([asr.clip(expected["clip"])])[0])
         found = list(prompt.before), len(prompt.frames), list(prompt.after)
         assert found == (expected["ids_before"], expected["frames"], expected["ids_after"])
         assert len(prompt.frames) <= model._most_frames(len(asr.clip(expected["clip"])))
         edges = torch.tensor([expected["first_frame"], expected["last_frame"]])
         torch.testing.assert_close(prompt.frames[[0, -1], :8], edges, atol=1e-3, rtol=0)
+        if number >= decoded:
+            continue
         top = asr.first_logits(model, prompt).softmax(-1)[expected["top_ids"]]
         assert top.tolist() == pytest.approx(expected["top_probabilities"], abs=1e-3)
         if expected["smallest_margin"] >= 0.01:
@@ -69,17 +75,19 @@ def assert_as_recorded(model, file):
             assert tokens == [t for t in expected["tokens"] if t not in model.vocabulary.stops]
 
 
-def test_the_mlp_layout_and_smollm2_match_in_float32(smollm2):
+@decoded_clips
+def test_the_mlp_layout_and_smollm2_match_in_float32(smollm2, decoded):
     model = asr.load(asr.SMOKE)
-    assert_as_recorded(model, CHECKPOINTS / "smoke-expected.json")
+    assert_as_recorded(model, CHECKPOINTS / "smoke-expected.json", decoded)
     rows, expected = smollm2
     found = served_logits(model, [row[:40] for row in rows], 32)
     torch.testing.assert_close(found, expected[:, :9], atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("name", ["swiglu-whisper", "swiglu-wav2vec2"])
-def test_the_swiglu_layout_matches_in_float32(name):
-    assert_as_recorded(asr.load(CHECKPOINTS / name), CHECKPOINTS / name / "expected.json")
+@decoded_clips
+def test_the_swiglu_layout_matches_in_float32(name, decoded):
+    assert_as_recorded(asr.load(CHECKPOINTS / name), CHECKPOINTS / name / "expected.json", decoded)
 
 
 def test_the_default_precision_stays_close_on_real_text(smoke, smollm2):

@@ -1,3 +1,4 @@
+import functools
 import json
 import shutil
 from dataclasses import replace
@@ -20,9 +21,13 @@ CLIPS = [samples(name) for name in ENGLISH]
 BEAMS = SpeechOptions("en", beams=3, segment_times=True)
 
 
-def assert_close_to_float32(model, options=BEAMS):
-    pairs = zip(decode(model, CLIPS, options), decode(tiny(), CLIPS, options), strict=True)
-    for ours, exact in pairs:
+@functools.cache
+def in_float32():
+    return decode(tiny(), CLIPS, BEAMS)
+
+
+def assert_close_to_float32(model):
+    for ours, exact in zip(decode(model, CLIPS, BEAMS), in_float32(), strict=True):
         assert words(ours.text) == words(exact.text)
         assert ours.mean_log_probability == pytest.approx(exact.mean_log_probability, abs=0.06)
 
