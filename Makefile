@@ -58,7 +58,7 @@ test: $(READY) ## Run the tests
 	$(BIN)/pytest $(TWO_WORKERS) $(ARGS)
 
 test-host: $(READY) .venv-host/.installed ## Run each folder in the default container's versions
-	$(BIN)/pytest $(TWO_WORKERS) -m host tests/host $(ARGS)
+	$(BIN)/pytest $(TWO_WORKERS) -m "host and not long" tests/host $(ARGS)
 
 test-vllm: $(READY) .venv-vllm/.installed ## Test against a real vLLM engine
 	$(BIN)/pytest -m "vllm and not long" $(ARGS)
@@ -71,7 +71,7 @@ test-latest: $(READY) ## Run each folder on the newest Python and libraries. It 
 test-latest-light: $(READY) .venv-latest-light/.installed ## The part of that which needs no torch
 	$(BIN)/pytest -m latest -rP tests/latest/test_without_torch.py $(ARGS)
 
-test-long: $(READY) .venv-vllm/.installed .venv-bench/.installed ## Run the slow tests: long audio, soaks, installs and lm_eval
+test-long: $(READY) .venv-host/.installed .venv-vllm/.installed .venv-bench/.installed ## Run the slow tests: long audio, soaks, installs and lm_eval
 	$(BIN)/pytest -m long $(ARGS)
 
 # Every folder has a module named handler, so mypy takes them one at a time.

@@ -42,6 +42,7 @@ def test_the_staged_graph_answers_the_smoke_test(host_repo):
     assert_allclose([row[1]["score"] for row in json.loads(done.stdout)], [1, 0], atol=0.01)
 
 
+@pytest.mark.long  # it installs Optimum
 def test_optimums_graphs_and_our_own_match_transformers(host_repo, tmp_path):
     kinds = ("bert", "electra", "xlm-roberta")
     bert, electra, roberta = (as_transformers_4_saves_it(kind, tmp_path / kind) for kind in kinds)

@@ -22,12 +22,12 @@ BEAMS = SpeechOptions("en", beams=3, segment_times=True)
 
 
 @functools.cache
-def in_float32():
-    return decode(tiny(), CLIPS, BEAMS)
+def in_float32(clips):
+    return decode(tiny(), CLIPS[:clips], BEAMS)
 
 
-def assert_close_to_float32(model):
-    for ours, exact in zip(decode(model, CLIPS, BEAMS), in_float32(), strict=True):
+def assert_close_to_float32(model, clips):
+    for ours, exact in zip(decode(model, CLIPS[:clips], BEAMS), in_float32(clips), strict=True):
         assert words(ours.text) == words(exact.text)
         assert ours.mean_log_probability == pytest.approx(exact.mean_log_probability, abs=0.06)
 
@@ -36,9 +36,10 @@ def assert_close_to_float32(model):
     ("dtype", "decoder"),
     [("auto", "8-bit kernels"), ("int8", "8-bit kernels"), ("bfloat16", "torch")],
 )
-def test_each_cpu_path_agrees_with_float32(dtype, decoder):
+@pytest.mark.parametrize("clips", [2, pytest.param(len(CLIPS), marks=pytest.mark.long)])
+def test_each_cpu_path_agrees_with_float32(dtype, decoder, clips):
     assert tiny(dtype).decoder.description.startswith(decoder)
-    assert_close_to_float32(tiny(dtype))
+    assert_close_to_float32(tiny(dtype), clips)
 
 
 @pytest.mark.parametrize("avx512", [False, True])
@@ -60,7 +61,7 @@ def test_without_onednn_or_the_kernels_it_warns_and_agrees(monkeypatch, logged):
     model = load(folder(TINY), "auto")
     assert model.decoder.description.startswith("torch")
     assert any("without the 8-bit kernels" in message for message in logged)
-    assert_close_to_float32(model)
+    assert_close_to_float32(model, 2)
     with pytest.raises(StartupError, match="DTYPE=int8"):
         load(folder(TINY), "int8")
 
@@ -69,7 +70,7 @@ def test_without_onednn_or_the_kernels_it_warns_and_agrees(monkeypatch, logged):
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_a_gpu_agrees_with_float32(dtype, logged):
     model = load(folder(TINY), dtype, "cuda")
-    assert_close_to_float32(model)
+    assert_close_to_float32(model, len(CLIPS))
     assert words(decode(model, CLIPS[:1], BEAMS)[0].text) == words(ENGLISH["en-conf-onlyperson"])
     assert not any("Running without" in message for message in logged)
 

@@ -54,7 +54,8 @@ def test_mel_features(clip, bins):
     ],
     ids=["6 beams", "greedy", "penalties", "prompted translation"],
 )
-def test_tokens_alone_and_batched(reference, options):
+@pytest.mark.parametrize("count", [2, pytest.param(len(CLIPS), marks=pytest.mark.long)])
+def test_tokens_alone_and_batched(reference, options, count):
     model = tiny()
     settings = (
         {} if options.suppress_tokens else {"suppress_tokens": [], "begin_suppress_tokens": []}
@@ -66,7 +67,7 @@ def test_tokens_alone_and_batched(reference, options):
             "length_penalty": options.length_penalty,
             "early_stopping": options.early_stopping,
         }
-    clips = CLIPS if options is ORIGINAL else CLIPS[:2]
+    clips = CLIPS[:count]
     batched = decode(model, clips, options)
     for clip, together in zip(clips, batched, strict=True):
         expected = reference.generate(
