@@ -29,7 +29,7 @@ def main(scratch):
         model = asr.load(asr.write_checkpoint(scratch / "repo", encoder, scratch / kind))
         report[kind] = [
             asr.both_searches(model, reference, name, **generation)
-            for name, generation in itertools.product(list(asr.MEMORISED)[::2], searches)
+            for name, generation in itertools.product(asr.MEMORISED, searches)
         ]
     smollm3 = asr.write_checkpoint(scratch / "repo", encoder, scratch / "smollm3")
     report["smollm3"] = asr.load(smollm3).language_model.description

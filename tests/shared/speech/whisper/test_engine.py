@@ -61,7 +61,7 @@ def test_without_onednn_or_the_kernels_it_warns_and_agrees(monkeypatch, logged):
     model = load(folder(TINY), "auto")
     assert model.decoder.description.startswith("torch")
     assert any("without the 8-bit kernels" in message for message in logged)
-    assert_close_to_float32(model, 2)
+    assert_close_to_float32(model, len(CLIPS))
     with pytest.raises(StartupError, match="DTYPE=int8"):
         load(folder(TINY), "int8")
 
