@@ -18,7 +18,10 @@ Parameter = Annotated[
     ),
 ]
 Token = Annotated[
-    str | None, Option(envvar="ENDPOINT_TOKEN", help="For --url. Default: your Hub login.")
+    str | None,
+    Option(
+        envvar="ENDPOINT_TOKEN", help="For --url. Default: your Hub login, on the platform only."
+    ),
 ]
 Wait = Annotated[int, Option(min=0, help="Seconds to wait for a busy endpoint.")]
 Column = Annotated[str | None, Option(help="The column to read. Default: text.")]
@@ -31,4 +34,7 @@ Quotes = Annotated[
     bool | None,
     Option("--quotes/--no-quotes", help="Whether quotes enclose cells. Default: found."),
 ]
-Encoding = Annotated[str | None, Option(help="Such as cp1251. Default: detected.")]
+Encoding = Annotated[str | None, Option(help="Such as cp1252. Default: UTF-8 or UTF-16.")]
+Overwrite = Annotated[
+    bool, Option("--overwrite", help="Keep no backup of an output that is replaced.")
+]

@@ -54,9 +54,7 @@ def run(
     references: Annotated[
         Path | None, Option(help="True transcripts, for the word error rate: a table or a folder.")
     ] = None,
-    overwrite: Annotated[
-        bool, Option("--overwrite", help="Keep no backup of a transcript that is replaced.")
-    ] = False,
+    overwrite: arguments.Overwrite = False,
     restart: Annotated[bool, Option("--restart", help="Discard an interrupted run.")] = False,
 ) -> None:
     """Transcribe recordings, or add the model's results to a table.

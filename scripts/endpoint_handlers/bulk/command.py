@@ -8,6 +8,7 @@ from endpoint_handlers.bulk.job import Job, carry_out
 from endpoint_handlers.bulk.models import LocalModel, Model
 from endpoint_handlers.bulk.notes import note
 from endpoint_handlers.bulk.options import BulkOptions
+from endpoint_handlers.bulk.signals import unwinding_on_signals
 from endpoint_handlers.console import Failure, complain
 from endpoint_handlers.project.folders import MANIFEST, Folder
 
@@ -65,6 +66,7 @@ def _model(folder: Folder, options: BulkOptions) -> Model:
     return RemoteModel(folder, options)
 
 
+@unwinding_on_signals()
 def run(folder: Folder, files: list[Path], options: BulkOptions) -> int:
     """The exit status."""
     files = prepare(folder, files)

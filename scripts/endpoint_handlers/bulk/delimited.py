@@ -115,10 +115,10 @@ def read_delimited(file: TextFile, layout: Layout, reading: Reading) -> Table:
         if reading.quotes or grid.separator not in ("\t", _NO_SEPARATOR):
             advice = 'Put the whole cell in quotes, and write a quote in it as ""'
             raise Failure(f"{cause}. {advice}. --no-quotes reads quotes as text.") from None
-        if not reading.as_version_1:
+        if reading.version > 1:
             warn(f"{cause}, so each line is read as a row, and quotes as text.")
         return table(grid.plain())
-    if not grid.doubt or reading.quotes or reading.as_version_1:
+    if not grid.doubt or reading.quotes or reading.version == 1:
         return quoted
     if grid.separator != "\t" or grid.has_quoted_breaks:
         warn(f"{file.path}, {grid.doubt}. They are read as one. --no-quotes keeps them apart.")

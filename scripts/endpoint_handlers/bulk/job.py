@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from tqdm import tqdm
 
-from endpoint_handlers.bulk import version_1
+from endpoint_handlers.bulk import earlier_runs
 from endpoint_handlers.bulk.blocks import Asker, Item, in_blocks, in_order
 from endpoint_handlers.bulk.journal import Journal, Result, open_journal
 from endpoint_handlers.bulk.models import Model
@@ -32,7 +32,7 @@ class Job(Protocol):
 
     def items(self) -> Iterable[Item]: ...
 
-    def as_version_1(self) -> version_1.Run: ...
+    def as_version(self, version: int) -> earlier_runs.Run: ...
 
     def to_result(self, reply: Any) -> Result: ...
 
@@ -59,7 +59,7 @@ class _Tally:
 
 def _work(job: Job, items: Iterator[Item], model: Model, journal: Journal) -> int:
     tally = _Tally(job)
-    if done := max(journal.items, journal.version_1.items):
+    if done := journal.most_items:
         note(f"Resuming after {min(done, job.total):,} of {job.total:,} {job.unit}s")
         tally.add(itertools.islice(items, journal.items), journal.results())
     asker = Asker(model, job.parameters, job.batch is not None, job.sample, job.to_result)
@@ -90,19 +90,17 @@ def _resume(job: Job, folder: Folder, model: Model, journal: Journal) -> Iterato
     if not journal.path:
         return items
     facts = {"input": job.fingerprint(), "parameters": job.parameters, "model": folder.name}
-    if journal.version_1.items:
-        earlier = job.as_version_1()
-        journal.describe(facts, in_version_1=earlier.facts)
-        items = version_1.with_results(items, earlier.items, journal.version_1_results())
-    else:
-        journal.describe(facts)
+    runs = {version: job.as_version(version) for version in journal.earlier_versions}
+    journal.describe(facts, {version: run.facts for version, run in runs.items()})
     journal.describe(model.describe(journal.earlier))
+    for version, run in reversed(runs.items()):
+        items = earlier_runs.with_results(items, run.items, journal.results(version))
     return items
 
 
 def carry_out(job: Job, folder: Folder, model: Model, *, restart: bool) -> int:
     """The number of items that failed."""
-    with open_journal(job.destination.journal, restart=restart) as journal:
+    with open_journal(job.destination.journal, job.destination.path, restart=restart) as journal:
         items = _resume(job, folder, model, journal)
         try:
             with stdout_kept_clean():

@@ -1,10 +1,11 @@
 """The record that a run resumes from: a line that describes the run, then a line for each block.
 
-A file of version 1 is left as it is, and the run that resumes it writes its own lines below.
+An earlier version's lines are left as they are, and the run that resumes them adds its own below.
 """
 
 import contextlib
 import fcntl
+import functools
 import json
 import os
 import tempfile
@@ -16,7 +17,9 @@ from typing import IO, Any
 from endpoint_handlers.bulk.places import naming_failures
 from endpoint_handlers.console import Failure
 
-VERSION = 2
+VERSION = 3
+
+_FACTS_BEFORE_VERSION_3 = ("input", "parameters", "model", "weights", "settings", "address")
 
 Result = dict[str, Any]  # an item's new columns
 
@@ -41,7 +44,8 @@ class _Section:
 class Journal:
     def __init__(self, stream: IO[bytes], path: Path | None) -> None:
         self._stream, self.path = stream, path
-        self.version_1, self._own = _Section(), _Section()
+        self._sections = {version: _Section() for version in range(1, VERSION + 1)}
+        self._own = self._sections[VERSION]
         self._facts: dict[str, Any] = {}
 
     @property
@@ -49,9 +53,18 @@ class Journal:
         return self._own.items
 
     @property
+    def most_items(self) -> int:
+        """Those that any version has finished."""
+        return max(section.items for section in self._sections.values())
+
+    @property
+    def earlier_versions(self) -> list[int]:
+        return [version for version in range(1, VERSION) if self._sections[version].items]
+
+    @property
     def earlier(self) -> dict[str, Any] | None:
         """The description of the run being resumed."""
-        return next((one.run for one in (self._own, self.version_1) if one.items), None)
+        return next((one.run for one in reversed(self._sections.values()) if one.items), None)
 
     def load(self) -> None:
         self._stream.seek(0)
@@ -68,29 +81,37 @@ class Journal:
         self._stream.truncate(end)
 
     def _begin(self, head: Any, start: int) -> _Section:
-        if not isinstance(head, dict) or head.get("version") not in (1, VERSION):
+        if not isinstance(head, dict) or head.get("version") not in list(self._sections):
             raise self._refusal("it is not in a format that this version reads")
-        if head["version"] == VERSION:
-            self._own = _Section(head["run"], start)
-            return self._own
-        name, _block_size = head["run"]["model"]
-        self.version_1 = _Section(head["run"] | {"model": name}, start)
-        return self.version_1
+        section = self._sections[head["version"]]
+        section.run, section.start = head["run"], start
+        if head["version"] == 1:
+            section.run["model"], _block_size = section.run["model"]
+        return section
 
-    def describe(self, facts: dict[str, Any], in_version_1: dict[str, Any] | None = None) -> None:
-        """Add to what is known of this run, and refuse to resume one that differed."""
+    def describe(
+        self, facts: dict[str, Any], by_version: dict[int, dict[str, Any]] | None = None
+    ) -> None:
+        """Add to what is known of this run, and refuse to resume one that differed.
+
+        `by_version` has the facts that an earlier version would have described otherwise.
+        """
         self._facts |= facts
-        for section, now in ((self._own, facts), (self.version_1, facts | (in_version_1 or {}))):
-            changed = [name for name, fact in now.items() if section.run.get(name) != fact]
+        for version, section in self._sections.items():
+            now = facts | (by_version or {}).get(version, {})
+            recorded = [name for name in now if version >= 3 or name in _FACTS_BEFORE_VERSION_3]
+            changed = [name for name in recorded if section.run.get(name) != now[name]]
             if section.items and changed:
-                raise self._refusal(f"the {' and the '.join(changed)} changed")
+                names = (name if name.isupper() else name.replace("_", " ") for name in changed)
+                raise self._refusal(f"the {' and the '.join(names)} changed")
 
     def _refusal(self, reason: str) -> Failure:
         return Failure(f"Cannot resume from {self.path}: {reason}. --restart discards it.")
 
     def append(self, results: list[Result]) -> None:
         if not self.items:  # only now, so that a mistyped --restart discards nothing
-            self._stream.truncate(self.version_1.end if self.version_1.items else 0)
+            ends = (self._sections[version].end for version in self.earlier_versions)
+            self._stream.truncate(max(ends, default=0))
             self._own.start = self._write({"version": VERSION, "run": self._facts})
         self._own.end = self._write(results)
         self._own.items += len(results)
@@ -103,7 +124,8 @@ class Journal:
             self._stream.flush()
         return self._stream.tell()
 
-    def _results(self, section: _Section) -> Iterator[Result]:
+    def results(self, version: int = VERSION) -> Iterator[Result]:
+        section = self._sections[version]
         position = section.start
         while section.items and position < section.end:
             self._stream.seek(position)  # the file may have been written to meanwhile
@@ -111,22 +133,18 @@ class Journal:
             position += len(line)
             yield from json.loads(line)
 
-    def results(self) -> Iterator[Result]:
-        return self._results(self._own)
-
-    def version_1_results(self) -> Iterator[Result]:
-        return self._results(self.version_1)
-
 
 @contextlib.contextmanager
-def open_journal(path: Path | None, *, restart: bool) -> Iterator[Journal]:
+def open_journal(path: Path | None, output: Path | None, *, restart: bool) -> Iterator[Journal]:
     """It is removed once the run ends well. With no path it cannot be resumed from."""
     if path is None:
         with tempfile.TemporaryFile() as scratch:
             yield Journal(scratch, None)
         return
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a+b") as stream:
+    # It holds the results, so it is as private as the file that they will replace.
+    mode = output.stat().st_mode & 0o666 | 0o600 if output and output.is_file() else 0o666
+    with open(path, "a+b", opener=functools.partial(os.open, mode=mode)) as stream:
         try:
             fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

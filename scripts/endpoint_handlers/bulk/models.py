@@ -7,7 +7,6 @@ from typing import Any, Protocol
 
 from endpoint_handlers.bulk.notes import note
 from endpoint_handlers.console import Failure, warn
-from endpoint_handlers.project.files import digests
 from endpoint_handlers.project.folders import Folder
 
 # These change results, as do those of a folder's [run] table.
@@ -59,13 +58,11 @@ class LocalModel:
         self._folder, self._weights = folder, _choose_weights(folder, weights)
 
     def describe(self, earlier: dict[str, Any] | None) -> dict[str, Any]:
-        from endpoint_handlers.project.weights import find_weights
+        from endpoint_handlers.bulk.provenance import describe_weights
 
-        found = find_weights(self._weights, cache_ok=True)
-        hashes = {name: digest.sha256 for name, digest in digests(found.files).items()}
         names = (*_SETTINGS, *self._folder.table("run").get("settings", ()))
         settings = {name: os.environ[name] for name in names if os.environ.get(name)}
-        return {"weights": found.credit.revision or hashes, "settings": settings}
+        return describe_weights(self._weights) | {"settings": settings}
 
     def start(self) -> None:
         from shared.errors import StartupError

@@ -53,6 +53,15 @@ def _identity(file: Path) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
+def distinct(files: Iterable[Path]) -> list[Path]:
+    """Each file under the first of its names, however its paths are spelled or linked."""
+    first: dict[tuple[int, int], Path] = {}
+    for file in files:
+        if (same := first.setdefault(_identity(file), file)) != file:
+            note(f"{file} is the same file as {same}, which is read once.")
+    return list(first.values())
+
+
 def protect(inputs: Iterable[Path], outputs: Iterable[Path | None]) -> None:
     """Refuse an output that is an input or cannot be written. Links to an input count too."""
     known = {_identity(file): file for file in inputs if file.exists()}
@@ -115,12 +124,62 @@ def _same(old: Path, new: Path) -> bool:
     return filecmp.cmp(old, new, shallow=False)
 
 
-def _back_up(file: Path) -> None:
+def _back_up(file: Path) -> Path:
     """Numbered as by `cp --backup`, so that it is no recording's transcript or reference."""
     names = (with_ending(file, f".~{number}~") for number in itertools.count(1))
     backup = next(itertools.filterfalse(os.path.lexists, names))
-    shutil.copy2(file, backup)
-    note(f"{file} has changed. The earlier one is kept as {backup.name}")
+    try:
+        with file.open("rb") as old, backup.open("wb") as copy:
+            _inherit(file, backup)  # first, so that a private file's copy is never open to all
+            _copy(old, copy)
+        with contextlib.suppress(PermissionError):
+            shutil.copystat(file, backup)  # its times
+    except BaseException:
+        backup.unlink(missing_ok=True)  # half a copy would pass for a whole one
+        raise
+    return backup
+
+
+def _copy(source: BinaryIO, target: BinaryIO, start: int = 0) -> None:
+    source.seek(start)
+    target.seek(start)
+    shutil.copyfileobj(source, target)
+    target.flush()
+    os.fsync(target.fileno())
+
+
+def _write_over(target: Path, new: Path) -> None:
+    """In place. What needs more room goes first, so that a full disk finds the old bytes whole."""
+    size = target.stat().st_size
+    with new.open("rb") as source:
+        try:
+            with target.open("r+b") as stream:
+                _copy(source, stream, size)
+        except BaseException:
+            os.truncate(target, size)
+            raise
+        with target.open("r+b") as stream:
+            _copy(source, stream)
+            stream.truncate()
+
+
+def _replace(file: Path, target: Path, new: Path, *, backup: bool) -> None:
+    """`target` is where the name `file` leads."""
+    linked = target.stat().st_nlink > 1  # renaming would leave its other names behind
+    # Writing in place can be cut short, so the earlier content is copied even with no `backup`.
+    kept = _back_up(file) if (backup or linked) and not _same(file, new) else None
+    try:
+        if not linked:
+            new.replace(target)
+        elif kept:
+            _write_over(target, new)
+        else:
+            os.utime(target)
+        if kept and not backup:
+            kept.unlink()
+    finally:
+        if kept and kept.exists():
+            note(f"{file} exists. The earlier one is kept as {kept.name}")
 
 
 def _inherit(old: Path, new: Path) -> None:
@@ -151,10 +210,8 @@ def writing(file: Path | None, *, backup: bool = False) -> Iterator[BinaryIO]:
                 yield stream
                 stream.flush()
                 os.fsync(stream.fileno())
-            if backup and existed and not _same(file, partial):
-                _back_up(file)
-            if existed and target.stat().st_nlink > 1:
-                shutil.copyfile(partial, target)  # renaming would leave its other names behind
+            if existed:
+                _replace(file, target, partial, backup=backup)
             else:
                 partial.replace(target)
         finally:

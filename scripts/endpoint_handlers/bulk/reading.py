@@ -8,6 +8,7 @@ from typing import Any
 
 from endpoint_handlers.bulk.delimited import SEPARATORS, find_layout, read_delimited
 from endpoint_handlers.bulk.header import DEFAULT_COLUMN, filled, matching
+from endpoint_handlers.bulk.journal import VERSION
 from endpoint_handlers.bulk.options import BulkOptions, kind_of
 from endpoint_handlers.bulk.table import Reading, Row, Table, no_such_column
 from endpoint_handlers.bulk.text_files import TextFile
@@ -35,7 +36,7 @@ def _is_too_deep(value: Any) -> bool:
 
 
 def _record(number: int, line: str, reading: Reading) -> Row:
-    column, then = reading.wanted, reading.as_version_1
+    column, then = reading.wanted, reading.version == 1
     try:
         # pandas writes NaN for a missing value.
         record = json.loads(
@@ -99,12 +100,14 @@ def read_table(
     options: BulkOptions,
     *,
     verbatim: bool = False,
-    as_version_1: bool = False,
+    version: int = VERSION,
 ) -> Table:
     if kind_of(path) not in FORMATS or not path.is_file():
         raise Failure(f"{path} must be a file that ends in one of .{', .'.join(FORMATS)}.")
-    reading = Reading(column, options.header, options.quotes, verbatim)
-    table = _read(path, Reading(column, as_version_1=True) if as_version_1 else reading, options)
+    if not path.stat().st_size:
+        raise Failure(f"{path} is empty.")
+    reading = Reading(column, options.header, options.quotes, verbatim, version)
+    table = _read(path, Reading(column, version=1) if version == 1 else reading, options)
     if not table.count:
         raise Failure(f"{path} has no rows.")
     if not table.texts:

@@ -2,7 +2,6 @@
 
 import base64
 import mimetypes
-import os
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -24,13 +23,14 @@ wmv wv"""
 
 def find_recordings(given: list[Path]) -> list[Path]:
     """A file that is named is always tried. A folder is searched for the usual endings."""
-    found: dict[str, Path] = {}
+    found: dict[Path, Path] = {}
     skipped: Counter[str] = Counter()
     endings = set(_RECORDINGS.split())
     for path in given:
         for file in list_files(path).values() if path.is_dir() else [path]:
             if file is path or kind_of(file) in endings:
-                found.setdefault(os.path.abspath(file), file)
+                # A link with a name of its own gets a transcript under that name.
+                found.setdefault(file.parent.resolve() / file.name, file)
             elif kind_of(file) not in OUTPUT_FORMATS and not file.name.endswith("~"):
                 skipped[file.suffix.lower() or "no ending"] += 1
     if skipped:

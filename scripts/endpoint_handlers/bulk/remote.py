@@ -24,7 +24,6 @@ _TRANSCRIPTIONS = "/api/v1/audio/transcriptions"
 _ATTEMPTS = 4
 _LONGEST_PAUSE_SECONDS = 30
 _TIMEOUT = httpx.Timeout(30, read=3600, write=600, pool=None)
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _LONGEST_MESSAGE = 500
 _BACK_OFF = wait_random_exponential(multiplier=0.5, max=_LONGEST_PAUSE_SECONDS)
 
@@ -64,10 +63,19 @@ def parse_url(text: str, option: str = "--url") -> httpx.URL:
     raise Failure(f"{option} must be an address that starts with https:// or http://.")
 
 
+def _is_hosted(url: httpx.URL) -> bool:
+    return url.scheme == "https" and url.host.endswith(".endpoints.huggingface.cloud")
+
+
+def may_share_token(first: httpx.URL, second: httpx.URL) -> bool:
+    """Whether a token that was given for one address is meant for the other too."""
+    same_server = (first.scheme, first.netloc) == (second.scheme, second.netloc)
+    return same_server or (_is_hosted(first) and _is_hosted(second))
+
+
 def choose_token(url: httpx.URL, given: str | None) -> str | None:
-    """The Hub login goes only to Inference Endpoints, and to this machine."""
-    hosted = url.scheme == "https" and url.host.endswith(".endpoints.huggingface.cloud")
-    if not given and (hosted or url.host in _LOOPBACK):
+    """The Hub login goes only to Inference Endpoints. Anyone may listen on a port here."""
+    if not given and _is_hosted(url):
         from huggingface_hub import get_token
 
         given = get_token()
@@ -90,8 +98,11 @@ def _pause(state: RetryCallState) -> float:
 class Endpoint:
     """Requests in the form that an address takes, and its answers. Threads may share one."""
 
-    def __init__(self, url: httpx.URL, token: str | None, connections: int) -> None:
-        self._url, self._token = url, choose_token(url, token)
+    def __init__(
+        self, url: httpx.URL, token: str | None, connections: int, setting: str = "ENDPOINT_TOKEN"
+    ) -> None:
+        """`setting` is the variable that would give this address its token."""
+        self._url, self._token, self._setting = url, choose_token(url, token), setting
         self.shown = str(url.copy_with(userinfo=b"", query=None))
         headers = {"Accept": "application/json"}  # the default container takes exact values only
         if self._token:
@@ -186,6 +197,15 @@ class Endpoint:
         self._awake = True
         return answer
 
+    def model_name(self) -> str | None:
+        """The folder that the project's server runs. Other servers do not say."""
+        root = self._url.path.removesuffix("/audio/transcriptions").rstrip("/")
+        address = self._url.copy_with(path=f"{root.removesuffix('/v1')}/v1/models")
+        with contextlib.suppress(LookupError, TypeError):
+            card = self.send(self._client.build_request("GET", address)).reply["data"][0]
+            return str(card["id"]) if card["owned_by"] == "endpoint-handlers" else None
+        return None
+
     def stop_if_unusable(self, answer: Answer) -> None:
         """Raise if the answer is one that every request would get."""
         if answer.is_busy:
@@ -197,7 +217,7 @@ class Endpoint:
             return  # hfendpoints' status for a bad request
         if status in (401, 403):
             cause = "refused the token" if self._token else "needs a token"
-            raise Failure(f"{self.shown} {cause}: {answer.message}. Set ENDPOINT_TOKEN.")
+            raise Failure(f"{self.shown} {cause}: {answer.message}. Set {self._setting}.")
         raise Failure(f"{self.shown} answered: {answer.message}. Check --url.")
 
 

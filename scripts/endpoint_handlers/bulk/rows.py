@@ -8,9 +8,10 @@ from typing import Any
 
 from endpoint_handlers.bulk.blocks import Item
 from endpoint_handlers.bulk.header import is_blank, matching
+from endpoint_handlers.bulk.journal import VERSION
 from endpoint_handlers.bulk.notes import note
 from endpoint_handlers.bulk.options import BulkOptions, kind_of
-from endpoint_handlers.bulk.places import short_names
+from endpoint_handlers.bulk.places import distinct, short_names
 from endpoint_handlers.bulk.reading import read_table
 from endpoint_handlers.bulk.table import Table, listed
 from endpoint_handlers.console import Failure
@@ -41,18 +42,18 @@ class Column:
 
 class Rows:
     def __init__(
-        self, folder: Folder, files: list[Path], options: BulkOptions, *, as_version_1: bool = False
+        self, folder: Folder, files: list[Path], options: BulkOptions, *, version: int = VERSION
     ) -> None:
-        self.files = list(dict.fromkeys(files))
-        self._verbatim = bool(folder.table("run").get("verbatim")) and not as_version_1
+        self.files = distinct(files) if version >= 3 else list(dict.fromkeys(files))
+        self._verbatim = bool(folder.table("run").get("verbatim")) and version > 1
         self.tables = {
             name: read_table(
-                file, options.column, options, verbatim=self._verbatim, as_version_1=as_version_1
+                file, options.column, options, verbatim=self._verbatim, version=version
             )
             for name, file in zip(short_names(self.files, self.files), self.files, strict=True)
         }
         self.total = sum(table.count for table in self.tables.values())
-        self._pairs = {} if as_version_1 else self._pair_columns(folder, options)
+        self._pairs = {} if version == 1 else self._pair_columns(folder, options)
 
     def _pair_columns(self, folder: Folder, options: BulkOptions) -> dict[str, Column]:
         if not folder.table("run").get("pairs"):

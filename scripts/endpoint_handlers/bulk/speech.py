@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from endpoint_handlers.bulk import transcripts, version_1
+from endpoint_handlers.bulk import earlier_runs, transcripts
 from endpoint_handlers.bulk.blocks import Item
 from endpoint_handlers.bulk.journal import Result
 from endpoint_handlers.bulk.options import BulkOptions, Destination
@@ -93,9 +93,11 @@ class SpeechJob:
                     digest.update(hashlib.file_digest(stream, "sha256").digest())
         return digest.hexdigest()
 
-    def as_version_1(self) -> version_1.Run:
+    def as_version(self, version: int) -> earlier_runs.Run:
+        if version > 1:
+            return earlier_runs.Run({}, self.items())
         timed = {"return_timestamps": True} if "return_timestamps" in self.parameters else {}
-        return version_1.Run({"parameters": timed | self._options.parameters}, self.items())
+        return earlier_runs.Run({"parameters": timed | self._options.parameters}, self.items())
 
     def to_result(self, reply: Any) -> Result:
         result = transcripts.as_transcript(reply)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from endpoint_handlers.bulk import version_1
+from endpoint_handlers.bulk import earlier_runs
 from endpoint_handlers.bulk.header import (
     DEFAULT_COLUMN,
     HEAD_ROWS,
@@ -22,6 +22,7 @@ from endpoint_handlers.bulk.header import (
     matching,
     width,
 )
+from endpoint_handlers.bulk.journal import VERSION
 from endpoint_handlers.bulk.notes import note
 from endpoint_handlers.console import Failure
 
@@ -40,7 +41,7 @@ class Reading:
     header: int | None = None  # its row, counted from 1
     quotes: bool | None = None  # whether they enclose cells
     verbatim: bool = False  # white space is part of a text
-    as_version_1: bool = False  # with the faults that a version 1 resume file was written under
+    version: int = VERSION  # an earlier one has the faults that its resume files were written under
 
     @property
     def wanted(self) -> str:
@@ -54,15 +55,20 @@ class Reading:
         return cell not in (None, "") if self.verbatim else not is_blank(cell)
 
     def find_header(self, head: Sequence[Cells]) -> int | None:
-        if self.as_version_1:
-            return version_1.find_header(head, self.column)
+        if self.version == 1:
+            return earlier_runs.find_header_as_version_1(head, self.column)
         if self.header is None:
             return find_header(head, self.column)
         named = self.header <= len(head) and matching(head[self.header - 1], self.wanted)
         return self.header - 1 if named else None
 
     def note_rows_above(self, file: Path, head: Sequence[Cells], header: int | None) -> None:
-        if header and any(map(filled, head[:header])) and not (self.header or self.as_version_1):
+        if (
+            header
+            and any(map(filled, head[:header]))
+            and not self.header
+            and self.version == VERSION
+        ):
             left_out = "what is above it is left out. --header names another"
             note(f"{file}: the header is row {header + 1}, and {left_out}.")
 

@@ -1,17 +1,15 @@
-"""A text file's lines, in whichever encoding it was saved."""
+"""A text file's lines."""
 
 import codecs
+import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from bs4 import UnicodeDammit
-
-from endpoint_handlers.bulk.notes import note
 from endpoint_handlers.console import Failure
 
-# Tried in order, after a byte-order mark. Statistical detectors misread short valid UTF-8.
-_ENCODINGS = ["utf-8", "cp1252"]
+_CONTEXT = 20  # characters shown before a byte that cannot be read
 
 
 @dataclass(frozen=True)
@@ -21,18 +19,30 @@ class TextFile:
 
     @classmethod
     def open(cls, path: Path, encoding: str | None) -> "TextFile":
-        if encoding is None:
-            encoding = UnicodeDammit(path.read_bytes(), user_encodings=_ENCODINGS).original_encoding
-            if encoding and not encoding.startswith("utf"):
-                note(f"{path} is not UTF-8, and is read as {encoding}. --encoding names another.")
-        return cls(path, encoding or "utf-8")  # an empty file has none
+        """Unicode, unless `encoding` says otherwise: a wrong code page garbles without an error."""
+        with path.open("rb") as stream:
+            return cls(path, encoding or json.detect_encoding(stream.read(4)))
 
     def lines(self) -> Iterator[str]:
+        count = 0
         try:
             with self.path.open(encoding=self.encoding) as stream:
-                yield stream.readline().removeprefix(codecs.BOM_UTF8.decode())
-                yield from stream
+                for count, line in enumerate(stream, 1):
+                    yield line.removeprefix(codecs.BOM_UTF8.decode()) if count == 1 else line
+        except UnicodeDecodeError as error:
+            raise self._refusal(error, count) from None
         except (LookupError, UnicodeError) as error:
-            reason = getattr(error, "reason", error)
-            message = f"{self.path} cannot be read as {self.encoding} ({reason}). Check --encoding."
+            message = f"{self.path} cannot be read as {self.encoding} ({error}). Check --encoding."
             raise Failure(message) from None
+
+    def _refusal(self, error: UnicodeDecodeError, lines_read: int) -> Failure:
+        """Python decodes ahead of the lines that it gives, so the byte may be further down."""
+        before = error.object[: error.start].decode(error.encoding, "replace")
+        *ahead, start = re.split("\r\n?|\n", before)
+        after = f", after {start[-_CONTEXT:]!r}," if start else ""
+        return Failure(
+            f"{self.path}, line {lines_read + len(ahead) + 1}: the byte "
+            f"0x{error.object[error.start]:02X}{after} cannot be read as {self.encoding}. Correct "
+            "that character. If the whole file has another encoding, name it: Excel's plain CSV "
+            "needs --encoding cp1252 in Western Europe and the Americas."
+        )

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from endpoint_handlers.bulk import version_1
+from endpoint_handlers.bulk import earlier_runs
 from endpoint_handlers.bulk.blocks import Item
 from endpoint_handlers.bulk.columns import new_names, to_columns
 from endpoint_handlers.bulk.journal import Result
@@ -61,7 +61,7 @@ class TextJob:
             options = options.with_default("split_sentences")
         if options.is_on("split_sentences"):
             options.refuse("needs a label for each row, and not for each sentence.", "truth")
-        self._folder, self._options = folder, options
+        self._folder, self._files, self._options = folder, files, options
         self.batch, self.parameters = batch, options.parameters
         sample = folder.table("smoke")["inputs"]
         self.sample = sample[0] if isinstance(sample, list) else sample
@@ -104,9 +104,9 @@ class TextJob:
     def fingerprint(self) -> str:
         return self._rows.fingerprint()
 
-    def as_version_1(self) -> version_1.Run:
-        rows = Rows(self._folder, self._rows.files, self._options, as_version_1=True)
-        return version_1.Run({"input": rows.fingerprint()}, rows.items())
+    def as_version(self, version: int) -> earlier_runs.Run:
+        rows = Rows(self._folder, self._files, self._options, version=version)
+        return earlier_runs.Run({"input": rows.fingerprint()}, rows.items())
 
     def to_result(self, reply: Any) -> Result:
         splits = self._options.is_on("split_sentences")
@@ -133,7 +133,8 @@ class TextJob:
             rows = itertools.chain.from_iterable(
                 self._joined(name, table, results, names) for name, table in tables.items()
             )
-            write_table(file, kind, [*own, *names.values()], rows, excel=self._excel(tables))
+            excel, backup = self._excel(tables), not self._options.overwrite
+            write_table(file, kind, [*own, *names.values()], rows, excel=excel, backup=backup)
         if self._truth:
             note(self._truth.report(self.total))
 

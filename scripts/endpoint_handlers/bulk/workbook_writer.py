@@ -14,7 +14,9 @@ from endpoint_handlers.console import warn
 
 _EXCEL_ROWS = 1_048_575  # below a header
 _EXACT_INTEGERS = 10**15
-_NEEDS_ESCAPE = re.compile("[\0-\b\v\f\x0e-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
+_NOT_IN_XML = "\0-\b\v\f\x0e-\x1f\ud800-\udfff\ufffe\uffff"
+# Also an underscore that would open an escape, even one that the next escape would close.
+_NEEDS_ESCAPE = re.compile(f"[{_NOT_IN_XML}]|_(?=x[0-9A-Fa-f]{{4}}[_{_NOT_IN_XML}])")
 _OVERFLOW = "long cells"
 _PART = 32_000  # characters of a long cell in each row of that sheet
 _PREVIEW = 4000  # escaping can make a text seven times as long

@@ -2,22 +2,49 @@
 
 import contextlib
 import itertools
+import re
 import warnings
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import openpyxl
+from openpyxl.cell.text import Text
+from openpyxl.reader.excel import ExcelReader
 from openpyxl.utils.escape import unescape
+from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
+from openpyxl.xml.functions import iterparse
 
-from endpoint_handlers.bulk.header import Cells, matching
+from endpoint_handlers.bulk.header import Cells, filled, matching
+from endpoint_handlers.bulk.merged_cells import filled_down, find_merged
 from endpoint_handlers.bulk.number_formats import as_code
 from endpoint_handlers.bulk.table import Reading, Table, from_grid, no_header
 from endpoint_handlers.console import Failure
 
+# Of an underscore, a control code, a surrogate or a noncharacter. No program escapes a letter,
+# so `_x0041_` is text, from a writer such as pandas that leaves its underscore as it is.
+_ESCAPE = re.compile(r"_x(?i:00[57]F|00[0189][0-9A-F]|D[89A-F][0-9A-F]{2}|FFF[EF])_")
+_OLE = b"\xd0\xcf\x11\xe0"  # how an .xls file starts, and any workbook with a password
 
-def _open(path: Path, *, results: bool) -> contextlib.closing[Any]:
-    return contextlib.closing(openpyxl.load_workbook(path, read_only=True, data_only=results))
+
+class _Reader(ExcelReader):
+    def read_strings(self) -> None:
+        """openpyxl's own drops every `x005F_`, after which text cannot be told from an escape."""
+        if (part := self.package.find(SHARED_STRINGS)) is None:
+            return
+        with self.archive.open(part.PartName[1:]) as source:
+            for _, node in iterparse(source):
+                if node.tag == f"{{{SHEET_MAIN_NS}}}si":
+                    text: Any = Text.from_tree(node)
+                    self.shared_strings.append(text.content)
+                    node.clear()
+
+
+def _open(path: Path, reading: Reading, *, results: bool) -> contextlib.closing[Any]:
+    kind = _Reader if reading.version >= 3 else ExcelReader
+    reader = kind(path, read_only=True, data_only=results)
+    reader.read()
+    return contextlib.closing(reader.wb)
 
 
 def _cells(sheet: Any) -> Iterator[Cells]:
@@ -36,7 +63,7 @@ def _rows(path: Path, sheet: Any, reading: Reading) -> Iterator[Cells]:
         for index, cells in enumerate(_cells(sheet)):
             values = [cell.value for cell in cells]
             if results is None and any(map(_is_formula, values)):
-                book = stack.enter_context(_open(path, results=True))
+                book = stack.enter_context(_open(path, reading, results=True))
                 results = itertools.islice(_cells(book[sheet.title]), index, None)
             if results is not None:
                 values = list(map(_result, values, next(results)))
@@ -49,10 +76,18 @@ def _result(formula: Any, saved: Any) -> Any:
     return getattr(formula, "text", None) if hasattr(formula, "ref") else formula
 
 
+def _unescaped(text: str) -> str:
+    text = _ESCAPE.sub(lambda found: unescape(found[0]), text)
+    # An emoji is escaped as two halves, and UTF-16 joins them.
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+
+
 def _shown(value: Any, cell: Any, reading: Reading) -> Any:
     if isinstance(value, str):
-        return (unescape(value) if "_x" in value else value).replace("\r\n", "\n")
-    if type(value) in (int, float) and not reading.as_version_1:
+        if "_x" in value:
+            value = _unescaped(value) if reading.version >= 3 else unescape(value)
+        return value.replace("\r\n", "\n")
+    if type(value) in (int, float) and reading.version > 1:
         return as_code(value, cell.number_format) or value
     return value
 
@@ -60,6 +95,8 @@ def _shown(value: Any, cell: Any, reading: Reading) -> Any:
 def _read(path: Path, book: Any, reading: Reading, name: str | None) -> Table:
     titles = [sheet.title for sheet in book.worksheets]
     visible = [sheet.title for sheet in book.worksheets if sheet.sheet_state == "visible"]
+    if not (name or visible):
+        raise Failure(f"{path} has no visible sheet of cells. --sheet names a hidden one.")
     if not (chosen := matching(titles, name) if name else visible):
         raise Failure(f"{path} has no sheet {name!r}. It has {', '.join(map(repr, titles))}.")
     heads = {
@@ -69,20 +106,37 @@ def _read(path: Path, book: Any, reading: Reading, name: str | None) -> Table:
     headers = {title: reading.find_header(head) for title, head in heads.items()}
     found = {title: header for title, header in headers.items() if header is not None}
     if not found:
-        raise no_header(path, reading, max(heads.values(), key=len))
+        raise no_header(path, reading, max(heads.values(), key=lambda head: sum(map(filled, head))))
     if len(found) > 1:
         sheets = ", ".join(map(repr, found))
         raise Failure(f"{path} has the column on the sheets {sheets}. Name one with --sheet.")
     ((title, header),) = found.items()
     reading.note_rows_above(path, heads[title], header)
+    grid: Iterator[tuple[int, Cells]]
     grid = itertools.islice(enumerate(_rows(path, book[title], reading), 1), header, None)
+    if reading.version >= 3:
+        with book[title]._get_source() as source:
+            # A name that is merged down from the header is no row's value.
+            grid = filled_down(grid, [x for x in find_merged(source) if x.min_row > header + 1])
     return from_grid(path, grid, reading, separator=None)
 
 
+def _what_else(path: Path) -> str:
+    with path.open("rb") as stream:
+        start = stream.read(len(_OLE))
+    if start == _OLE:
+        return "it has a password, or the old .xls format. Save it as .xlsx, with no password"
+    if start.startswith(b"PK"):
+        return "it is cut off. Copy it again"
+    return "it is another kind of file. If it is CSV, give it that ending"
+
+
 def read_workbook(path: Path, reading: Reading, sheet: str | None) -> Table:
+    if not zipfile.is_zipfile(path):
+        raise Failure(f"{path} cannot be read as a workbook: {_what_else(path)}.")
     try:
         # It warns of styles and features that it drops, and only values are wanted.
-        with warnings.catch_warnings(action="ignore"), _open(path, results=False) as book:
+        with warnings.catch_warnings(action="ignore"), _open(path, reading, results=False) as book:
             return _read(path, book, reading, sheet)
     except Failure:
         raise

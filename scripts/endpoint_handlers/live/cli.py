@@ -17,7 +17,8 @@ def listen(
         Argument(metavar="[FILE]", help="A recording. Default: raw audio on standard input."),
     ] = None,
     token: Annotated[
-        str | None, Option(envvar="ENDPOINT_TOKEN", help="The key. Default: your Hub login.")
+        str | None,
+        Option(envvar="ENDPOINT_TOKEN", help="Default: your Hub login, on the platform only."),
     ] = None,
     parameter: Annotated[
         list[str] | None,

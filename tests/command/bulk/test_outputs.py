@@ -4,6 +4,7 @@ import errno
 import itertools
 import json
 import os
+import resource
 import subprocess
 from unittest import mock
 
@@ -18,7 +19,8 @@ from endpoint_handlers.bulk.blocks import BLOCK_SIZE, Item, in_blocks
 from endpoint_handlers.bulk.columns import to_columns
 from endpoint_handlers.bulk.options import parse_parameters
 from endpoint_handlers.bulk.places import output_names
-from endpoint_handlers.bulk.writers import write_table
+from endpoint_handlers.bulk.writers import write_table, write_text
+from endpoint_handlers.console import Failure
 from support.bulk import COMMAND, numbered, rows_of, sheet_rows
 from support.toy import read, write
 
@@ -106,6 +108,56 @@ def test_an_output_keeps_its_mode_and_its_links(run, toy, tmp_path):
     assert os.stat("kept/b.csv").st_mode & 0o777 == 0o640
     files = read(tmp_path)
     assert files["kept/b.csv"] == files["c.csv"] == files["hard.csv"] != b"old"
+
+
+@pytest.mark.parametrize("out", ["b.xlsx", "b.csv", "b.tsv", "b.jsonl", "out/"])
+def test_a_file_that_is_replaced_is_backed_up(run, toy, tmp_path, out):
+    name = out.replace("/", "/a.tsv")
+    write(tmp_path, {"a.txt": "good", name: "the accounts"})
+    assert ".~1~" in run(toy, "a.txt", "--out", out).err
+    run(toy, "a.txt", "--out", out)  # nothing changes
+    write(tmp_path, {"a.txt": "bad"})
+    run(toy, "a.txt", "--out", out, "--overwrite")
+    backups = {name: content for name, content in read(tmp_path).items() if name.endswith("~")}
+    assert backups == {f"{name}.~1~": b"the accounts"}
+
+
+@pytest.mark.parametrize("backup", [True, False])
+@pytest.mark.parametrize(("old", "new"), [(5_000, 50_000), (50_000, 30_000)])
+def test_a_disk_that_fills_leaves_a_linked_output_whole(tmp_path, old, new, backup):
+    write(tmp_path, {"a.txt": "o" * old})
+    os.link(tmp_path / "a.txt", tmp_path / "b.txt")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def fill(descriptor):  # once the new output is whole, the system refuses to write past 20 kB
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+
+    try:
+        with mock.patch("os.fsync", fill), pytest.raises(Failure, match="cannot be written"):
+            write_text(tmp_path / "a.txt", "n" * new, backup=backup)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert {*read(tmp_path).values()} == {b"o" * old}
+    before = read(tmp_path)
+    write_text(tmp_path / "a.txt", "n" * new)
+    assert read(tmp_path) == before | dict.fromkeys(["a.txt", "b.txt"], b"n" * new)
+
+
+@pytest.mark.parametrize("again", ["sub/../a.csv", "{}/a.csv", "soft.csv", "hard.csv"])
+def test_the_same_table_twice_runs_once(run, toy, tmp_path, again):
+    write(tmp_path, {"a.csv": "text\ngood\n", "sub/x": ""})
+    os.symlink("a.csv", "soft.csv")
+    os.link("a.csv", "hard.csv")
+    once = run(toy, "a.csv").out
+    assert run(toy, "a.csv", again.format(tmp_path)).out == once
+    run(toy, "a.csv", again.format(tmp_path), "--out", "out/")
+    assert read(tmp_path / "out") == {"a.csv": once.encode()}
+
+
+def test_the_same_recording_twice_runs_once(run, ears, tmp_path):
+    write(tmp_path, {"in/a.wav": "one"})
+    os.symlink("in", "link")
+    assert run(ears, "in", "in/a.wav", tmp_path / "in/a.wav", "link").out == "one\n"
 
 
 def test_a_tables_own_columns_are_kept(run, toy, tmp_path):

@@ -10,12 +10,15 @@ import zipfile
 
 import openpyxl
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
+from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
 
 from endpoint_handlers.bulk.options import BulkOptions
 from endpoint_handlers.bulk.reading import read_table
-from support.bulk import Container, handler_of, lists_folder, rows_of, workbook
+from endpoint_handlers.bulk.writers import write_table
+from endpoint_handlers.console import Failure
+from support.bulk import Container, handler_of, lists_folder, workbook
 from support.toy import write
 
 HEADER = ["id", "text", "city"]
@@ -41,7 +44,7 @@ SAVED = {
     "byte-order mark": lambda text: text.encode("utf-8-sig"),
     "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "UTF-16, big-endian": lambda text: f"\ufeff{text}".encode("utf-16-be"),
-    "Windows-1252": lambda text: text.replace("\n", "\r\n").encode("cp1252"),
+    "UTF-16, no byte-order mark": lambda text: text.encode("utf-16-le"),
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
     "CR": lambda text: text.replace("\n", "\r").encode(),
     "no last line end": lambda text: text.rstrip().encode(),
@@ -108,33 +111,37 @@ def test_a_lone_column_keeps_its_commas_and_a_plain_tsv_its_quotes(run, toy, tmp
         assert [row["text"] for row in run(toy, name, "--format", "csv").rows] == LINES
 
 
-def test_an_accent_far_into_a_windows_file(tmp_path):
-    text = "id;text\n" + "1;plain words\n" * 30_000 + "2;café crème\n"
-    write(tmp_path, {"a.csv": text.encode("cp1252")})
-    assert list(read_table(tmp_path / "a.csv", None, BulkOptions()))[-1][2] == "café crème"
+@pytest.mark.parametrize("name", ["a.csv", "a.txt", "a.jsonl"])
+def test_one_windows_byte_in_utf_8_is_refused_with_its_line(run, toy, tmp_path, name):
+    write(tmp_path, {name: '"text"\n"café"\n"déjà l'.encode() + b'\x92an"\n'})
+    outcome = run(toy, name, status=1)
+    assert f"{name}, line 3: the byte 0x92, after '\"déjà l', cannot be read" in outcome.err
+    assert not outcome.out
+
+
+@given(st.integers(0, 3000), st.sampled_from(["\n", "\r\n"]), st.sampled_from(["", "\ufeff"]))
+def test_a_stray_byte_is_found_on_any_line(tmp_path_factory, before, end, mark):
+    file = tmp_path_factory.getbasetemp() / "stray.txt"
+    file.write_bytes(f"{mark}{f'un café{end}' * before}".encode() + b"caf\xe9" + b"\nmore" * 9)
+    with pytest.raises(Failure, match=f", line {before + 1}: the byte 0xE9"):
+        read_table(file, None, BulkOptions())
+
+
+@pytest.mark.parametrize("text", ["\x95Project management ñ", "\x1b[31mcafé\0", "é"])
+def test_a_short_or_odd_text_is_not_taken_for_another_encoding(tmp_path, text):
+    write(tmp_path, {"a.txt": text.encode()})
+    assert [row[2] for row in read_table(tmp_path / "a.txt", None, BulkOptions())] == [text]
 
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
-    [
-        ("\x95Project management ñ", "utf-8"),
-        ("\x1b[31mcafé\0", "utf-8"),
-        ("It’s 30 k€ – 35 k€ ÀÉÈ", "cp1252"),
-        ("é", "cp1252"),
-    ],
+    [("Привет", "cp1251"), ("Praca w Łodzi", "cp1250"), ("Café", "mac-roman"), ("5 €", "cp1252")],
 )
-def test_a_short_or_odd_text_is_not_taken_for_another_encoding(tmp_path, text, encoding):
-    write(tmp_path, {"a.txt": text.encode(encoding)})
-    assert [row[2] for row in read_table(tmp_path / "a.txt", None, BulkOptions())] == [text]
-
-
-def test_encoding_settles_doubt(run, toy, tmp_path):
-    text = "Привет, как дела у вас сегодня"
-    write(tmp_path, {"a.txt": text.encode("cp1251")})
-    assert "is read as cp1252. --encoding" in run(toy, "a.txt").err
-    assert "cannot be read as utf-8" in run(toy, "a.txt", "--encoding", "utf-8", status=1).err
-    assert "unknown encoding" in run(toy, "a.txt", "--encoding", "elvish", status=1).err
-    assert rows_of(run(toy, "a.txt", "--encoding", "cp1251").out, "\t")[0]["text"] == text
+def test_a_code_page_is_never_guessed(run, toy, tmp_path, text, encoding):
+    write(tmp_path, {"a.csv": f"id;text\r\n1;{text}\r\n".encode(encoding)})
+    assert re.search("line 2: .* --encoding cp1252", run(toy, "a.csv", status=1).err)
+    assert "unknown encoding" in run(toy, "a.csv", "--encoding", "elvish", status=1).err
+    assert run(toy, "a.csv", "--encoding", encoding).rows[0]["text"] == text
 
 
 @pytest.mark.parametrize(
@@ -151,7 +158,10 @@ def test_encoding_settles_doubt(run, toy, tmp_path):
         ("a.jsonl", '[\n{"text": "a"},\n]', "holds a JSON array"),
         ("a.jsonl", '{\n"text": "a"\n}', "line 1: It is not JSON"),
         ("a.jsonl", '{"body": "a"}', "seem to be 'body'"),
-        ("a.xlsx", "id,text\n", "cannot be read as a workbook"),
+        ("a.xlsx", "id,text\n", "it is another kind of file"),
+        ("a.xlsx", "", "a.xlsx is empty"),
+        ("a.xlsx", b"PK\x03\x04", "it is cut off"),
+        ("a.xlsx", b"\xd0\xcf\x11\xe0", "it has a password, or the old .xls format"),
         ("a.xls", "", "ends in one of"),
     ],
 )
@@ -338,3 +348,93 @@ def test_whatever_csv_writes_is_read_back(tmp_path_factory, rows, separator):
     file.write_text(table(rows, separator=separator), encoding="utf-8")
     read = read_table(file, None, BulkOptions(encoding="utf-8", quotes=True))
     assert [tuple(values.values()) for _, values, _, _ in read] == rows
+
+
+def merged_workbook(file, rows, *ranges):
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append(row)
+    for cells in ranges:
+        book.active.merge_cells(cells)
+    book.save(file)
+    return [list(row[1].values()) for row in read_table(file, None, BulkOptions())]
+
+
+def test_each_row_of_a_merged_cell_has_its_value(tmp_path):
+    rows = [["firm", "text", "zip"], ["Acme", "a", 75], [None, "b"], [None, "c"], [None, "d"]]
+    rows += [["Bolt", "shared"], ["Cog"]]
+    assert merged_workbook(tmp_path / "a.xlsx", rows, "A2:A4", "C2:C3", "B6:B7") == [
+        ["Acme", "a", 75],
+        ["Acme", "b", 75],
+        ["Acme", "c", None],
+        [None, "d", None],
+        ["Bolt", "shared", None],
+        ["Cog", "shared", None],
+    ]
+
+
+def test_merged_titles_headers_and_tall_rows_add_no_texts(tmp_path):
+    rows = [
+        ["Text"],
+        ["id", "text", "Place"],
+        [None, None, "city"],
+        [1, "a", "Rome"],
+        [],
+        ["Part 2"],
+    ]
+    ranges = ("A1:C1", "A2:A3", "B2:B3", "A4:A5", "B4:B5", "C4:C5", "A6:C6")
+    assert merged_workbook(tmp_path / "a.xlsx", rows, *ranges) == [
+        [None, None, "city"],
+        [1, "a", "Rome"],
+        ["Part 2", None, None],
+    ]
+
+
+@pytest.mark.parametrize("shared", [True, False], ids=["as Excel stores it", "inline"])
+def test_text_that_looks_like_an_escape_is_kept(tmp_path, shared):
+    stored = {
+        "_x005F_x0041_": "_x0041_",
+        "_x0041_": "_x0041_",
+        "_x005F_x000D_": "_x000D_",
+        "box005F_1": "box005F_1",
+        "a_x000D_\nb_x0007_": "a\nb\a",
+        "_xD83D__xDE00_": "😀",
+    }
+    workbook(tmp_path / "a.xlsx", S=[[text] for text in ("text", *stored)])
+    if shared:
+        share_strings(tmp_path / "a.xlsx")
+    read = read_table(tmp_path / "a.xlsx", None, BulkOptions())
+    assert [text for _, _, text, _ in read] == list(stored.values())
+
+
+def share_strings(file):
+    """openpyxl writes each text in its cell, and Excel writes an index into one list."""
+    with zipfile.ZipFile(file) as book:
+        parts = {name: book.read(name).decode() for name in book.namelist()}
+    strings, sheet = [], "xl/worksheets/sheet1.xml"
+
+    def index(found):
+        strings.append(f"<si>{found[1]}</si>")
+        return f't="s"><v>{len(strings) - 1}</v>'
+
+    parts[sheet] = re.sub('(?s)t="inlineStr"><is>(.*?)</is>', index, parts[sheet])
+    assert strings
+    listed = f'<Override PartName="/xl/sharedStrings.xml" ContentType="{SHARED_STRINGS}"/></Types>'
+    parts["[Content_Types].xml"] = parts["[Content_Types].xml"].replace("</Types>", listed)
+    parts["xl/sharedStrings.xml"] = f'<sst xmlns="{SHEET_MAIN_NS}">{"".join(strings)}</sst>'
+    with zipfile.ZipFile(file, "w") as book:
+        for name, content in parts.items():
+            book.writestr(name, content)
+
+
+@given(st.lists(st.sampled_from(["_", "x", "_x0041", "_x005F", "_x000D", "\a", "\ud800"])))
+@example(["_x000D", "\a"])
+def test_whatever_is_written_to_a_workbook_is_read_back(tmp_path_factory, pieces):
+    file, text = tmp_path_factory.getbasetemp() / "written.xlsx", "".join(["a", *pieces])
+    write_table(file, "xlsx", ["text"], [{"text": text}])
+    assert [row[2] for row in read_table(file, None, BulkOptions())] == [text]
+
+
+def test_a_workbook_with_no_cells_is_called_empty(run, toy):
+    workbook("a.xlsx", One=[], Two=[[None]])
+    assert "a.xlsx is empty" in run(toy, "a.xlsx", status=1).err

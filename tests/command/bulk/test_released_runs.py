@@ -1,6 +1,7 @@
-"""Runs that the released commit began, on inputs that it misread, finish today."""
+"""Runs that earlier releases began, on inputs that they misread, finish today."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -10,6 +11,7 @@ from support.handlers import ROOT
 from support.toy import append, read, swap, write
 
 RUNS = ROOT / "tests/released/stored/runs"
+RUNS_2 = ROOT / "tests/released/stored/runs_2"
 
 
 @pytest.fixture(autouse=True)
@@ -53,6 +55,47 @@ def test_subtitles_finish_although_they_are_now_timed_by_word(run, ears, tmp_pat
     write(tmp_path / "in", {"a.wav": "kept", "b.wav": "two", "c.wav": "stop"})
     assert json.loads((RUNS / "subtitles.resume").read_text().partition("\n")[0])["version"] == 1
     write(tmp_path, {"out/.resume": (RUNS / "subtitles.resume").read_bytes()})
+    run(ears, "in", "--out", "out", "--format", "srt", STOP_AT="kept")
+    last_lines = [text.split()[-1] for _, text in sorted(read(tmp_path / "out").items())]
+    assert last_lines == [b"kept", b"two", b"stop"]
+
+
+@pytest.mark.parametrize(
+    ("out", "inputs", "setting", "lengths"),
+    [
+        ("merged.xlsx.csv", ["merged.xlsx"], "", "3 7 5 4"),
+        ("prompts.txt.csv", ["prompts.txt"], "verbatim = true", "4 1 4 5"),
+        ("adapter.csv", ["five.txt", "--weights", "adapter"], "", "3 3 4 4"),
+        ("linked.csv", ["short.txt", "again.txt", "last.txt"], "", "3 4 5 4"),
+    ],
+)
+def test_version_2_ends_as_a_new_run_does(run, tmp_path, out, inputs, setting, lengths):
+    shutil.copytree(RUNS_2, tmp_path, dirs_exist_ok=True)
+    texts = {"five": "one two kept four stop", "short": "one kept three", "last": "four five stop"}
+    write(tmp_path, {f"{name}.txt": text.replace(" ", "\n") for name, text in texts.items()})
+    config = '{"base_model_name_or_path": "lists/w"}'
+    write(tmp_path / "adapter", {"adapter_model.safetensors": "1", "adapter_config.json": config})
+    os.symlink("short.txt", "again.txt")
+    arguments = (lists_folder(tmp_path, run=setting), *inputs, "--format", "csv")
+    assert "settings changed" in run(*arguments, "--out", out, status=1, DTYPE="int8").err
+    assert "Resuming after" in run(*arguments, "--out", out, STOP_AT="kept").err
+    resumed, fresh = rows_of((tmp_path / out).read_text()), run(*arguments).rows
+    assert [row | {"mates": ""} for row in resumed] == [row | {"mates": ""} for row in fresh]
+    assert [row["length"] for row in resumed[:4]] == lengths.split()
+
+
+def test_a_run_of_version_2_can_be_interrupted_again(run, lists, tmp_path):
+    shutil.copytree(RUNS_2, tmp_path, dirs_exist_ok=True)
+    arguments = (lists, "merged.xlsx", "--out", "merged.xlsx.csv")
+    run(*arguments, status=130, STOP_AT="last")
+    assert "Resuming after 8 of 9" in run(*arguments, STOP_AT="seven").err
+    rows = rows_of((tmp_path / "merged.xlsx.csv").read_text())
+    assert [row["firm"] for row in rows[:4]] == ["Acme", "Acme", "Acme", "Bolt"]
+
+
+def test_subtitles_of_version_2_finish(run, ears, tmp_path):
+    write(tmp_path / "in", {"a.wav": "kept", "b.wav": "two", "c.wav": "stop"})
+    write(tmp_path, {"out/.resume": (RUNS_2 / "subtitles.resume").read_bytes()})
     run(ears, "in", "--out", "out", "--format", "srt", STOP_AT="kept")
     last_lines = [text.split()[-1] for _, text in sorted(read(tmp_path / "out").items())]
     assert last_lines == [b"kept", b"two", b"stop"]

@@ -1,6 +1,7 @@
 """An interrupted run ends as an unbroken one does."""
 
 import fcntl
+import functools
 import json
 import os
 import random
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 
 from support.bulk import COMMAND, lists_folder, numbered, rows_of
@@ -91,7 +93,7 @@ def test_version_1_is_read_and_finished_rows_are_not_asked_again(run, lists, tmp
         ("a.csv", "id", "id", [], {"DTYPE": "float32"}, "the settings changed"),
         ("lists/w/model.safetensors", "1", "2", [], {}, "the weights changed"),
         ("b.csv.resume", '"lists"', '"other"', [], {}, "the model changed"),
-        ("b.csv.resume", '"version":2', '"version":3', [], {}, "not in a format"),
+        ("b.csv.resume", '"version":3', '"version":4', [], {}, "not in a format"),
     ],
 )
 def test_a_changed_run_is_refused(
@@ -103,6 +105,93 @@ def test_a_changed_run_is_refused(
     assert (tmp_path / "b.csv.resume").read_bytes() == journal
     run(*stopped, *arguments, "--restart", **environment)
     assert (tmp_path / "b.csv").read_text() == run(*stopped[:2], *arguments, **environment).out
+
+
+ADAPTER = {
+    "adapter_config.json": '{"base_model_name_or_path": "base"}',
+    "adapter_model.safetensors": "1",
+}
+TINY_AUDIO = {"config.json": '{"text_model_id": "base"}', "model.safetensors": "1"}
+
+
+@pytest.mark.parametrize(
+    ("weights", "files", "changed", "reason"),
+    [
+        ("tuned", ADAPTER, "base/model.safetensors", "base models"),
+        ("tuned", ADAPTER, "base/tokenizer.json", "base models"),
+        ("tuned/adapter_model.safetensors", ADAPTER, "base/model.safetensors", "base models"),
+        (
+            "tuned",
+            {f"checkpoint-5/{n}": x for n, x in ADAPTER.items()},
+            "base/config.json",
+            "base models",
+        ),
+        ("tuned", TINY_AUDIO, "base/model.safetensors", "base models"),
+        ("tuned/ckpt.pt", {"ckpt.pt": "1"}, "tuned/meta.pkl", "companions"),
+        ("tuned", ADAPTER, "words/vocab.txt", "TOKENIZER"),
+        ("tuned", ADAPTER, "voices.onnx", "SPEAKER_MODEL"),
+    ],
+)
+def test_a_change_to_what_the_weights_load_with_is_refused(
+    run, lists, tmp_path, weights, files, changed, reason
+):
+    write(tmp_path / "tuned", files)
+    write(tmp_path, {"base/model.safetensors": "1", changed: "1"})
+    arguments = (lists, numbered(tmp_path / "a.csv", 9), "--weights", weights, "--out", "b.csv")
+    again = functools.partial(run, *arguments, TOKENIZER="words", SPEAKER_MODEL="voices.onnx")
+    again(status=INTERRUPTED, STOP_AT="row 5")
+    write(tmp_path, {changed: "2"})
+    assert f"the {reason} changed" in again(status=1).err
+    write(tmp_path, {changed: "1", "base/notes.md": "not a model's file"})
+    assert "Resuming after 4 of 9" in again().err
+
+
+# It starts an engine's process and a temporary folder, and waits where the test tells it to.
+SLOW = """
+import multiprocessing, pathlib, tempfile
+from endpoint_handlers.bulk import workbook_writer
+
+def wait(*arguments):
+    pathlib.Path("engine").write_text(f"{engine.pid}\\n")
+    time.sleep(600)
+
+merged = tempfile.TemporaryDirectory()
+engine = multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,))
+engine.start()
+if os.environ["WAIT_IN"] == "loading":
+    wait()
+workbook_writer._plain = wait
+"""
+
+
+@pytest.mark.parametrize(
+    ("stage", "number", "left"),
+    [("loading", signal.SIGTERM, []), ("writing", signal.SIGHUP, ["b.xlsx.resume"])],
+)
+def test_a_signal_leaves_no_temporary_file_or_child(lists, tmp_path, stage, number, left):
+    append(lists / "handler.py", SLOW)
+    scratch, told = tmp_path / "scratch", tmp_path / "engine"
+    scratch.mkdir()
+    line = [COMMAND, "run", lists, numbered(tmp_path / "a.csv", 2), "--out", scratch / "b.xlsx"]
+    with subprocess.Popen(
+        line,
+        cwd=tmp_path,
+        env=os.environ | {"TMPDIR": str(scratch), "WAIT_IN": stage},
+        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),
+    ) as process:
+        wait_until(lambda: told.exists() and told.read_text().endswith("\n"))
+        engine = psutil.Process(int(told.read_text()))
+        process.send_signal(number)
+    if survived := engine.is_running():
+        engine.kill()
+    assert (process.returncode, survived, os.listdir(scratch)) == (-number, False, left)
+
+
+def test_the_resume_file_is_as_private_as_the_output(run, lists, tmp_path):
+    (tmp_path / "b.csv").touch(0o600)
+    source = numbered(tmp_path / "a.csv", 9)
+    run(lists, source, "--out", "b.csv", status=INTERRUPTED, STOP_AT="row 5")
+    assert (tmp_path / "b.csv.resume").stat().st_mode & 0o777 == 0o600
 
 
 def test_another_block_size_resumes(run, stopped, tmp_path):

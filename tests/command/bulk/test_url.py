@@ -127,7 +127,7 @@ def test_a_token_is_sent_and_never_printed(run, lists, container, source):
     container.token = TOKEN
     arguments = (lists, source, "--url", container.url)
     outcomes = [
-        run(*arguments, HF_TOKEN=TOKEN),
+        run(*arguments, ENDPOINT_TOKEN=TOKEN),
         run(*arguments, "--token", f"{TOKEN}\n"),
         run(*arguments, "--token", f"{TOKEN}\nmore", status=1),
         run(*arguments, "--token", f"{TOKEN}-wrong", status=1),
@@ -142,6 +142,10 @@ def test_a_token_is_sent_and_never_printed(run, lists, container, source):
         ("https://a.us-east-1.aws.endpoints.huggingface.cloud", TOKEN),
         ("http://a.us-east-1.aws.endpoints.huggingface.cloud", None),
         ("https://endpoints.huggingface.cloud.example.org", None),
+        ("https://a.endpoints.huggingface.cloud@example.org", None),
+        ("http://127.0.0.1:8000", None),
+        ("https://localhost", None),
+        ("http://[::1]", None),
     ],
 )
 def test_which_hosts_would_get_the_hub_login(monkeypatch, url, token):

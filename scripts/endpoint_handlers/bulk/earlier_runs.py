@@ -1,6 +1,6 @@
-"""Finish a run whose resume file is of version 1, from release 0.1.0.
+"""Finish a run whose resume file is of an earlier version.
 
-That release misread some inputs, and the file knows its input only by a hash of the rows as read.
+Those releases misread some inputs, and the file knows its input only by a hash of the rows as read.
 So the input is read once more as it was then, which shows that it has not changed and what the
 model was asked. A result is kept where the model would be asked the same today.
 """
@@ -20,7 +20,7 @@ class Run(NamedTuple):
     items: Iterable[Item]
 
 
-def find_header(head: Sequence[Cells], column: str | None) -> int | None:
+def find_header_as_version_1(head: Sequence[Cells], column: str | None) -> int | None:
     rows = [index for index, cells in enumerate(head) if matching(cells, column or DEFAULT_COLUMN)]
     if column is None:
         rows = [i for i in rows if i == 0 or filled(head[i - 1]) < filled(head[i])]
