@@ -135,7 +135,7 @@ class _Request(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def do_POST(self):
-        body = self.rfile.read(int(self.headers["Content-Length"]))
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if (answer := self.server.container.answer(self.path, self.headers, body)) is None:
             self.close_connection = True
             return
@@ -147,6 +147,8 @@ class _Request(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         self.wfile.write(content)
+
+    do_GET = do_POST
 
     def log_message(self, *arguments):
         pass
@@ -179,6 +181,8 @@ class Container:
         given = headers.get("Authorization")
         if self.token and given != f"Bearer {self.token}":
             return 401, {"error": f"Invalid credentials in {given}"}, {}
+        if not body:
+            return 404, b"Not Found", {"Content-Type": "text/plain"}
         if headers["Content-Type"] not in ("application/json", "application/json; charset=UTF-8"):
             return 400, {"error": "Content type is not supported"}, {}
         if headers.get("Accept", "*/*") not in ("*/*", "application/json"):

@@ -26,6 +26,7 @@ def compare(
         str | None, Option(metavar="NEW", help="The other endpoint. Default: this machine.")
     ] = None,
     out: Reports = None,
+    overwrite: arguments.Overwrite = False,
     score_tolerance: Annotated[float, Option(min=0, help="How far a score may move.")] = 0.05,
     word_tolerance: Annotated[
         float, Option(min=0, help="The share of a reply's words that may differ.")
@@ -39,7 +40,7 @@ def compare(
     tokenizer: Tokenizer = None,
     token: arguments.Token = None,
     against_token: Annotated[
-        str | None, Option(envvar="AGAINST_TOKEN", help="For --against. Default: as for --url.")
+        str | None, Option(envvar="AGAINST_TOKEN", help="The token for --against.")
     ] = None,
     concurrency: Annotated[int, Option(min=1, max=256, help="Inputs in flight.")] = 1,
     wait: arguments.Wait = 900,
@@ -52,7 +53,7 @@ def compare(
 ) -> None:
     """Send the same inputs to two endpoints, or to one and this machine, and show what differs.
 
-    Exit status 3: they differ by more than the tolerance.
+    Exit status 3: they differ by more than the tolerance, or too few inputs were answered.
     """
     from endpoint_handlers.bulk.options import BulkOptions, parse_parameters
     from endpoint_handlers.probe import comparing
@@ -70,9 +71,10 @@ def compare(
         header=header,
         quotes=quotes,
         encoding=encoding,
+        overwrite=overwrite,
     )
     allowed = comparing.Tolerance(score_tolerance, word_tolerance, tolerance)
-    own = comparing.CompareOptions(against, against_token or token, allowed, limit, out or [])
+    own = comparing.CompareOptions(against, against_token, allowed, limit, out or [])
     raise typer.Exit(comparing.compare(find_folder(model), files, options, own))
 
 
@@ -88,6 +90,7 @@ def load(
         float | None, Option(min=0, metavar="PER_HOUR", help="What the endpoint costs.")
     ] = None,
     out: Reports = None,
+    overwrite: arguments.Overwrite = False,
     batch: Annotated[int, Option(min=1, help="Texts in each request.")] = 1,
     seconds: Annotated[float, Option(min=0.1, help="How long each step sends.")] = 10,
     max_clients: Annotated[int, Option(min=1, max=1024, help="At the last step.")] = 64,
@@ -118,6 +121,7 @@ def load(
         header=header,
         quotes=quotes,
         encoding=encoding,
+        overwrite=overwrite,
     )
     plan = loading.Plan(seconds, max_clients, max_requests)
     own = loading.LoadOptions(plan, batch, price, dry_run, out or [])

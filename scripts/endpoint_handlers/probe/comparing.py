@@ -14,7 +14,8 @@ from endpoint_handlers.bulk.command import takes_audio
 from endpoint_handlers.bulk.models import LocalModel, Refused
 from endpoint_handlers.bulk.options import BulkOptions
 from endpoint_handlers.bulk.places import stdout_kept_clean
-from endpoint_handlers.bulk.remote import Answer, Endpoint, parse_url
+from endpoint_handlers.bulk.remote import Answer, Endpoint, may_share_token, parse_url
+from endpoint_handlers.bulk.signals import unwinding_on_signals
 from endpoint_handlers.console import Failure, aligned, printable, say
 from endpoint_handlers.probe.differences import Difference, Span, find_differences
 from endpoint_handlers.probe.inputs import Input, Inputs
@@ -88,7 +89,7 @@ class _Comparison:
         self._tolerance, self._speech = tolerance, speech
         self._seconds: tuple[list[float], list[float]] = [], []  # of each side's replies
         self._differing: list[tuple[str, str | None, list[Difference]]] = []
-        self._count = 0
+        self._count = self._same = self.answered = 0  # the last, by at least one side
         self.first_error: str | None = None
 
     def add(self, one: Input, old: Answer, new: Answer) -> None:
@@ -98,17 +99,19 @@ class _Comparison:
                 seconds.append(answer.seconds)
             else:
                 self.first_error = self.first_error or answer.message
+        answered = old.error is None or new.error is None
+        self.answered += answered
         if found := find_differences(old, new, speech=self._speech):
             found.sort(key=self._tolerance.allows)
             sides = one.content.values() if isinstance(one.content, dict) else [one.content]
             text = None if self._speech else " | ".join(sides)[:_EXCERPT]
             self._differing.append((one.name, text, found))
+        elif answered:
+            self._same += 1
 
-    @property
-    def any_reply(self) -> bool:
-        return any(self._seconds)
-
-    def report(self, model: str, names: Sequence[str]) -> dict[str, Any]:
+    def report(self, model: str, names: Sequence[str], left_out: int) -> dict[str, Any]:
+        """Two refusals say nothing of the answers, so they make no comparison."""
+        inputs, compared = self._count + left_out, self._same + len(self._differing)
         allows = self._tolerance.allows
         self._differing.sort(key=lambda one: (allows(one[2][0]), one[2][0].rank))
         beyond = sum(not allows(found[0]) for _, _, found in self._differing)
@@ -118,12 +121,15 @@ class _Comparison:
         )
         return {
             "model": model,
-            "passed": beyond / self._count <= self._tolerance.inputs,
+            "passed": 2 * self.answered > inputs and beyond / compared <= self._tolerance.inputs,
             "tolerance": asdict(self._tolerance),
-            "inputs": self._count,
-            "same": self._count - len(self._differing),
+            "inputs": inputs,
+            "answered": self.answered,
+            "same": self._same,
             "within_tolerance": len(self._differing) - beyond,
             "beyond_tolerance": beyond,
+            "not_compared": inputs - compared,
+            "first_error": self.first_error,
             "old": old,
             "new": new,
             "differing": [
@@ -134,11 +140,17 @@ class _Comparison:
 
 
 def _verdict(report: dict[str, Any]) -> list[str]:
-    allowed = report["tolerance"]
+    allowed, remarks = report["tolerance"], []
+    if count := report["not_compared"]:
+        cause = f" The first error: {report['first_error']}" if report["first_error"] else ""
+        remarks.append(f"Not compared, as neither side answered them: {count:,}.{cause}")
+    if 2 * report["answered"] <= report["inputs"]:
+        remarks.append("To pass, more than half of the inputs need an answer.")
     return [
         f"{'Passed' if report['passed'] else 'Failed'}. Of {report['inputs']:,} inputs, "
         f"{report['same']:,} are the same, {report['within_tolerance']:,} differ within the "
         f"tolerance, and {report['beyond_tolerance']:,} beyond it.",
+        *remarks,
         f"The tolerance is {allowed['score']:g} in a score and {allowed['words'] * 100:g}% of a "
         f"reply's words, and {allowed['inputs'] * 100:g}% of the inputs may be beyond it.",
     ]
@@ -180,15 +192,18 @@ def _print(report: dict[str, Any]) -> None:
         say(printable(line))
 
 
+@unwinding_on_signals()
 def compare(folder: Folder, files: list[Path], options: BulkOptions, own: CompareOptions) -> int:
     """The exit status."""
     inputs = Inputs(folder, files, options)
     check_reports(own.reports, inputs.files)
-    first, second = Endpoint(parse_url(str(options.url)), options.token, options.concurrency), None
+    url = parse_url(str(options.url))
+    first, second = Endpoint(url, options.token, options.concurrency), None
     if own.against:
         options.refuse("cannot go with --against: the endpoint has its own.", "weights")
         address = parse_url(own.against, "--against")
-        second = Endpoint(address, own.against_token, options.concurrency)
+        token = own.against_token or (options.token if may_share_token(url, address) else None)
+        second = Endpoint(address, token, options.concurrency, "AGAINST_TOKEN")
     comparison = _Comparison(own.tolerance, speech=takes_audio(folder))
     with stdout_kept_clean():
         old = _Remote(first, inputs, options.wait)
@@ -206,10 +221,11 @@ def compare(folder: Folder, files: list[Path], options: BulkOptions, own: Compar
         total = min(inputs.total, own.limit or inputs.total)
         for one, answers in tqdm(answered, total=total, unit="input", disable=None, leave=False):
             comparison.add(one, *answers)
-    if not comparison.any_reply:
+    if not comparison.answered:
         cause = comparison.first_error or "no input could be read"
         raise Failure(f"Neither side answered any input, so nothing was compared: {cause}")
-    report = comparison.report(folder.name, (old.name, new.name))
-    write_reports(own.reports, report, "compare", verdict=_verdict(report), table=_sides(report))
+    report = comparison.report(folder.name, (old.name, new.name), inputs.left_out)
+    shown = {"verdict": _verdict(report), "table": _sides(report)}
+    write_reports(own.reports, report, "compare", backup=not options.overwrite, **shown)
     _print(report)
     return 0 if report["passed"] else BEYOND_TOLERANCE

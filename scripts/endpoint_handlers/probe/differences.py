@@ -151,6 +151,12 @@ def _values(old: Any, new: Any) -> Iterator[Difference]:
         yield _whole("shape", "The reply has another form", old, new)
 
 
+def is_transcript(reply: Any) -> bool:
+    """The original handlers name the text `transcription`, and OpenAI's format may be bare text."""
+    text = reply.get("text", reply.get("transcription")) if isinstance(reply, dict) else reply
+    return isinstance(text, str)
+
+
 def _transcripts(old: Any, new: Any) -> Iterator[Difference]:
     def words(reply: Any) -> list[str]:
         fields = reply if isinstance(reply, dict) else {"text": reply}
@@ -175,7 +181,8 @@ def find_differences(old: Answer, new: Answer, *, speech: bool) -> list[Differen
     """Worst first. The wording of an error does not count."""
     failed = old.error is not None, new.error is not None
     if not any(failed):
-        found = (_transcripts if speech else _values)(old.reply, new.reply)
+        spoken = speech and is_transcript(old.reply) and is_transcript(new.reply)
+        found = (_transcripts if spoken else _values)(old.reply, new.reply)
         return sorted(found, key=lambda one: one.rank)
     # A handler on this machine has no status.
     if all(failed) and (old.status == new.status or None in (old.status, new.status)):

@@ -29,6 +29,7 @@ class Inputs:
         refuse_other_kind(folder, options)
         self.parameters, smoke = with_samples(options.parameters), folder.table("smoke")
         self._rows: Rows | None = None
+        self.left_out = 0  # so far, of those that cannot be read
         if takes_audio(folder):
             self.sample = (folder.path / smoke["audio"]).read_bytes()
             given = given or [folder.path / smoke["audio"]]
@@ -49,6 +50,7 @@ class Inputs:
         for item in self._rows.items() if self._rows else self._items:
             name = f"{item.source}{item.place}"
             if item.problem:
+                self.left_out += 1
                 warn(f"{name} is left out. {item.problem}.")
             elif isinstance(item.content, Path):
                 yield Input(name, item.content.read_bytes())

@@ -11,12 +11,14 @@ from endpoint_handlers.bulk.blocks import in_order
 from endpoint_handlers.bulk.command import takes_audio
 from endpoint_handlers.bulk.options import BulkOptions
 from endpoint_handlers.bulk.remote import Answer, Endpoint, parse_url
+from endpoint_handlers.bulk.signals import unwinding_on_signals
 from endpoint_handlers.console import Failure, printable, say, warn
 from endpoint_handlers.probe import workload
+from endpoint_handlers.probe.identity import refuse_another_model
 from endpoint_handlers.probe.inputs import Inputs
 from endpoint_handlers.probe.latency import milliseconds
 from endpoint_handlers.probe.reports import check_reports, write_reports
-from endpoint_handlers.probe.steps import Plan, Step, best_step, climb, reason_to_stop
+from endpoint_handlers.probe.steps import MOST_ERRORS, Plan, Step, best_step, climb, reason_to_stop
 from endpoint_handlers.probe.workload import AUDIO, TEXTS, TOKENS, Unit, Work
 from endpoint_handlers.project.folders import Folder
 
@@ -72,8 +74,10 @@ def _in_tokens(
         return None if answer.error else workload.generated_tokens(answer.reply)
 
     counted = [(one, n) for one, n in in_order(count, work, _COUNTING_CLIENTS) if n is not None]
-    if 0 < len(counted) < len(work):
-        warn(f"Requests that failed are left out: {len(work) - len(counted)} of {len(work)}.")
+    if counted and (failed := len(work) - len(counted)):
+        if failed > MOST_ERRORS * len(work):
+            return None  # the first step, with all of them, shows why
+        warn(f"Requests that failed are left out: {failed} of {len(work)}.")
     return [replace(one, amount=tokens) for one, tokens in counted] or None
 
 
@@ -81,8 +85,10 @@ def _cost(step: Step, unit: Unit, price: float | None) -> float | None:
     return None if price is None or not step.rate else price / 3600 * unit.per_priced / step.rate
 
 
-def _figure(value: float) -> str:
+def _figure(value: float | None) -> str:
     """At least three digits that count, and no exponent."""
+    if value is None:
+        return "-"
     return f"{value:,.{max(0, 2 - math.floor(math.log10(value or 100)))}f}"
 
 
@@ -93,10 +99,10 @@ def _header(unit: Unit, price: float | None) -> list[str]:
 
 
 def _row(step: Step, unit: Unit, price: float | None) -> list[str]:
-    rates = map(_figure, ((step.requests - step.failed) / step.seconds, step.rate))
+    answered = None if step.rate is None else (step.requests - step.failed) / step.seconds
+    rates = map(_figure, (answered, step.rate))
     cells = [str(step.clients), f"{step.requests:,}", *rates, *milliseconds(step.latency)]
-    cost = _cost(step, unit, price)
-    priced = [] if price is None else ["-" if cost is None else _figure(cost)]
+    priced = [] if price is None else [_figure(_cost(step, unit, price))]
     return [*cells, f"{step.failed:,}", *priced]
 
 
@@ -117,8 +123,9 @@ def _verdict(steps: Sequence[Step], unit: Unit, price: float | None) -> list[str
 def _plots(steps: Sequence[Step], unit: Unit) -> list[dict[str, Any]]:
     """Each has lines of (step's index, value), and an axis from 0 in four round parts."""
     timed = [(index, step.latency) for index, step in enumerate(steps) if step.latency]
+    rates = [(index, step.rate) for index, step in enumerate(steps) if step.rate is not None]
     plots = {
-        f"{unit.name.capitalize()} a second": {"Rate": list(enumerate(s.rate for s in steps))},
+        f"{unit.name.capitalize()} a second": {"Rate": rates},
         "Latency in milliseconds": {
             "Median": [(index, one.median_seconds * 1000) for index, one in timed],
             "95th percentile": [(index, one.p95_seconds * 1000) for index, one in timed],
@@ -146,11 +153,16 @@ def _measure(
     for step in climb(send, own.plan):
         steps.append(step)
         say("  ".join(map(str.rjust, _row(step, unit, own.price), map(len, header))))
-    if not steps[0].latency:
-        raise Failure(f"{endpoint.shown} answered no request: {next(iter(steps[0].errors))}")
+    if (first := steps[0]).rate is None:
+        commonest = max(first.errors, key=first.errors.__getitem__)
+        raise Failure(
+            f"{first.failed:,} of {first.requests:,} requests to {endpoint.shown} failed with one "
+            f"client, so nothing was measured: {printable(commonest)}"
+        )
     return steps
 
 
+@unwinding_on_signals()
 def load(folder: Folder, files: list[Path], options: BulkOptions, own: LoadOptions) -> None:
     inputs = Inputs(folder, files, options)
     check_reports(own.reports, inputs.files)
@@ -159,12 +171,12 @@ def load(folder: Folder, files: list[Path], options: BulkOptions, own: LoadOptio
     _announce(work, unit, own.plan, endpoint.shown)
     if own.dry_run:
         return
-    endpoint.wake(inputs.sample, {}, options.wait)
+    refuse_another_model(endpoint, folder, endpoint.wake(inputs.sample, {}, options.wait))
     if unit is TOKENS:
         if counted := _in_tokens(endpoint, work, inputs.parameters, options.wait):
             work = counted
         else:
-            warn(f"{endpoint.shown} does not count tokens in `details`, so the rate is in texts.")
+            warn(f"{endpoint.shown} did not count tokens in `details`, so the rate is in texts.")
             unit = TEXTS
     steps = _measure(endpoint, work, inputs.parameters, unit, own)
     best, verdict = best_step(steps), _verdict(steps, unit, own.price)
@@ -183,6 +195,5 @@ def load(folder: Folder, files: list[Path], options: BulkOptions, own: LoadOptio
         "steps": steps,
     }
     table = [_header(unit, own.price), *(_row(step, unit, own.price) for step in steps)]
-    write_reports(
-        own.reports, report, "load", verdict=verdict, table=table, plots=_plots(steps, unit)
-    )
+    shown = {"verdict": verdict, "table": table, "plots": _plots(steps, unit)}
+    write_reports(own.reports, report, "load", backup=not options.overwrite, **shown)

@@ -22,7 +22,9 @@ def check_reports(files: list[Path], inputs: list[Path]) -> None:
     protect(inputs, [file.expanduser() for file in files])
 
 
-def write_reports(files: list[Path], report: dict[str, Any], page: str, **shown: Any) -> None:
+def write_reports(
+    files: list[Path], report: dict[str, Any], page: str, *, backup: bool, **shown: Any
+) -> None:
     """`shown` is what the page needs beside the report."""
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
@@ -36,5 +38,5 @@ def write_reports(files: list[Path], report: dict[str, Any], page: str, **shown:
             text = json.dumps(report, ensure_ascii=False, indent=1, default=dataclasses.asdict)
         else:
             text = templates.get_template(f"{page}.html").render(report=report, **shown)
-        write_text(file.expanduser(), f"{text}\n")
+        write_text(file.expanduser(), f"{text}\n", backup=backup)
         note(f"The report is in {file}")

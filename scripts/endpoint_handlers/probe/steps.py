@@ -16,8 +16,8 @@ Send = Callable[[int], tuple[Answer, float]]
 
 _GROWTH = 1.05  # less than this is within the noise between two steps
 _FLAT_STEPS = 2  # batching can pay at four clients where it did not at two
-_MORE_ERRORS = 0.05  # of the requests, beyond those that fail with one client
-_PAUSE_AFTER_ERROR = 0.1  # seconds, or refused clients would flood the endpoint
+MOST_ERRORS = 0.05  # the share of a step's requests that may fail
+_PAUSE_AFTER_ERROR = 0.1  # seconds, or clients would flood an endpoint that turns them away
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,8 @@ class Step:
     seconds: float
     requests: int
     errors: dict[str, int]  # by their message
-    rate: float  # the work that was answered, a second
+    # A step that failed has neither, since they would be of whichever requests got through.
+    rate: float | None  # the work that was answered, a second
     latency: Latency | None  # of the requests that were answered
 
     @property
@@ -61,7 +62,8 @@ def run_step(send: Send, clients: int, plan: Plan) -> Step:
                 amounts.append(amount)
             else:
                 errors.append(answer.message)
-                stopped.wait(_PAUSE_AFTER_ERROR)
+                if answer.is_busy or answer.is_cut_off:
+                    stopped.wait(_PAUSE_AFTER_ERROR)
             if time.perf_counter() - start >= plan.seconds:
                 return
 
@@ -73,17 +75,14 @@ def run_step(send: Send, clients: int, plan: Plan) -> Step:
             stopped.set()
         taken = time.perf_counter() - start
     count, rate = len(seconds) + len(errors), sum(amounts) / taken
-    return Step(clients, taken, count, dict(Counter(errors)), rate, Latency.of(seconds))
-
-
-def _is_overloaded(step: Step, first: Step) -> bool:
-    return step.failed / step.requests > first.failed / first.requests + _MORE_ERRORS
+    figures = (None, None) if len(errors) > MOST_ERRORS * count else (rate, Latency.of(seconds))
+    return Step(clients, taken, count, dict(Counter(errors)), *figures)
 
 
 def reason_to_stop(steps: Sequence[Step]) -> str | None:
-    if not steps[-1].latency or _is_overloaded(steps[-1], steps[0]):
+    if steps[-1].rate is None:
         return "requests began to fail"
-    rates = [step.rate for step in steps]
+    rates = [step.rate or 0 for step in steps]
     earlier, last = rates[:-_FLAT_STEPS], rates[-_FLAT_STEPS:]
     return "throughput stopped growing" if earlier and max(last) < max(earlier) * _GROWTH else None
 
@@ -99,6 +98,5 @@ def climb(send: Send, plan: Plan) -> Iterator[Step]:
 
 def best_step(steps: Sequence[Step]) -> Step:
     """The fewest clients that reach the peak, since more only wait longer."""
-    sound = [step for step in steps if not _is_overloaded(step, steps[0])]
-    peak = max(step.rate for step in sound)
-    return next(step for step in sound if step.rate * _GROWTH >= peak)
+    peak = max(step.rate or 0 for step in steps)
+    return next(step for step in steps if (step.rate or 0) * _GROWTH >= peak)

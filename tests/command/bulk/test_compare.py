@@ -80,6 +80,28 @@ def test_two_servers_that_refuse_everything_do_not_pass(compare, lists):
     assert "nothing was compared: No GPU" in compare(lists, "a.txt", old, new, status=1)[0].err
 
 
+@pytest.mark.parametrize(("refused", "status"), [(9, 3), (5, 3), (1, 0)])
+def test_only_answers_count_as_a_comparison(compare, lists, tmp_path, refused, status):
+    write(tmp_path, {"a.txt": "no\n" * refused + "yes\n" * (10 - refused)})
+    old, new = (replying({"no": {"error": "Too long"}}) for _ in range(2))
+    outcome, report = compare(lists, "a.txt", old, new, status=status)
+    assert (report["same"], report["not_compared"]) == (10 - refused, refused)
+    assert f"neither side answered them: {refused}. The first error: Too long" in outcome.out
+
+
+def test_refusals_and_unreadable_rows_do_not_make_up_for_differences(compare, lists, tmp_path):
+    write(tmp_path, {"a.txt": "no\nno\nsame\nsame\nfar", "b.csv": "id,text\n1,a\n2,b,c\n3,d,e"})
+    refusal = {"no": {"error": "Too long"}}
+    old, new = replying(refusal), replying(refusal | {"far": [scores(0.6)]})
+    compare(lists, "a.txt", old, new, "--tolerance", 0.25, status=3)
+    assert compare(lists, "b.csv", old, new, status=3)[1]["not_compared"] == 2
+
+
+def test_replies_with_no_transcript_are_not_the_same_silence():
+    old, new = (Answer(0, reply={"result": text}) for text in ("one", "two"))
+    assert [one.kind for one in find_differences(old, new, speech=True)] == ["words"]
+
+
 def test_the_classifier_on_this_machine_and_a_dropped_sentence(compare, tmp_path):
     write(tmp_path, {"a.txt": "You know SQL. You weld. Apply now.\nWe pay."})
     handler = classifier.start(classifier.tiny())
@@ -131,7 +153,7 @@ def test_the_original_speech_handlers(compare, ears, tmp_path):
     assert (
         report["differing"][0]["differences"][0]["summary"] == "Fields are missing: transcription"
     )
-    assert compare(ears, "in", Hfendpoints(hear))[1]["same"] == 3
+    assert compare(ears, "in", Hfendpoints(hear))[1]["same"] == 2
     outcome, _ = compare(ears, "in", Hfendpoints(hear), Container(hear), status=3)
     assert "from HTTP 500 to HTTP 400" in outcome.out
 
@@ -139,10 +161,7 @@ def test_the_original_speech_handlers(compare, ears, tmp_path):
 def test_each_side_gets_its_own_token(compare, lists):
     old, new = replying({}), replying({})
     old.token, new.token = "first", "second"
-    assert (
-        "refused the token"
-        in compare(lists, "a.txt", old, new, "--token", "first", status=1)[0].err
-    )
+    assert "needs a token" in compare(lists, "a.txt", old, new, "--token", "first", status=1)[0].err
     compare(lists, "a.txt", old, new, "--token", "first", AGAINST_TOKEN="second")
 
 

@@ -11,7 +11,9 @@ from endpoint_handlers.probe.latency import Latency
 from endpoint_handlers.probe.steps import Plan, Step, best_step, reason_to_stop, run_step
 from support.audio import clip_file, samples
 from support.bulk import Container, handler_of, numbered
-from support.toy import write
+from support.handlers import ROOT
+from support.server import serving
+from support.toy import read, write
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 MARKUP = """</p></svg><img src=x onerror="document.title='broken'"><b>bold</b>&amp;"""
@@ -74,16 +76,51 @@ def test_tokens_are_counted_where_the_endpoint_tells(load, tmp_path, counts, uni
 
 
 def test_errors_are_counted_and_end_the_climb(load, lists):
-    server = Container(lambda data: [1])
+    server = Container(handler_of(lists))
     server.before = lambda number, data: number in (8, 9) and 429
-    outcome, report = load(server, lists, "--max-requests", 6)
+    outcome, report = load(server, lists, "--max-requests", 6, "--price", 1)
     assert [step["errors"] for step in report["steps"]] == [{}, {"Not now (HTTP 429)": 2}]
-    assert amounts(report) == pytest.approx([6, 4])
+    assert (report["steps"][1]["rate"], report["steps"][1]["latency"]) == (None, None)
+    assert ["2", "6", "-", "-", "-", "-", "2", "-"] in map(str.split, outcome.out.splitlines())
     assert report["clients"] == 1 and "requests began to fail" in outcome.out
-    outcome, _ = load(
-        Container(lambda data: {"error": "No GPU"}), lists, "--seconds", 0.1, status=1
-    )
-    assert "answered no request: No GPU" in outcome.err
+
+
+@pytest.mark.parametrize("model", ["bert_oja_skillless", "custom_gpt"])
+def test_no_figure_is_given_when_most_requests_fail(load, tmp_path, model):
+    reply = [{"label": "a", "score": 1, "generated_text": "a", "details": {"generated_tokens": 1}}]
+    server = Container(lambda data: {"error": "Too long"} if data["inputs"] == "no" else reply)
+    write(tmp_path, {"a.txt": "no\n" * 5 + "yes"})
+    outcome, report = load(server, model, "a.txt", "--price", 1, *FEW, status=1)
+    assert "5 of 6 requests" in outcome.err and "Too long" in outcome.err
+    assert outcome.out.split()[-8:] == ["1", "6", "-", "-", "-", "-", "5", "-"] and not report
+
+
+@pytest.mark.parametrize("model", ["whisper_vllm", "custom_gpt"])
+def test_a_classifiers_rate_is_not_priced_as_another_models(load, model):
+    server = Container(lambda data: [[{"label": "LABEL_0", "score": 1}]])
+    outcome, report = load(server, model, "--price", 1, *FEW, status=1)
+    assert f"does not reply as {model} does" in outcome.err and not report
+
+
+def test_a_server_that_names_another_model_is_not_measured(command, toy, tmp_path):
+    folder = shutil.copytree(toy, tmp_path / "copies/whisper_fr")
+    with serving(folder, PYTHONPATH=str(ROOT)) as server:
+        arguments = ("--url", server.url, *FEW)
+        err = command("load", "whisper_vllm", *arguments, status=1).err
+        assert "runs whisper_fr, not whisper_vllm" in err
+        assert "The endpoint gives" in command("load", toy, *arguments).out
+
+
+@pytest.mark.parametrize("name", ["compare", "load"])
+def test_a_report_backs_up_the_file_that_it_replaces(command, lists, tmp_path, name):
+    write(tmp_path, {"a.txt": "one", "out/r.json": "mine", "out/r.html": "mine too"})
+    with Container(handler_of(lists)).serving() as server:
+        arguments = (name, lists, "a.txt", "--url", server.url, *(FEW if name == "load" else ()))
+        arguments += ("--out", "out/r.json", "--out", "out/r.html")
+        command(*arguments)
+        command(*arguments, "--overwrite")
+    backups = {name: text for name, text in read(tmp_path / "out").items() if "~" in name}
+    assert backups == {"r.json.~1~": b"mine", "r.html.~1~": b"mine too"}
 
 
 @pytest.mark.parametrize(
@@ -108,8 +145,12 @@ def test_both_reports_in_a_browser(command, load, lists, tmp_path):
     with old.serving(), new.serving():
         sides = ("--url", old.url, "--against", new.url)
         command("compare", lists, "<b>a.txt", *sides, "--out", "compare.html", status=3)
-    failing = Container(lambda data: {"error": MARKUP} if len(failing.requests) == 9 else [1])
-    load(failing, lists, *FEW, "--price", 1, "--out", "load.html")
+    failing = Container(
+        lambda _: {"error": MARKUP} if len(failing.requests) == 15 else {"length": 1}
+    )
+    load(
+        failing, lists, "--max-clients", 4, "--max-requests", 6, "--price", 1, "--out", "load.html"
+    )
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM)
         page, requests = browser.new_page(viewport={"width": 375, "height": 800}), []
@@ -125,7 +166,7 @@ def test_both_reports_in_a_browser(command, load, lists, tmp_path):
         assert page.inner_text("h2") == "<b>a.txt, line 1"
         assert "".join(page.locator(".old mark").all_inner_texts()).startswith(MARKUP)
         visit("load.html")
-        assert page.locator("tbody tr").count() == 2
+        assert page.locator("tbody tr").count() == 3
         assert page.locator("svg circle").count() == 3 * 2
-        assert page.locator("svg polyline").first.bounding_box()["width"] > 100
+        assert page.locator("svg polyline").first.bounding_box()["width"] > 75
     assert len(requests) == 2

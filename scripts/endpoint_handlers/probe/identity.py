@@ -1,0 +1,40 @@
+"""Whether an endpoint runs the model that was named, whose name and unit a price will carry."""
+
+from typing import Any
+
+from endpoint_handlers.bulk.command import takes_audio
+from endpoint_handlers.bulk.remote import Answer, Endpoint
+from endpoint_handlers.console import Failure
+from endpoint_handlers.probe.differences import is_transcript
+from endpoint_handlers.project.folders import Folder, all_folders
+
+
+def _field_names(reply: Any) -> set[str]:
+    """In lists of any depth, since handlers differ in how they wrap a lone input's result."""
+    if isinstance(reply, list):
+        return {name for one in reply for name in _field_names(one)}
+    return set(reply) if isinstance(reply, dict) else set()
+
+
+def _fits(folder: Folder, answer: Answer) -> bool:
+    if takes_audio(folder) and is_transcript(answer.reply):
+        return True
+    expected = _field_names(folder.table("smoke")["expect"])
+    return answer.error is None and expected <= _field_names(answer.reply)
+
+
+def refuse_another_model(endpoint: Endpoint, folder: Folder, answer: Answer) -> None:
+    """`answer` is to the folder's sample, without the sample's parameters."""
+    from shared.entry import sample_request
+
+    # A copy of a folder may have any name, so only the name of another model proves anything.
+    models, served = {one.name for one in all_folders()}, endpoint.model_name()
+    if served != folder.name and {served, folder.name} <= models:
+        raise Failure(f"{endpoint.shown} runs {served}, not {folder.name}. Name that model.")
+    if not _fits(folder, answer):  # the sample's list or parameters may shape the reply
+        sample = sample_request(folder.path, folder.table("smoke"))
+        answer = endpoint.send(endpoint.request(sample["inputs"], sample["parameters"]))
+    if answer.error is not None:
+        raise Failure(f"{endpoint.shown} refused {folder.name}'s sample: {answer.message}")
+    if not _fits(folder, answer):
+        raise Failure(f"{endpoint.shown} does not reply as {folder.name} does. Name its model.")
