@@ -14,6 +14,7 @@ from typing import Any
 
 from shared.errors import RequestError, StartupError
 from shared.runtime.memory import freeze_imports
+from shared.scratch import remove_scratch_on_sigterm
 from shared.settings import env_integer
 
 MakeHandler = Callable[[str], Callable[[Any], Any]]
@@ -88,6 +89,7 @@ def _request(folder: Path, smoke: dict[str, Any], given: str | None) -> dict[str
 
 
 def _start(make_handler: MakeHandler, weights: str) -> Callable[[Any], Any]:
+    remove_scratch_on_sigterm()
     freeze_imports()
     gc.enable()  # which handler.py turned off for its imports
     return make_handler(weights)

@@ -3,9 +3,10 @@
 `python -m shared.finetunes.preparing KIND SOURCE OUT [REVISION]` does the same for staging.
 """
 
+import atexit
+import contextlib
 import json
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any, get_args
 
@@ -13,10 +14,12 @@ from loguru import logger
 
 from shared.errors import StartupError
 from shared.finetunes import whisper_models
+from shared.finetunes.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from shared.finetunes.companions import TOKENIZER_FILES, find_tokenizer
 from shared.finetunes.contents import Contents, identify
 from shared.finetunes.refusals import WEIGHTS, Kind
 from shared.finetunes.source import Source
+from shared.scratch import scratch_folder
 
 _FEATURES = ("preprocessor_config.json", "processor_config.json")
 _GENERATION = "generation_config.json"
@@ -25,24 +28,21 @@ _SETTINGS = (*_FEATURES, _GENERATION, "asr_modeling.py", "LICENSE*", "NOTICE*")
 _SAVED = ("*.json", "*.jinja", "*.safetensors", "*.onnx", "*.onnx_data")
 _PICKLES = ("*.bin", "*.pt", "*.pth")
 
-# Kept until the process ends, since an engine may read its weights again, to time words.
-_FOLDERS: list[tempfile.TemporaryDirectory[str]] = []
-
 
 def loadable(name: str, kind: Kind, revision: str | None = None) -> Path:
     """The path itself, or its download, if it loads as it is. Otherwise a temporary folder."""
     from shared.checkpoint import locate
 
-    scratch = tempfile.TemporaryDirectory(prefix="weights-")
-    try:
-        prepared = prepare(identify(name, kind, revision), Path(scratch.name))
-    except OSError as error:
-        raise StartupError(f"{name} cannot be prepared in {scratch.name}: {error}") from error
-    if prepared is None:
-        scratch.cleanup()
-        return locate(name, revision)
-    _FOLDERS.append(scratch)
-    return prepared
+    with contextlib.ExitStack() as cleanup:
+        out = cleanup.enter_context(scratch_folder("weights-"))
+        try:
+            prepared = prepare(identify(name, kind, revision), out)
+        except OSError as error:
+            raise StartupError(f"{name} cannot be prepared in {out}: {error}") from error
+        if prepared:
+            # Kept until the process ends: an engine may read it again, to time words or to score.
+            atexit.register(cleanup.pop_all().close)
+    return prepared or locate(name, revision)
 
 
 def prepare(contents: Contents, out: Path) -> Path | None:
@@ -79,18 +79,20 @@ def prepare(contents: Contents, out: Path) -> Path | None:
             inherited = tokenizer.json(_GENERATION) if tokenizer else {}
             _write(out / _GENERATION, inherited | converted.generation_config)
     else:
-        _link(source, _saved_files(source), out)
+        _link(source, _saved_files(source, kind), out)
     if kind == "whisper" and not any((out / name).exists() for name in _FEATURES):
         _write(out / _FEATURES[0], whisper_models.feature_settings(config))
     return out / source.lone_file if kind == "gpt" and source.lone_file and not converted else out
 
 
-def _saved_files(source: Source) -> list[str]:
+def _saved_files(source: Source, kind: Kind) -> list[str]:
     """A tokenizer's files come together from one place, so none is among these."""
     whole = source.find_weights(WEIGHTS[0])
     names = [*source.find(*_SAVED), *([] if whole else source.find_weights(*_PICKLES))]
     names += [source.lone_file] if source.lone_file else []
-    return sorted({*names} - {*source.find(*TOKENIZER_FILES)})
+    # The user named the whole weights, and an adapter left beside them would be merged later.
+    adapter = () if kind == "asr_llm" else (ADAPTER_CONFIG, *ADAPTER_WEIGHTS)
+    return sorted({*names} - {*source.find(*TOKENIZER_FILES, *adapter)})
 
 
 def _link(source: Source, names: list[str], out: Path) -> None:

@@ -9,8 +9,9 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
+
+from shared.scratch import scratch_folder
 
 _SOURCES = Path(__file__).parent
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
@@ -53,8 +54,8 @@ def library_file(instruction_set: str) -> Path:
     file = cache / ("kernels-zig" if "ziglang" in compiler else "kernels") / name
     if not file.exists():
         file.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
-            draft = Path(scratch, name)
+        with scratch_folder("draft-", file.parent) as scratch:
+            draft = scratch / name
             options = [*_FLAGS, *INSTRUCTION_SETS[instruction_set], "kernels.c", "-o", str(draft)]
             done = subprocess.run(
                 [*compiler, *options], cwd=_SOURCES, capture_output=True, text=True
