@@ -14,6 +14,8 @@ from shared.finetunes.lora import TIED, merge_adapter
 
 # The last layer of transformers' sequence classifiers, with a row for each label.
 _LABEL_LAYERS = ("classifier.out_proj", "classifier", "classification_head.out_proj", "score")
+_LABEL_WEIGHTS = [f"{layer}.weight" for layer in _LABEL_LAYERS]
+_CLASSIFIER = "ForSequenceClassification"
 
 
 def read_adapter(contents: Contents) -> Converted:
@@ -22,10 +24,12 @@ def read_adapter(contents: Contents) -> Converted:
     source.file(ADAPTER_CONFIG)  # from the Hub, it has to lie beside the weights
     file = source.file(contents.file)
     if contents.kind == "classifier":
-        config = _with_its_head(contents, Tensors.open(file))
+        _check_head(contents, Tensors.open(file))
     logger.info("Merging the adapter {} into {}", source, base)
-    stored = Tensors.open(locate(base.root, base.revision))
-    tensors = merge_adapter(stored, file, conv1d=config.get("model_type") == "gpt2")
+    stored = Tensors.open(locate(base.root, base.revision) / base.prefix)
+    tensors = merge_adapter(stored, file, model_type=config.get("model_type"))
+    if contents.kind == "classifier":
+        config = _with_its_labels(contents, stored, tensors)
     for head, embedding in TIED.items():
         if embedding in tensors:
             table = tensors.take(embedding)
@@ -38,24 +42,40 @@ def read_adapter(contents: Contents) -> Converted:
     return Converted(tensors, config)
 
 
-def _with_its_head(contents: Contents, adapter: Tensors) -> dict[str, Any]:
-    """An adapter saves the head's weights, but neither the labels' number nor their names."""
-    assert contents.base
-    config = dict(contents.config)
-    (architecture, *_) = contents.base.json("config.json").get("architectures") or [""]
-    base_classifies = architecture.endswith("ForSequenceClassification")
-    names = (f"base_model.model.{layer}.weight" for layer in _LABEL_LAYERS)
-    if (head := next((name for name in names if name in adapter), None)) is None:
-        if base_classifies:
-            return config
+def _check_head(contents: Contents, adapter: Tensors) -> None:
+    saves_one = any(f"base_model.model.{name}" in adapter for name in _LABEL_WEIGHTS)
+    if not (saves_one or _architecture(contents).endswith(_CLASSIFIER)):
         what = f"an adapter with no classification head, and its base {contents.base} has none"
         advice = 'Train it with task_type="SEQ_CLS" in the LoraConfig, which saves the head'
         refusals.refuse(contents.source, "classifier", what, advice)
-    count = len(adapter.take(head))
-    named = (config if base_classifies else contents.source.json("config.json")).get("id2label")
-    if len(named or ()) != count:
-        config["id2label"] = {str(number): f"LABEL_{number}" for number in range(count)}
-    config["label2id"] = {label: int(number) for number, label in config["id2label"].items()}
+
+
+def _architecture(contents: Contents) -> str:
+    assert contents.base
+    return str((contents.base.json("config.json").get("architectures") or [""])[0])
+
+
+def _with_its_labels(contents: Contents, base: Tensors, merged: Tensors) -> dict[str, Any]:
+    """An adapter saves the head's weights, but neither the labels' number nor their names."""
+    config, architecture = dict(contents.config), _architecture(contents)
+    if (name := next((name for name in _LABEL_WEIGHTS if name in merged), None)) is None:
+        return config
+    head = merged.take(name)
+    old_head = base.take(name) if name in base and architecture.endswith(_CLASSIFIER) else None
+    saved = contents.source.json("config.json")
+    saved = saved or (contents.run.json("config.json") if contents.run else {})
+    # A saved config leaves out what has its default value, so the base's must not fill its gaps.
+    if saved or old_head is None or len(old_head) != len(head):
+        config["problem_type"] = saved.get("problem_type")
+    retrained = old_head is None or not head.equal(old_head)
+    names = saved.get("id2label") or (None if retrained else config.get("id2label"))
+    if not names or len(names) != len(head):
+        logger.info("No config.json beside {} names its head's labels", contents.source)
+        names = {str(number): f"LABEL_{number}" for number in range(len(head))}
     config.pop("num_labels", None)
     family = re.sub(r"For[A-Z].*|(LMHead)?Model$", "", architecture)
-    return config | {"architectures": [f"{family}ForSequenceClassification"]}
+    return config | {
+        "architectures": [family + _CLASSIFIER],
+        "id2label": names,
+        "label2id": {label: int(number) for number, label in names.items()},
+    }

@@ -2,7 +2,7 @@
 
 import re
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
 from typing import Any, Literal
 
@@ -39,10 +39,13 @@ def identify(name: str, kind: Kind, revision: str | None = None) -> Contents:
     refusals.check_format(source, kind)
     saved = source.find_weights(*WEIGHTS)
     if kind != "asr_llm" and source.find(ADAPTER_CONFIG):  # tiny-audio merges its own adapter
-        if source.find_weights(*ADAPTER_WEIGHTS) and not saved:
+        if source.find_weights(*ADAPTER_WEIGHTS):
             return _adapter(source, run, kind)
-        if saved:
-            logger.warning("{} has whole weights, so the adapter beside them is ignored", source)
+        if not source.lone_file:
+            raise StartupError(
+                f"{source} has {ADAPTER_CONFIG}, but {ADAPTER_WEIGHTS[0]} is missing. "
+                f"Restore it, or delete {ADAPTER_CONFIG} if the adapter is already merged"
+            )
     config = source.json("config.json")
     refusals.check_family(source, config, kind)
     if kind == "classifier":
@@ -102,9 +105,10 @@ def _choose_checkpoint(source: Source) -> tuple[Source, Source | None]:
     return usable[last], source
 
 
-def _adapter(source: Source, run: Source | None, kind: Kind) -> Contents:
-    settings = AdapterConfig(source.file(ADAPTER_CONFIG)).settings
-    refusals.check_adapter_task(source, settings, kind)
+def _base_model(source: Source, settings: dict[str, Any]) -> Source:
+    """As in transformers, a whole model beside the adapter counts in a folder, not on the Hub."""
+    if source.revision is None and source.find("config.json") and source.find(*WEIGHTS):
+        return replace(source, lone_file=None)
     name = settings.get("base_model_name_or_path")
     try:
         if not name:
@@ -117,6 +121,13 @@ def _adapter(source: Source, run: Source | None, kind: Kind) -> Contents:
             f"The base model of the adapter {source} cannot be found. Set base_model_name_or_path "
             f"in its {ADAPTER_CONFIG} to a Hub id or a folder. The cause: {error}"
         ) from error
+    return base
+
+
+def _adapter(source: Source, run: Source | None, kind: Kind) -> Contents:
+    settings = AdapterConfig(source.file(ADAPTER_CONFIG)).settings
+    refusals.check_adapter_task(source, settings, kind)
+    base = _base_model(source, settings)
     config = base.json("config.json")
     refusals.check_base(source, base, config, kind)
     file = source.find_weights(*ADAPTER_WEIGHTS)[-1]

@@ -19,12 +19,15 @@ TIED = {
 }
 # transformers' GPT-2 stores these layers as [inputs, outputs].
 _CONV1D = ("c_attn", "c_proj", "c_fc")
+# peft's wrapper of a module that is trained whole. With bias="all", the biases of its frozen
+# original and of its trained copy are saved under these, besides the copy under the module's name.
+_WRAPPED = {"original_module", "modules_to_save"}
 
 
-def merge_adapter(base: Tensors, file: Path, *, conv1d: bool = False) -> Tensors:
+def merge_adapter(base: Tensors, file: Path, *, model_type: str | None = None) -> Tensors:
     """`file` is the adapter's weights. Tensors that it holds whole replace the base's."""
     config = AdapterConfig(file.with_name(ADAPTER_CONFIG))
-    stored = Tensors.open(file).renamed(lambda name: name.removeprefix("base_model.model."))
+    stored = Tensors.open(file).renamed(_name_in_the_model)
     modules = {name.partition(".lora_")[0] for name in stored.names if ".lora_" in name}
     if not modules:
         raise StartupError(f"{file} has no LoRA tensors")
@@ -42,14 +45,20 @@ def merge_adapter(base: Tensors, file: Path, *, conv1d: bool = False) -> Tensors
         weight, bias = f"{module}.weight", f"{module}.bias"
         if weight not in readers:
             raise StartupError(f"{file} adapts {module}, which {base.origin} lacks")
-        transposed = conv1d and module.endswith(_CONV1D)
+        transposed = model_type == "gpt2" and module.endswith(_CONV1D)
         layer = _Layer(stored, module, config, transposed)
         readers[weight] = functools.partial(layer.weight, readers[weight])
-        if f"{module}.lora_B.bias" in stored:
+        # Whisper's keys have no bias, since it would add the same to all of a query's scores.
+        cancels_out = model_type == "whisper" and module.endswith(".k_proj")
+        if f"{module}.lora_B.bias" in stored and not cancels_out:
             if bias not in readers:
                 raise StartupError(f"{file} adds a bias to {module}, which cannot have one")
             readers[bias] = functools.partial(layer.bias, readers[bias])
     return Tensors(base.origin, readers)
+
+
+def _name_in_the_model(name: str) -> str | None:
+    return None if _WRAPPED & {*name.split(".")} else name.removeprefix("base_model.model.")
 
 
 def _named_as_the_adapter(base: Tensors, modules: set[str]) -> Readers:

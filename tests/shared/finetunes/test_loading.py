@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -23,6 +24,7 @@ from transformers import (
 from shared.audio.chunks import Chunk
 from shared.errors import StartupError
 from shared.finetunes.preparing import loadable
+from shared.finetunes.source import Source
 from shared.models.whisper.config import WhisperConfig
 from shared.models.whisper.rules import TokenRules, apply_rules
 from shared.speech.engine import Align, SpeechOptions
@@ -62,8 +64,11 @@ def assert_scores_as(path, model, **environment):
             "alpha_pattern": {r"h\.0\.mlp\..*": 3},
         },
         {"target_modules": ["c_proj", "lm_head"], "modules_to_save": ["wte", "ln_f"]},
+        {"bias": "all", "modules_to_save": ["ln_f", "h.0.mlp"]},
+        {"target_modules": ["c_attn", "wte"], "ensure_weight_tying": True},
+        {"modules_to_save": ["wte"], "ensure_weight_tying": True},
     ],
-    ids=["lora", "rslora", "dora", "patterns", "untied"],
+    ids=["lora", "rslora", "dora", "patterns", "untied", "biases", "tied", "tied copy"],
 )
 def test_a_gpt2_adapter(tmp_path, settings):
     base = GPT2LMHeadModel.from_pretrained(save_gpt2(tmp_path / "base", bare=True))
@@ -142,6 +147,11 @@ def assert_classifies_as(path, model, tokenizer, **environment):
         ("bert", AutoModel, {"use_dora": True}),
         ("distilbert", AutoModelForMaskedLM, {"target_modules": ["q_lin", "v_lin"]}),
         ("roberta", AutoModelForMaskedLM, {"use_rslora": True}),
+        ("bert", AutoModel, {"bias": "all"}),
+        ("distilbert", AutoModel, {"bias": "all", "target_modules": ["q_lin"], "use_dora": True}),
+        ("roberta", AutoModelForMaskedLM, {"bias": "all", "target_modules": "all-linear"}),
+        ("electra", AutoModel, {"bias": "all"}),
+        ("bert", AutoModel, {"bias": "lora_only", "lora_bias": True}),
     ],
 )
 def test_a_classifiers_adapter_brings_its_head(tmp_path, kind, auto, settings):
@@ -163,6 +173,60 @@ def test_an_adapter_with_no_head_needs_its_bases(tmp_path):
     adapt(load(encoder_with_no_head(tmp_path / "base", "bert", AutoModel)), tmp_path / "b")
     with pytest.raises(StartupError, match=r'no classification head.*task_type="SEQ_CLS"'):
         classifier.start(tmp_path / "b")
+
+
+def test_the_bases_labels_go_with_the_bases_head_only(tmp_path):
+    names = {"0": "bad", "1": "good"}
+    base = classifier.changed_copy(
+        classifier.tiny(num_labels=2),
+        tmp_path,
+        id2label=names,
+        problem_type="multi_label_classification",
+    )
+
+    def served(adapter):
+        config = read(loadable(str(adapter), "classifier") / "config.json")
+        return list(config["id2label"].values()), config["problem_type"]
+
+    def trained(folder, settings, **changes):
+        model = AutoModelForSequenceClassification.from_pretrained(base, **changes)
+        adapt(model, tmp_path / folder, **settings)
+        return tmp_path / folder
+
+    kind, whole = "multi_label_classification", {"task_type": "SEQ_CLS"}
+    plain = ["LABEL_0", "LABEL_1"]
+    assert served(trained("kept", {})) == (["bad", "good"], kind)
+    assert served(trained("retrained", whole)) == (plain, kind)
+    assert served(trained("adapted", {"target_modules": ["classifier"]})) == (plain, kind)
+    more = {"id2label": dict(enumerate("abc")), "ignore_mismatched_sizes": True}
+    assert served(trained("run/checkpoint-1", whole, **more)) == ([*plain, "LABEL_2"], None)
+    AutoConfig.for_model("bert", id2label=more["id2label"]).save_pretrained(tmp_path / "run")
+    assert served(tmp_path / "run") == (["a", "b", "c"], None)
+    # transformers 4 saves neither two default labels nor a problem_type of None.
+    (tmp_path / "retrained/config.json").write_text('{"model_type": "bert"}')
+    assert served(tmp_path / "retrained") == (plain, None)
+
+
+def test_an_adapter_beside_whole_weights_loads_as_in_transformers(tmp_path):
+    load, named = AutoModelForSequenceClassification.from_pretrained, classifier.tiny()
+    both = shutil.copytree(classifier.tiny(seed=1), tmp_path / "run/checkpoint-1")
+    on_the_named_base = adapt(load(named), both, task_type="SEQ_CLS")
+    assert_classifies_as(both, load(both), named)
+    assert_classifies_as(both.parent, load(both), named)
+    # Naming the whole weights leaves the adapter out, also of what is staged.
+    assert_classifies_as(both / "model.safetensors", load(classifier.tiny(seed=1)), named)
+    assert not [*loadable(str(both / "model.safetensors"), "classifier").glob("adapter*")]
+
+    hub = replace(Source.open(str(both)), root="me/both", revision="0" * 40)
+    with (
+        mock.patch("shared.finetunes.source._on_the_hub", return_value=hub),
+        mock.patch("huggingface_hub.hf_hub_download", lambda _, name, revision: both / name),
+    ):
+        assert_classifies_as("me/both", on_the_named_base, named)
+
+    (both / "adapter_model.safetensors").unlink()
+    with pytest.raises(StartupError, match=r"adapter_model\.safetensors is missing"):
+        classifier.start(both)
 
 
 def test_a_classifiers_checkpoint_takes_a_tokenizer_only_where_it_is_certain(tmp_path):
@@ -200,11 +264,16 @@ def assert_decodes_as(path, model):
     return ours, decoding
 
 
-def test_a_whisper_adapter(tmp_path):
+@pytest.mark.parametrize(
+    "settings",
+    [{"use_dora": True}, {"target_modules": ["k_proj", "fc2"], "lora_bias": True, "bias": "all"}],
+    ids=["dora", "biases"],
+)
+def test_a_whisper_adapter(tmp_path, settings):
     whisper.random_checkpoint(tmp_path / "base")
     base = WhisperForConditionalGeneration.from_pretrained(tmp_path / "base")
     layers = ["q_proj", "v_proj", "fc1", "conv1", "proj_out"]
-    adapted = adapt(base, tmp_path / "adapter", target_modules=layers, use_dora=True)
+    adapted = adapt(base, tmp_path / "adapter", **{"target_modules": layers} | settings)
     base.model.encoder.conv1.stride = (1,)  # which transformers reads, and peft's layer hides
     assert_decodes_as(tmp_path / "adapter", adapted)
 
