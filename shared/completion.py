@@ -22,7 +22,7 @@ class Token(NamedTuple):
     """A token of a prompt or of its continuation."""
 
     id: int
-    name: str  # a special token's spelling, and otherwise the text
+    name: str  # as a Candidate's
     text: str  # what it adds. A character that spans tokens belongs to the last of them
     offset: int  # of that text, in characters from the prompt's start
     logprob: float | None  # None for a prompt's first token

@@ -25,8 +25,8 @@ def _details(request: TextRequest, sequence: Sequence) -> dict[str, Any]:
         "generated_tokens": len(tokens),
         "seed": request.params.seed,
         "prefill": [
-            {"id": token.id, "text": token.name, "logprob": token.logprob}
-            for token in request.scored_prompt or ()
+            {"id": one.id, "text": one.name if one.special else one.text, "logprob": one.logprob}
+            for one in request.scored_prompt or ()
         ],
         "tokens": [tgi_token(token) for token in tokens],
     }

@@ -56,7 +56,7 @@ class TokenDescriber:
         offset, self._offset = self._offset, self._offset + len(text)
         return Token(
             id=token,
-            name=name(token) if token in special else text,
+            name=name(token),
             text=text,
             offset=offset,
             logprob=logprob,

@@ -69,7 +69,12 @@ def _top_logprobs(token: Token) -> dict[str, float] | None:
         return None
     top: dict[str, float] = {}
     for one in token.top:
-        top.setdefault(token.name if one.id == token.id else one.name, one.logprob)
+        key = token.name if one.id == token.id else one.name
+        if one.id != token.id and (key in top or key == token.name):
+            # A vocabulary can hold a text twice, such as "A" and the byte 0x41.
+            key = "bytes:" + "".join(f"\\x{byte:02x}" for byte in one.name.encode())
+            key = f"token_id:{one.id}" if key in top else key
+        top[key] = one.logprob
     top.setdefault(token.name, token.logprob)
     return top
 

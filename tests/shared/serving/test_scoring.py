@@ -4,6 +4,9 @@ import pytest
 from huggingface_hub import InferenceClient
 from huggingface_hub.errors import BadRequestError
 
+from shared.completion import Candidate, Token
+from shared.serving.completions import _top_logprobs
+
 TEXT = "Le café 🙂 is 日本"
 
 
@@ -23,12 +26,32 @@ def test_echo_scores_the_prompt_in_openais_shape(complete):
     (choice,) = reply.choices
     found = choice.logprobs
     assert (choice.text, choice.finish_reason, reply.usage.completion_tokens) == (TEXT, "length", 0)
-    assert found.tokens == ["Le", " café", " 🙂", " is", " ", "", "日", "", "本"]
+    parts = [r" \xe6", r"\x97", r"\xa5", r"\xe6\x9c", r"\xac"]
+    assert found.tokens == ["Le", " café", " 🙂", " is", *(f"bytes:{part}" for part in parts)]
     assert found.text_offset == [0, 2, 7, 9, 12, 13, 13, 14, 14]
     assert found.token_logprobs[0] is found.top_logprobs[0] is None
     rows = zip(found.tokens, found.token_logprobs, found.top_logprobs, strict=True)
     assert all(top[token] == logprob and len(top) in (2, 3) for token, logprob, top in [*rows][1:])
     assert complete(TEXT, echo=True, max_tokens=0).choices[0].logprobs is None
+
+
+def test_part_of_a_character_hides_no_other_token(complete):
+    text = "It’s “so”, 日本 日本 — and 🙂 é"
+    found = complete(text, echo=True, max_tokens=0, logprobs=20).choices[0].logprobs
+    rows = zip(found.tokens, found.token_logprobs, found.top_logprobs, strict=True)
+    for token, logprob, top in [*rows][1:]:
+        assert token and top[token] == logprob
+        assert len(top) == 20 or (len(top) == 21 and logprob == min(top.values()))
+
+
+def test_tokens_with_the_same_text_have_a_key_each():
+    twins = tuple(Candidate(number, "A", -float(number), False) for number in (1, 2, 3))
+    expected = {r"bytes:\x41": -1, "A": -2, "token_id:3": -3}
+    assert _top_logprobs(Token(2, "A", "A", 0, -2.0, False, twins)) == expected
+    assert _top_logprobs(Token(9, "A", "A", 0, -9.0, False, twins[:1])) == {
+        r"bytes:\x41": -1,
+        "A": -9,
+    }
 
 
 def test_new_tokens_follow_the_prompts_offsets_and_stream_alike(complete):
