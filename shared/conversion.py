@@ -9,9 +9,11 @@ import torch
 from safetensors.torch import save_file
 
 from shared.errors import StartupError
+from shared.json_files import read_json
 from shared.pickles import read_state_dict
 
 _PICKLE_INDEX = "pytorch_model.bin.index.json"
+_ADAPTER = "adapter_model.bin"
 
 
 def _convert(source: Path, target: Path) -> dict[str, int]:
@@ -27,8 +29,23 @@ def _convert(source: Path, target: Path) -> dict[str, int]:
 
 
 def convert_pickles(folder: Path, names: Sequence[str]) -> None:
-    """`names` is one file, or the shards of one checkpoint, which are read one at a time."""
+    """`names` may have an adapter, and one file or the shards of one checkpoint."""
+    if _ADAPTER in names:
+        _convert(folder / _ADAPTER, (folder / _ADAPTER).with_suffix(".safetensors"))
+    if model := [name for name in names if name != _ADAPTER]:
+        _convert_model(folder, model)
+
+
+def _convert_model(folder: Path, names: Sequence[str]) -> None:
+    """Shards are read one at a time."""
     index = folder / _PICKLE_INDEX
+    sharded = index.exists() and "-of-" in names[0]
+    if sharded and (shards := set(read_json(index).get("weight_map", {}).values())):
+        if missing := sorted(shards - {*names}):
+            raise StartupError(f"{missing[0]} is in {_PICKLE_INDEX}, but missing")
+        for earlier in {*names} - shards:  # left by a checkpoint with more shards, or fewer
+            (folder / earlier).unlink()
+        names = sorted(shards)
     if len(names) == 1:
         _convert(folder / names[0], folder / "model.safetensors")
     elif index.exists():

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-from loguru import logger
 from torch.torch_version import TorchVersion
 
 from shared.errors import StartupError
@@ -26,10 +25,10 @@ def _refusal(file: Path, name: str) -> StartupError:
 
 
 def guard(file: Path) -> bool:
-    """Refuse a file for which torch would ignore `weights_only`. True if it is a zip archive.
+    """Refuse a file that this torch cannot read safely. True if it is a zip archive.
 
-    Call this before anything gives the file to torch.load. Before 2.6, torch unpickles a tar
-    archive freely and hands TorchScript to its compiler, even when asked for weights only.
+    Call this before anything gives the file to torch.load. Before 2.6, a crafted file can run
+    code even when torch is asked for weights only, so there every pickle is refused.
     """
     try:
         with file.open("rb") as content:
@@ -47,11 +46,11 @@ def guard(file: Path) -> bool:
     except zipfile.BadZipFile as error:
         raise StartupError(f"{file} is cut off or damaged: {error}") from None
     if TorchVersion(torch.__version__) < _FIRST_SAFE_TORCH:
-        logger.warning(
-            "{} is a pickle, which torch {} cannot read with full safety. Use it only if you "
-            "trust it, or convert it to safetensors by publishing it with --weights",
-            file,
-            torch.__version__,
+        raise StartupError(
+            f"{file} is a pickle, which could run code when torch {torch.__version__} reads it, so "
+            f"it is refused. Convert it to safetensors on a machine with torch {_FIRST_SAFE_TORCH} "
+            "or newer. `endpoint-handlers publish MODEL --repo REPO` converts what a repo holds. "
+            "For a folder or an adapter, add `--weights SOURCE`, or use `endpoint-handlers stage`"
         )
     return archive
 

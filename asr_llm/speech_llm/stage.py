@@ -1,4 +1,4 @@
-"""The staging step: pin the base models' revisions, and with --bundle copy the models in."""
+"""The staging step: pin the base models' revisions, and copy in those to be bundled."""
 
 import argparse
 import os
@@ -12,6 +12,7 @@ from huggingface_hub import hf_hub_download
 from shared.checkpoint import weight_files
 from shared.conversion import convert_pickles
 from shared.errors import StartupError
+from shared.finetunes.source import Source
 from speech_llm.checkpoint import ASRCheckpoint
 
 _COMPANIONS = (
@@ -25,6 +26,11 @@ def _current_revision(name: str) -> str:
         return Path(hf_hub_download(name, "config.json")).parent.name
     except Exception as error:
         raise StartupError(f"The base model {name} cannot be found: {error}") from error
+
+
+def _is_pickled(name: str, revision: str) -> bool:
+    source = Source.open(name, revision)
+    return bool(source.find("pytorch_model.bin*")) and not source.find("model.safetensors*")
 
 
 def _copy_model(source: Path, out: Path) -> None:
@@ -50,8 +56,8 @@ def stage(source: str, out: Path, *, bundle: bool) -> None:
     checkpoint.record = replace(checkpoint.record, revisions=revisions)
     checkpoint.record.write(out)
     for role, name in names.items():
-        # An endpoint could not fetch a base model that is only a local folder.
-        if bundle or name not in revisions:
+        # An endpoint could not fetch a local folder, and an old torch would refuse a pickle.
+        if bundle or name not in revisions or _is_pickled(name, revisions[name]):
             base = Path(source, role) if role in earlier else checkpoint.base_model(role)
             _copy_model(base, out / role)
 

@@ -7,8 +7,10 @@ from typing import Any
 import transformers
 from loguru import logger
 
-from shared.checkpoint import guard_pickles
+from shared import pickles
+from shared.checkpoint import guard_pickles, locate, read_json
 from shared.errors import StartupError
+from shared.finetunes.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from shared.runtime.device import Runtime
 from speech_llm.config import ConfigFile
 
@@ -25,6 +27,17 @@ def pretrained_config(folder: Path) -> Any:
     return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
+def _guard(folder: Path) -> None:
+    """With peft installed, transformers also reads an adapter, and the base model that it names."""
+    guard_pickles(folder)
+    if (folder / ADAPTER_CONFIG).exists() and importlib.util.find_spec("peft"):
+        safe, pickled = (folder / name for name in ADAPTER_WEIGHTS)
+        if pickled.exists() and not safe.exists():
+            pickles.guard(pickled)
+        if base := read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path"):
+            guard_pickles(locate(base))
+
+
 def load_pretrained(kind: Any, folder: Path, runtime: Runtime, **source: Any) -> Any:
     """`source` is a `config` and a `state_dict`, to load in place of the folder's files."""
 
@@ -39,7 +52,7 @@ def load_pretrained(kind: Any, folder: Path, runtime: Runtime, **source: Any) ->
         )
 
     if not source:
-        guard_pickles(folder)
+        _guard(folder)
     loaded = None
     if runtime.on_gpu and runtime.dtype.itemsize == 2 and importlib.util.find_spec("flash_attn"):
         try:

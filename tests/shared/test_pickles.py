@@ -1,19 +1,26 @@
 """Every loader passes a pickle through the one guard."""
 
+import contextlib
 import pickle
+import shutil
 import tarfile
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
+from shared import pickles
 from shared.checkpoint import Tensors
 from shared.errors import StartupError
+from shared.finetunes.preparing import loadable
 from shared.runtime.device import choose_runtime
 from shared.settings import Settings
-from support import asr, classifier, gpt, whisper
-from support.handlers import make_handler
+from support import asr, classifier, finetunes, gpt, host, whisper
+from support.handlers import ROOT, make_handler
 from support.pickles import MakesFolder, pickled_copy
+from support.server import VLLM_BIN, VLLM_ENVIRONMENT
 
 
 def tar(file):
@@ -74,11 +81,66 @@ def test_a_pickle_loads_but_not_as_tar_or_torchscript(loader, monkeypatch):
     assert not file.with_name("ran").exists()
 
 
-@pytest.mark.parametrize(("version", "warns"), [("2.5.1+cu121", True), ("2.10.0", False)])
+@contextlib.contextmanager
+def refused_by_an_old_torch(monkeypatch, name):
+    monkeypatch.setattr(torch, "load", lambda *_, **__: pytest.fail("torch was given the file"))
+    old = SimpleNamespace(**vars(torch) | {"__version__": "2.5.1+cu121"})
+    monkeypatch.setattr(pickles, "torch", old)  # other libraries need the true version
+    with pytest.raises(StartupError, match=rf"{name} is a pickle.*`endpoint-handlers publish"):
+        yield
+
+
+def test_an_old_torch_is_given_no_pickle(loader, monkeypatch):
+    file, load = loader
+    with refused_by_an_old_torch(monkeypatch, file.name):
+        load(file.parent)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize("name", ["adapter_model.bin", "pytorch_model.bin"])
+@pytest.mark.parametrize("by", ["us", "transformers"])
+def test_nor_an_adapter_or_its_base_model(tmp_path, monkeypatch, name, by):
+    from transformers import GPT2LMHeadModel
+
+    base, adapter = finetunes.save_gpt2(tmp_path / "base"), tmp_path / "adapter"
+    finetunes.adapt(GPT2LMHeadModel.from_pretrained(base), adapter)
+    if by == "transformers":  # which follows an adapter that lies beside whole weights
+        shutil.copytree(base, adapter, dirs_exist_ok=True)
+    safe = (
+        adapter / "adapter_model.safetensors" if "adapter" in name else base / "model.safetensors"
+    )
+    torch.save(load_file(safe), safe.with_name(name))
+    safe.unlink()
+    with refused_by_an_old_torch(monkeypatch, name):
+        stock_language_model(adapter) if by == "transformers" else loadable(str(adapter), "gpt")
+
+
+@pytest.mark.parametrize(("kind", "name"), [("whisper", "tiny.pt"), ("gpt", "ckpt.pt")])
 @pytest.mark.parametrize("archive", [True, False])
-def test_an_old_torch_loads_with_a_warning(tmp_path, monkeypatch, logged, version, warns, archive):
-    file = tmp_path / "pytorch_model.bin"
-    torch.save({"a": torch.ones(2)}, file, _use_new_zipfile_serialization=archive)
+def test_nor_a_trainers_file(tmp_path, monkeypatch, kind, name, archive):
+    torch.save({"a": torch.ones(2)}, tmp_path / name, _use_new_zipfile_serialization=archive)
+    with refused_by_an_old_torch(monkeypatch, name):
+        make_handler("custom_gpt" if kind == "gpt" else "whisper_fr", tmp_path / name)
+
+
+@pytest.mark.long
+@pytest.mark.vllm
+def test_nor_is_vllm(tmp_path):
+    whisper.random_checkpoint(tmp_path / "plain")
+    source = pickled_copy(tmp_path / "plain", tmp_path / "pickled")
+    code = (
+        "import sys, handler, vllm_whisper.engine, shared.pickles\n"
+        "shared.pickles.torch = type('Old', (), {'__version__': '2.5.1'})\n"
+        "try: handler.EndpointHandler(sys.argv[1])\n"
+        "except shared.errors.StartupError as error: print(error)"
+    )
+    command = (VLLM_BIN / "python", "-c", code, source)
+    done = host.run(*command, cwd=ROOT / "whisper_vllm", **VLLM_ENVIRONMENT)
+    assert "pytorch_model.bin is a pickle" in done.stdout
+
+
+@pytest.mark.parametrize("version", ["2.6.0+cu124", "2.10.0"])
+def test_a_newer_torch_reads_them(tmp_path, monkeypatch, version):
+    torch.save({"a": torch.ones(2)}, tmp_path / "pytorch_model.bin")
     monkeypatch.setattr(torch, "__version__", version)
     assert Tensors.open(tmp_path).take("a").tolist() == [1, 1]
-    assert any(line.startswith(f"WARNING {file} is a pickle") for line in logged) == warns
