@@ -86,3 +86,33 @@ def test_a_dry_run_a_wrong_commit_and_failures_change_nothing(cli, hub, states):
     assert hub.repos[REPO].head.id == states[3][0]
     hub.faults = {"commit": lambda: hub.push(REPO, {"notes.txt": ""})}
     assert "someone else committed" in cli("rollback", "toy", ok=False).output
+
+
+def test_a_retried_rollback_does_not_empty_a_new_repo(cli, hub, toy):
+    cli("publish", "toy")
+    first = hub.files(REPO)
+    append(toy / "handler.py", "# better\n")
+    cli("publish", "toy")
+    cli("rollback", "toy")
+    for options in ([], ["--to", "original"], ["--dry-run"]):
+        assert "with no weights" in cli("rollback", "toy", *options, ok=False).output
+    assert hub.files(REPO) == first
+    cli("rollback", "toy", "--force")
+    assert hub.files(REPO).keys() == {".gitattributes"}
+
+
+def test_smoke_weights_and_training_state_are_not_weights_to_roll_back_to(cli, hub, toy):
+    cli("publish", "toy")
+    hub.push(REPO, {"model.safetensors": None, "optimizer.pt": "state"})
+    cli("publish", "toy", "--weights", "toy/smoke")
+    assert "with no weights" in cli("rollback", "toy", ok=False).output
+
+
+@pytest.mark.parametrize("retitled", [[-1], [-2], [-1, -2, -3]])
+def test_a_publish_that_was_merged_under_another_title_is_found(cli, hub, states, retitled):
+    for position in retitled:
+        hub.repos[REPO].commits[position].title = "Better handler (#4)"
+    hub.push(REPO, {"notes.txt": b"mine"})
+    for _, files in reversed(states[:-1]):
+        cli("rollback", "toy")
+        assert hub.files(REPO) == files | {"notes.txt": b"mine"}

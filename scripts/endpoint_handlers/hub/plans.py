@@ -37,10 +37,11 @@ class Plan:
 class Commit:
     id: str
     title: str
+    retitled: bool = False  # a publish that was merged under another title
 
     @property
     def is_publish(self) -> bool:
-        return _PUBLISH.match(self.title) is not None
+        return self.retitled or _PUBLISH.match(self.title) is not None
 
     @property
     def rolls_back_to(self) -> str | None:

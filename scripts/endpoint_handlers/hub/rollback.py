@@ -1,23 +1,46 @@
 """`rollback`: put back what publishing changed, in a new commit."""
 
+import functools
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
 
-from endpoint_handlers.console import Failure, indented, say
+from huggingface_hub.hf_api import RepoFile
+
+from endpoint_handlers.console import Failure, indented, say, warn
 from endpoint_handlers.hub import commits, plans
-from endpoint_handlers.hub.plans import Commit, Listing
+from endpoint_handlers.hub.plans import Commit, Listing, Plan
 from endpoint_handlers.project import hub_client, record
 from endpoint_handlers.project.files import digests
 from endpoint_handlers.project.folders import Folder
 from endpoint_handlers.project.hub_client import Snapshot
 from endpoint_handlers.project.record import Record
+from endpoint_handlers.project.weights import weight_like
 
 ORIGINAL = "original"
 
 
 def _history(head: Snapshot) -> list[Commit]:
+    """Newest first. A pull request can be retitled, but its commit still writes the record."""
+    api = hub_client.api()
+
+    @functools.cache
+    def record_at(commit: str) -> list[str]:
+        found = api.get_paths_info(head.repo, record.NAME, revision=commit)
+        return [file.blob_id for file in found if isinstance(file, RepoFile)]
+
     with hub_client.attempt(f"read the history of {head.repo}"):
-        listed = hub_client.api().list_repo_commits(head.repo, revision=head.revision)
-    return [Commit(commit.commit_id, commit.title) for commit in listed]
+        listed = api.list_repo_commits(head.repo, revision=head.revision)
+        history = [Commit(commit.commit_id, commit.title) for commit in listed]
+        titled = [n for n, each in enumerate(history) if each.is_publish or each.rolls_back_to]
+        for number, (commit, parent) in enumerate(pairwise(history)):
+            if number in titled:
+                continue
+            if written := record_at(commit.id):
+                history[number] = replace(commit, retitled=written != record_at(parent.id))
+            elif number > max(titled, default=-1):
+                break  # the rest is from before the first publish, and can be very long
+    return history
 
 
 def _choose(history: Sequence[Commit], to: str | None, repo: str) -> str:
@@ -34,10 +57,22 @@ def _choose(history: Sequence[Commit], to: str | None, repo: str) -> str:
     return found
 
 
-def _published_files(snapshot: Snapshot) -> Listing:
-    written = Record.parse(snapshot.content(record.NAME), snapshot.repo).files
+def _published_files(snapshot: Snapshot, stored: Record) -> Listing:
     itself = {name: file for name, file in snapshot.files.items() if name == record.NAME}
-    return written | digests(itself)
+    return stored.files | digests(itself)
+
+
+def _guard_weights(head: Snapshot, plan: Plan, records: Sequence[Record], *, force: bool) -> None:
+    """Smoke weights ship as code, and do not count."""
+    code = {name for each in records for name in each.files.keys() - each.weight_files}
+    if weight_like({*head.files, *plan.added} - {*plan.removed} - code):
+        return
+    if not force:
+        raise Failure(
+            f"This would leave {head.repo} with no weights, so nothing was changed. "
+            "To go ahead, add FORCE=1 (--force)."
+        )
+    warn(f"This leaves {head.repo} with no weights.")
 
 
 def roll_back(
@@ -51,12 +86,15 @@ def roll_back(
     target = Snapshot.read(head.repo, commit)
     since = history[1 : [each.id for each in history].index(commit)]
     between = (Snapshot.read(head.repo, each.id) for each in since if each.is_publish)
-    records = [_published_files(snapshot) for snapshot in (head, *between, target)]
+    snapshots = [head, *between, target]
+    records = [Record.parse(each.content(record.NAME), head.repo) for each in snapshots]
+    published = list(map(_published_files, snapshots, records))
 
-    plan = plans.plan_rollback(digests(target.files), digests(head.files), records)
+    plan = plans.plan_rollback(digests(target.files), digests(head.files), published)
     if plan.empty:
         return say(f"Nothing to roll back: {head.repo} already has the files of {commit}.")
     say(f"Going back to {commit}")
+    _guard_weights(head, plan, records, force=force)
     commits.guard_foreign(head.repo, plan.foreign, force=force)
     commits.show(plan, target.files, head.repo)
     if dry_run:
