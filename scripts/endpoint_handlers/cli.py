@@ -111,7 +111,7 @@ def publish(
     bundle: Bundle = False,
     dry_run: DryRun = False,
     force: Force = False,
-    public: Annotated[bool, Option("--public", help="Make a new repo public.")] = False,
+    public: Annotated[bool, Option("--public", help="Let the repo be public.")] = False,
     create_pr: Annotated[bool, Option("--create-pr", help="Open a pull request.")] = False,
     tokenizer: Tokenizer = None,
 ) -> None:
@@ -136,7 +136,10 @@ def rollback(
     dry_run: DryRun = False,
     force: Force = False,
 ) -> None:
-    """Undo the last publish, or go back to an earlier one, in a new commit."""
+    """Undo the last publish, or go back to an earlier one, in a new commit.
+
+    Without --force, it never leaves the repo with no weights.
+    """
     from endpoint_handlers.hub.rollback import roll_back
 
     roll_back(find_folder(model), repo, to, dry_run=dry_run, force=force)

@@ -170,6 +170,28 @@ def test_weights_on_the_hub_stay_there_and_it_says_so(cli, hub, toy):
     assert not [call for call in hub.called("resolve") if "safetensors" in call]
 
 
+@pytest.fixture(params=["smoke weights", "their base model"])
+def without_smoke(request, hub, toy):
+    if request.param == "smoke weights":
+        swap(toy / "endpoint.toml", 'smoke = "smoke"', 'smoke = "lab/gone"')
+    else:
+        swap(toy / "endpoint.toml", "[weights]", '[weights]\nbase_models = { base = "base_id" }')
+        swap(toy / "smoke/config.json", "{", '{"base_id": "lab/gone",')
+    hub.push("lab/model", toy_weights())
+
+
+@pytest.mark.usefixtures("without_smoke")
+def test_named_or_kept_weights_answer_when_the_smoke_weights_are_out_of_reach(cli, hub, toy):
+    assert "lab/model answers the sample" in cli("publish", "toy", "--weights", "lab/model").output
+    append(toy / "handler.py", "# better\n")
+    assert "alice/toy answers the sample" in cli("publish", "toy").output
+
+    hub.push("lab/model", {"model.safetensors": "damaged"})
+    output = cli("check", "toy", "--weights", "lab/model", ok=False).output
+    assert "does not hold this model's weights" in output
+    assert "add WEIGHTS=" in cli("check", "toy", ok=False).output
+
+
 def test_default_weights_out_of_reach_warn_in_check_and_stop_a_publish(cli, toy):
     swap(toy / "endpoint.toml", 'default = "smoke"', 'default = "lab/gone"')
     assert "The default weights were not checked" in cli("check", "toy").output

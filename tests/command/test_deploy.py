@@ -1,4 +1,6 @@
 import io
+import os
+import subprocess
 
 import pytest
 from huggingface_hub import constants
@@ -6,7 +8,7 @@ from huggingface_hub import constants
 from endpoint_handlers.hub import deploying
 from support.endpoints import Endpoints
 from support.loopback import DROP, Reply
-from support.toy import REPO, append
+from support.toy import REPO, append, write
 
 DEPLOY = ("deploy", "toy", "--yes")
 
@@ -195,6 +197,18 @@ def test_the_servers_image_follows_the_hardware(cli, toy, endpoints, existing):
     assert model["env"] == env | {"ENGINE": "vllm"}
     cli(*DEPLOY, "--instance-type", "intel-spr")
     assert (model["image"], model["env"]) == ({"custom": image}, env)
+
+
+def test_the_server_is_told_to_listen_on_every_interface(cli, hub, endpoints, tmp_path):
+    cli(*DEPLOY, "--server")
+    model, repo = endpoints.settings["alice/toy"]["model"], write(tmp_path / "r", hub.files(REPO))
+    # In place of the image's Python, which would install packages and open the port.
+    write(tmp_path, {"python3": '#!/bin/sh\necho "$INTERFACE $*"'})
+    (tmp_path / "python3").chmod(0o755)
+    command = [part.replace("/repository", str(repo)) for part in model["command"]]
+    environment = model["env"] | {"PATH": f"{tmp_path}:{os.defpath}"}
+    printed = subprocess.check_output(command, env=environment, text=True)
+    assert printed.splitlines()[-1].startswith("0.0.0.0 handler.py --serve")
 
 
 def test_reset_restores_hardware_container_and_scaling(cli, endpoints):

@@ -110,6 +110,18 @@ def test_the_same_weights_twice_make_one_commit(folder, smoke_files, cli, no_reh
     assert "Nothing to publish" in cli(*publish).output
 
 
+@pytest.fixture(scope="module")
+def tiny():
+    return fetched("openai/whisper-tiny")
+
+
+@pytest.mark.long
+def test_a_mirror_that_lacks_the_smoke_weights_is_enough(tiny, cli, hub):
+    hub.mirror("openai/whisper-tiny", tiny)
+    output = cli("publish", ROOT / "whisper_fr", "--weights", "openai/whisper-tiny").output
+    assert "openai/whisper-tiny answers the sample" in output and "ok     hf-serve" in output
+
+
 def test_it_has_default_weights_and_recommended_hardware(folder):
     assert hub_client.is_repo_id(folder.weights("default"))
     settings = endpoint_settings.for_creation(folder, endpoint_settings.DeployOptions())

@@ -14,7 +14,7 @@ from packaging.utils import canonicalize_name
 from endpoint_handlers.project.folders import find_folder
 from support import host
 from support.handlers import ROOT
-from support.toy import read
+from support.toy import append, read
 
 RECORD = "endpoint-handlers.json"
 PIP = (sys.executable, "-m", "pip")
@@ -98,6 +98,17 @@ def test_the_wheel_stages_what_the_checkout_does(from_wheel, clone, tmp_path):
         checkout = read(host.staged(clone / model, tmp_path / "checkout"))
         assert installed == checkout
         assert json.loads(installed[RECORD])["source_commit"] == commit
+
+
+def test_the_wheel_gives_way_to_a_fork_from_any_folder_in_it(from_wheel, clone, tmp_path):
+    commit = host.run("git", "rev-parse", "HEAD", cwd=clone).stdout.strip()
+    fork = shutil.copytree(clone, tmp_path / "fork")
+    for name in ("shared/errors.py", "custom_gpt/handler.py"):
+        append(fork / name, "# forked\n")
+    said = from_wheel("stage", "custom_gpt", "--out", tmp_path / "out", cwd=fork / "docs")
+    assert f"{fork / 'custom_gpt'} (commit {commit}-dirty)" in said
+    for name in ("shared/errors.py", "handler.py"):
+        assert (tmp_path / "out" / name).read_text().endswith("# forked\n")
 
 
 def test_a_new_folder_works_as_it_stands(from_wheel, tmp_path):

@@ -49,7 +49,7 @@ def test_exactly_the_staged_files_land_in_one_commit_of_a_private_repo(cli, hub,
     assert f"set its revision to {hub.repos[REPO].head.id}" in output
 
     record = json.loads(landed[RECORD])
-    assert (record["version"], record["model"]) == (1, "toy")
+    assert (record["version"], record["model"]) == (2, "toy")
     assert {name: hashes["sha256"] for name, hashes in record["files"].items()} == {
         name: hashlib.sha256(content).hexdigest()
         for name, content in staged.items()
@@ -208,6 +208,45 @@ def test_new_weights_are_refused_where_the_owners_would_still_be_loaded(cli, hub
     assert "holds model.safetensors, tokenizer.json, which would be loaded" in output
 
 
+@pytest.mark.parametrize(
+    ("name", "loaded"),
+    [
+        ("generation_config.json", True),
+        ("preprocessor_config.json", True),
+        ("added_tokens.json", True),
+        ("model.fp32-00001-of-00002.safetensors", True),  # vLLM reads every safetensors file
+        ("vocab.json", False),
+        ("training_config.json", False),
+    ],
+)
+def test_no_file_of_the_old_weights_is_loaded_with_the_new(cli, hub, tmp_path, name, loaded):
+    hub.push(REPO, toy_weights() | {name: "{}"})
+    new = write(tmp_path / "new", toy_weights(5.0))
+    output = cli("publish", "toy", "--weights", new, "--force", ok=not loaded).output
+    assert (f"holds {name}, which would be loaded" in output) == loaded
+    assert "Warning: " + name not in output
+
+
+def test_private_weights_go_into_a_public_repo_only_when_asked(cli, hub):
+    hub.create("lab/secret", private=True)
+    hub.push("lab/secret", toy_weights())
+    hub.create(REPO)
+    publish = ("publish", "toy", "--weights", "lab/secret")
+    assert "lab/secret is private" in cli(*publish, ok=False).output
+    assert not hub.called(*WRITES)
+    cli(*publish, "--public")
+    hub.create("alice/closed", private=True)
+    cli(*publish, "--repo", "alice/closed")
+
+
+def test_a_character_table_goes_with_its_weights(cli, hub):
+    table = (ROOT / "tests/released/stored/characters.json").read_bytes()
+    weights = {"config.json": '{"model_type": "custom_gpt"}', "model.safetensors": "x"}
+    hub.push("lab/letters", weights | {"characters.json": table})
+    cli("publish", ROOT / "custom_gpt", "--repo", REPO, "--weights", "lab/letters")
+    assert hub.files(REPO)["characters.json"] == table
+
+
 def test_the_repos_gitignore_drops_nothing(cli, hub):
     hub.push(REPO, {".gitignore": "shared/*\n*.json\n"})
     cli("publish", "toy")
@@ -221,7 +260,7 @@ def test_another_models_repo_is_refused(cli, hub):
 
 
 @pytest.mark.parametrize(
-    ("content", "message"), [('{"version": 2}', "Upgrade"), ("[1", "is damaged")]
+    ("content", "message"), [('{"version": 3}', "Upgrade"), ("[1", "is damaged")]
 )
 def test_a_record_that_cannot_be_read_stops_it(cli, hub, content, message):
     hub.push(REPO, {RECORD: content})

@@ -1,5 +1,8 @@
 import json
+import os
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -50,6 +53,8 @@ def test_only_the_named_parts_of_shared_and_their_imports_are_vendored(cli, toy,
         ),
         (["pytorch_model.bin"], ["training_args.bin", "checkpoint-9/model.safetensors"]),
         (["pytorch_model.bin", "adapter_model.safetensors", "adapter_config.json"], []),
+        (["adapter_model.safetensors", "model.safetensors"], ["adapter_model.bin"]),
+        (["gpt.pth"], ["rng_state.pth"]),
         (["ckpt.pt", "meta.pkl"], ["model_00100.pt"]),
         (["model_100000.pt"], ["model_05000.pt", "model_99999.pt"]),
     ],
@@ -73,7 +78,8 @@ def test_hub_weights_are_credited_and_their_licence_is_carried(cli, hub, toy, tm
     assert revision in card
     assert "apache-2.0" not in card
     credit = json.loads(staged["endpoint-handlers.json"])["weights"]
-    assert credit == {"repo": "lab/model", "revision": revision, "licence": {"license": "mit"}}
+    licence = {"license": "mit"}
+    assert credit == {"repo": "lab/model", "revision": revision, "licence": licence, "base": None}
 
 
 def test_staging_again_replaces_an_earlier_stage_and_nothing_else(cli, toy, tmp_path):
@@ -114,6 +120,16 @@ def test_a_failing_hook_leaves_the_earlier_stage(cli, toy, tmp_path):
     failed = cli("stage", "toy", "--out", "out", "--weights", "toy/smoke", ok=False)
     assert "The number of heads is unknown" in failed.output
     assert read(tmp_path / "out") == before
+
+
+@pytest.mark.parametrize("command", [("stage", "--out", "work/out"), ("check",), ("publish",)])
+def test_sigterm_leaves_no_copy_of_the_weights(hub, toy, tmp_path, command):
+    add_hook(toy, "import os\nos.kill(os.getppid(), 15)\n")
+    (tmp_path / "work").mkdir()
+    line = [Path(sys.executable).with_name("endpoint-handlers"), *command]
+    environment = os.environ | {"TMPDIR": str(tmp_path / "work")}
+    assert subprocess.run([*line, "toy", "--weights", "toy/smoke"], env=environment).returncode
+    assert not list((tmp_path / "work").iterdir())
 
 
 @pytest.mark.parametrize(

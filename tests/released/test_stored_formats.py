@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from endpoint_handlers.project.record import Record
 from support import asr, bulk, classifier, gpt, host
@@ -14,11 +15,18 @@ from support.handlers import make_handler
 STORED = Path(__file__).with_name("stored")
 
 
-def test_the_publish_record():
-    content = (STORED / "endpoint-handlers.json").read_bytes()
-    record = Record.parse(content, "the sample")
-    assert (record.model, record.source_commit[:7]) == ("custom_gpt", "725651f")
-    assert json.loads(record.encode()) == json.loads(content)
+@pytest.mark.parametrize(
+    ("name", "commit"),
+    [("endpoint-handlers.json", "725651f"), ("endpoint-handlers-840ebeb.json", "840ebeb")],
+)
+def test_the_publish_record(name, commit):
+    content = (STORED / name).read_bytes()
+    record, expected = Record.parse(content, "the sample"), json.loads(content)
+    assert (record.model, record.source_commit[:7]) == ("custom_gpt", commit)
+    expected |= {"version": 2, "folder_commit": None, "converted_from": {}}
+    expected["weights"].setdefault("base", None)
+    assert json.loads(record.encode()) == expected
+    assert Record.parse(record.encode(), "the sample") == record
 
 
 def test_the_character_table(tmp_path):

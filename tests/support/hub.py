@@ -167,7 +167,8 @@ class Hub(Service):
     def info(self, request, repo, revision):
         commit = self._commit(request, repo, revision or "main")
         siblings = [{"rfilename": path} for path in commit.files]
-        return {"id": repo, "sha": commit.id, "siblings": siblings}
+        private = self.repos[repo].private
+        return {"id": repo, "sha": commit.id, "private": private, "siblings": siblings}
 
     @route("GET", f"/api/models/{_REPO}/tree/(?P<revision>[^/]+)")
     def tree(self, request, repo, revision):

@@ -16,7 +16,7 @@ from endpoint_handlers.project.files import LARGE, size_of
 from endpoint_handlers.project.folders import MANIFEST, Folder
 from endpoint_handlers.project.imports import Modules
 from endpoint_handlers.project.staging import SERVER, START_SCRIPT, Staged
-from endpoint_handlers.project.weights import Weights, matching, tensor_files, weight_like
+from endpoint_handlers.project.weights import Weights, matching, named_by, tensor_files, weight_like
 
 _ESSENTIAL = ("handler.py", requirement_checks.NAME, card.NAME)
 _EXPECTED = (
@@ -141,9 +141,8 @@ def _weight_findings(folder: Folder, weights: Weights) -> Iterator[str]:
         yield "No model.safetensors or pytorch_model.bin is at the top level."
     elif matching(tensors, ["*-of-*"]) and not matching(tensors, ["*.index.json"]):
         yield "The shards' index is missing."
-    for needed in rules.get("files", ["config.json"]):
-        choices = [needed] if isinstance(needed, str) else needed
-        if not matching(weights.files, choices):
+    for choices in folder.required_files:
+        if not named_by(weights.files, choices):
             yield f"{' or '.join(choices)} is missing."
     for name in matching(weights.files, ["config.json", "*.index.json"]):
         try:

@@ -1,16 +1,18 @@
 """`check`: all that must hold before a repo is uploaded."""
 
-import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from endpoint_handlers.check import checks, requirement_checks
 from endpoint_handlers.check.rehearsal import CONTAINERS, rehearsal
 from endpoint_handlers.console import Failure, indented, say, warn
+from endpoint_handlers.project import hub_client
 from endpoint_handlers.project.card import Card
+from endpoint_handlers.project.files import File
 from endpoint_handlers.project.folders import Folder
 from endpoint_handlers.project.imports import Modules
 from endpoint_handlers.project.preparing import prepare_weights
+from endpoint_handlers.project.processes import staging_folder
 from endpoint_handlers.project.record import Record
 from endpoint_handlers.project.staging import (
     Staged,
@@ -19,7 +21,7 @@ from endpoint_handlers.project.staging import (
     stage_code,
     write_card,
 )
-from endpoint_handlers.project.weights import Weights, find_weights
+from endpoint_handlers.project.weights import Weights, base_models, find_weights, tensor_files
 
 
 def _require(folder: Folder, results: dict[str, Iterable[str]]) -> None:
@@ -55,23 +57,46 @@ def inspect(staged: Staged, weights: Weights | None) -> None:
         )
 
 
-def rehearse(staged: Staged, weights: Weights | None, *, bundle: bool) -> None:
-    folder, files = staged.folder, staged.files
-    smoke = str(folder.weights("smoke"))
+def _smoke_files(folder: Folder) -> dict[str, Path]:
+    smoke = find_weights(str(folder.weights("smoke")), folder.listed_files, cache_ok=True)
+    for repo in base_models(folder, smoke).values():
+        find_weights(repo, cache_ok=True)  # fails here, and not in the handler, if out of reach
+    return {name: hub_client.download(file) for name, file in smoke.files.items()}
+
+
+def _stand_in(folder: Folder, weights: Weights | None, *, optional: bool) -> dict[str, Path] | None:
+    """The smoke weights' files, to spare a large download. None if they are out of reach."""
+    named, note = folder.table("weights")["smoke"], folder.table("smoke").get("note", "")
+    try:
+        files = _smoke_files(folder)
+    except Failure:
+        if not (optional and weights):
+            raise
+        say(f"The smoke weights ({named}) are out of reach. {weights.source} answers the sample.")
+        return None
+    if weights and weights.source != folder.weights("smoke"):
+        say(f"Only the config and file list of {weights.source} were checked.")
+    say(f"The smoke weights ({named}) answer the sample. {note}".strip())
+    return files
+
+
+def rehearse(
+    staged: Staged, weights: Weights | None, kept: Mapping[str, File], *, bundle: bool
+) -> None:
+    """`kept` are the weights' files that the repo has already, beside those that are staged."""
+    folder, own = staged.folder, {**kept, **staged.weights}
     downloads = folder.table("weights").get("downloads", False) and not bundle
-    here = bool(staged.weights) and all(isinstance(file, Path) for file in files.values())
+    needed = (*staged.weights, *tensor_files(own))
+    here = bool(staged.weights) and all(isinstance(own[name], Path) for name in needed)
+    stand_in = None
     # Base models run to gigabytes: they are fetched only for weights that the user has here.
-    real = here and not (downloads and weights and weights.on_hub)
-    if not real:
-        if weights and weights.source != smoke:
-            say(f"Only the config and file list of {weights.source} were checked.")
-        named, note = folder.table("weights")["smoke"], folder.table("smoke").get("note", "")
-        say(f"The smoke weights ({named}) answer the sample. {note}".strip())
-        files = {**find_weights(smoke, cache_ok=True).files, **staged.code}
+    if not here or (downloads and weights and weights.on_hub):
+        stand_in = _stand_in(folder, weights, optional=bool(own))
     if downloads:
         say("This handler downloads base models when it starts, so its first run here is online.")
-    shape_only = real and weights is not None and weights.source != smoke
-    with rehearsal(files, shape_only=shape_only, downloads=downloads) as setting:
+    is_smoke = stand_in is not None or weights is None or weights.source == folder.weights("smoke")
+    files = {**(stand_in or own), **staged.code}
+    with rehearsal(files, shape_only=not is_smoke, downloads=downloads) as setting:
         for name, container in CONTAINERS.items():
             _require(folder, {name: setting.run(container)})
 
@@ -79,23 +104,24 @@ def rehearse(staged: Staged, weights: Weights | None, *, bundle: bool) -> None:
 def _default_weights(folder: Folder) -> Weights | None:
     default = folder.weights("default")
     try:
-        return find_weights(default) if default else None
+        return find_weights(default, folder.listed_files) if default else None
     except Failure as failure:
         warn(f"The default weights were not checked. {failure}")
         return None
 
 
 def check_folder(folder: Folder, source: str | None, *, bundle: bool = False) -> None:
-    base_models = bundles_base_models(folder, bundle)
-    if base_models and not source:
+    with_bases = bundles_base_models(folder, bundle)
+    if with_bases and not source:
         raise Failure("--bundle needs --weights.")
-    weights = find_weights(source, cache_ok=True) if source else _default_weights(folder)
-    with tempfile.TemporaryDirectory() as scratch:
-        staged = stage_code(folder, Path(scratch), bundle=bundle)
+    listed = folder.listed_files
+    weights = find_weights(source, listed, cache_ok=True) if source else _default_weights(folder)
+    with staging_folder() as scratch:
+        staged = stage_code(folder, scratch, bundle=bundle)
         if source and weights:
             weights = prepare_weights(folder, staged.path, weights)
-            staged = add_weights(staged, weights, bundle=base_models, scratch=True)
+            staged = add_weights(staged, weights, bundle=with_bases, scratch=True)
         write_card(staged, weights.credit if weights else None, Card.parse(b""), Record())
         inspect(staged, weights)
-        rehearse(staged, weights, bundle=base_models)
+        rehearse(staged, weights, {}, bundle=with_bases)
     say(f"{folder.name} passed its check.")

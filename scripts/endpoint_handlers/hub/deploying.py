@@ -16,10 +16,10 @@ from endpoint_handlers.console import Failure, say, warn
 from endpoint_handlers.hub import endpoint_settings
 from endpoint_handlers.hub.commits import CONSOLE
 from endpoint_handlers.hub.endpoint_settings import DeployOptions
-from endpoint_handlers.project import hub_client, record
+from endpoint_handlers.hub.target import Target
+from endpoint_handlers.project import hub_client
 from endpoint_handlers.project.folders import Folder
 from endpoint_handlers.project.hub_client import Snapshot
-from endpoint_handlers.project.record import Record
 from endpoint_handlers.project.staging import START_SCRIPT
 
 POLL_SECONDS = 5.0
@@ -36,9 +36,10 @@ _CALLERS = {
 
 def _published(folder: Folder, options: DeployOptions) -> Snapshot:
     snapshot = Snapshot.read(hub_client.full_name(options.repo or folder.name), options.revision)
-    model = Record.parse(snapshot.content(record.NAME), snapshot.repo).model
-    if "handler.py" not in snapshot.files or model not in (None, folder.name):
+    target = Target.read(snapshot)
+    if "handler.py" not in snapshot.files or target.earlier.model not in (None, folder.name):
         raise Failure(f"{snapshot.repo} does not hold {folder.name}'s handler. Publish it first.")
+    target.refuse_outdated_conversion(folder)
     return snapshot
 
 

@@ -1,7 +1,8 @@
 """Model folders, which are known only by their endpoint.toml."""
 
 import base64
-import functools
+import os
+import stat
 import subprocess
 import tomllib
 from dataclasses import dataclass
@@ -13,28 +14,43 @@ from endpoint_handlers.console import Failure
 MANIFEST = "endpoint.toml"
 
 _PACKAGE = Path(__file__).resolve().parents[1]
+_WHEEL_DATA = _PACKAGE / "data"
 _REQUIRED = (("weights", "smoke"), ("smoke", "expect"))
 
 
 def _is_project(path: Path) -> bool:
-    return (path / "shared" / "entry.py").is_file() and not (path / MANIFEST).exists()
+    # Anyone can plant code in a folder such as /tmp, which is what its sticky bit says.
+    return (
+        os.path.isfile(path / "shared" / "entry.py")
+        and not (path / MANIFEST).exists()
+        and not path.stat().st_mode & stat.S_ISVTX
+    )
+
+
+def _project_around(path: Path) -> Path | None:
+    return next(filter(_is_project, (path, *path.parents)), None)
 
 
 def project_root() -> Path:
     """The checkout we are in, or else the copy that the wheel carries, or its own checkout."""
-    return next(filter(_is_project, (Path.cwd(), _PACKAGE / "data")), _PACKAGE.parents[1])
+    installed = _WHEEL_DATA if _is_project(_WHEEL_DATA) else _PACKAGE.parents[1]
+    return _project_around(Path.cwd()) or installed
 
 
-def source_commit(root: Path) -> str | None:
-    """The commit that a project's files come from, with -dirty if they have changed since."""
-    if (root / "SOURCE_COMMIT").is_file():
-        return (root / "SOURCE_COMMIT").read_text(encoding="utf-8") or None
-    if not (root / ".git").exists():
-        return None
-    git = functools.partial(subprocess.check_output, cwd=root, text=True, stderr=subprocess.PIPE)
+def source_commit(path: Path) -> str | None:
+    """The commit that a folder's files come from, with -dirty if they have changed since."""
+    if path.is_relative_to(_WHEEL_DATA):
+        return (_WHEEL_DATA / "SOURCE_COMMIT").read_text(encoding="utf-8") or None
+
+    def git(*arguments: str) -> bytes:
+        command = ["git", "--no-optional-locks", *arguments]
+        return subprocess.check_output(command, cwd=path, stderr=subprocess.PIPE)
+
     try:
-        changes = git(["git", "--no-optional-locks", "status", "--porcelain"])
-        return git(["git", "rev-parse", "HEAD"]).strip() + ("-dirty" if changes else "")
+        changes = git("status", "--porcelain", "--untracked-files=normal", ".")
+        if not (changes or git("ls-files")):  # the repo around it ignores it
+            return None
+        return git("rev-parse", "HEAD").decode().strip() + ("-dirty" if changes else "")
     except (OSError, subprocess.CalledProcessError):
         return None
 
@@ -42,6 +58,12 @@ def source_commit(root: Path) -> str | None:
 def is_litter(relative: Path) -> bool:
     """Caches and hidden files, which never leave a folder."""
     return any(part.startswith(".") or part == "__pycache__" for part in relative.parts)
+
+
+def _is_repo_path(text: object) -> bool:
+    return isinstance(text, str) and all(
+        part and not part.startswith(".") for part in text.removesuffix("/").split("/")
+    )
 
 
 def list_files(folder: Path) -> dict[str, Path]:
@@ -68,6 +90,12 @@ class Folder:
                 raise Failure(f"{file} needs `{key}` under [{table}]")
         if not {"audio", "inputs"} & folder.table("smoke").keys():
             raise Failure(f"{file} needs `inputs` or `audio` under [smoke]")
+        for pattern in (pattern for choices in folder.listed_files for pattern in choices):
+            if not _is_repo_path(pattern):
+                raise Failure(
+                    f"{file} lists {pattern!r} under [weights]. Give a path inside the weights' "
+                    "folder, with no part that starts with a dot."
+                )
         return folder
 
     @property
@@ -77,7 +105,7 @@ class Folder:
     @property
     def root(self) -> Path:
         """Where this folder's shared/ is."""
-        return self.path.parent if _is_project(self.path.parent) else project_root()
+        return _project_around(self.path) or project_root()
 
     def table(self, name: str) -> dict[str, Any]:
         table = self.manifest.get(name, {})
@@ -89,6 +117,31 @@ class Folder:
         """The "default" or "smoke" weights: a Hub id, or the path of one of its sub-folders."""
         source = self.table("weights").get(kind)
         return str(self.path / source) if source and (self.path / source).is_dir() else source
+
+    def _file_choices(self, key: str, default: list[str]) -> list[list[str]]:
+        entries = self.table("weights").get(key, default)
+        if not isinstance(entries, list):
+            raise Failure(f"`{key}` under [weights] in {self.path / MANIFEST} must be a list.")
+        return [entry if isinstance(entry, list) else [entry] for entry in entries]
+
+    @property
+    def required_files(self) -> list[list[str]]:
+        """Patterns of the files that weights need. Any one of an inner list is enough."""
+        return self._file_choices("files", ["config.json"])
+
+    @property
+    def listed_files(self) -> list[list[str]]:
+        """Those, and the files that go with weights if they have them."""
+        return self.required_files + self._file_choices("optional_files", [])
+
+    @property
+    def converts_pickles(self) -> bool:
+        return bool(self.table("weights").get("convert_pickles", True))
+
+    @property
+    def base_models(self) -> dict[str, str]:
+        """The key in config.json that names each, by the sub-folder that it is bundled in."""
+        return dict(self.table("weights").get("base_models", {}))
 
     def sample_request(self) -> dict[str, Any]:
         """The sample as JSON, which every container takes."""

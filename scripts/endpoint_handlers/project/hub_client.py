@@ -127,6 +127,7 @@ class Snapshot:
     repo: str
     revision: str | None = None
     files: dict[str, HubFile] = field(default_factory=dict)
+    restricted: bool = False  # private or gated
 
     @classmethod
     def read(
@@ -134,16 +135,17 @@ class Snapshot:
     ) -> "Snapshot":
         with attempt(f"read {repo}"):
             try:
-                commit = api().model_info(repo, revision=revision).sha
+                info = api().model_info(repo, revision=revision)
             except HfHubHTTPError as error:
                 if missing_ok and is_missing(error):
                     return cls(repo)
                 raise
-            if commit is None:
+            if (commit := info.sha) is None:
                 return cls(repo)
             tree = api().list_repo_tree(repo, recursive=True, revision=commit)
             entries = [entry for entry in tree if isinstance(entry, RepoFile)]
-        return cls(repo, commit, {entry.path: _file(repo, commit, entry) for entry in entries})
+        files = {entry.path: _file(repo, commit, entry) for entry in entries}
+        return cls(repo, commit, files, bool(info.private or info.gated))
 
     def content(self, name: str) -> bytes | None:
         return read(self.files[name]) if name in self.files else None

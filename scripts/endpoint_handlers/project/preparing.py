@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from endpoint_handlers.console import Failure, say
+from endpoint_handlers.project import hub_client
 from endpoint_handlers.project.folders import Folder
 from endpoint_handlers.project.processes import run_staged
 from endpoint_handlers.project.weights import NO_WEIGHTS, Weights, find_weights, tensor_files
@@ -25,7 +26,9 @@ def prepare_weights(folder: Folder, staged: Path, weights: Weights) -> Weights:
             say(said)
         report = json.loads(out.with_suffix(".json").read_bytes())
         if report["path"]:
-            files = find_weights(report["path"]).files
+            listed = folder.listed_files
+            extras = {n: hub_client.download(weights.files[n]) for n in weights.extras(listed)}
+            files = {**extras, **find_weights(report["path"], listed).files}
             credit = replace(weights.credit, base=report["base"])
             return Weights(weights.source, files, credit, prepared=report["path"])
     if not (tensor_files(weights.files) or Path(weights.source).is_file()):

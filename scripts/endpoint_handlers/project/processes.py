@@ -1,9 +1,13 @@
 """Run a folder's handler.py as a script."""
 
+import contextlib
 import os
 import shutil
+import signal
 import subprocess
 import sys
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
 
@@ -17,6 +21,17 @@ _SERVER_SWITCHES = ("MODEL_ID", "PORT")
 def handler_environment(**changes: str) -> dict[str, str]:
     kept = {name: value for name, value in os.environ.items() if name not in _SERVER_SWITCHES}
     return kept | changes
+
+
+@contextlib.contextmanager
+def staging_folder(parent: Path | None = None) -> Iterator[Path]:
+    """A hidden folder to stage in. It can hold gigabytes, so SIGTERM removes it too."""
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        with tempfile.TemporaryDirectory(dir=parent, prefix=".staging-") as scratch:
+            yield Path(scratch)
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def run_staged(staged: Path, arguments: list[str], failure: str) -> str:

@@ -9,7 +9,11 @@ from endpoint_handlers.project.card import Credit
 from endpoint_handlers.project.files import Digest
 
 NAME = "endpoint-handlers.json"
-VERSION = 1
+VERSION = 2
+
+
+def _digests(stored: dict[str, Any]) -> dict[str, Digest]:
+    return {name: Digest(**digest) for name, digest in stored.items()}
 
 
 @dataclass(frozen=True)
@@ -17,10 +21,12 @@ class Record:
     """The default is that of a repo to which nothing has been published."""
 
     model: str | None = None
-    source_commit: str | None = None
+    source_commit: str | None = None  # of the project, which gave shared/
+    folder_commit: str | None = None  # of the model folder, which may be in another git repo
     files: dict[str, Digest] = field(default_factory=dict)
     weights: Credit | None = None
     weight_files: list[str] = field(default_factory=list)
+    converted_from: dict[str, Digest] = field(default_factory=dict)  # the owner's pickles
     card_fields: dict[str, Any] = field(default_factory=dict)
     card_section: str | None = None
 
@@ -32,12 +38,16 @@ class Record:
             stored = json.loads(content)
             if stored["version"] > VERSION:
                 raise Failure(f"A newer endpoint-handlers wrote {where}. Upgrade to work on it.")
+            if stored["version"] == 1:
+                stored |= {"folder_commit": None, "converted_from": {}}
             return cls(
                 model=stored["model"],
                 source_commit=stored["source_commit"],
-                files={name: Digest(**digest) for name, digest in stored["files"].items()},
+                folder_commit=stored["folder_commit"],
+                files=_digests(stored["files"]),
                 weights=stored["weights"] and Credit(**stored["weights"]),
                 weight_files=list(stored["weight_files"]),
+                converted_from=_digests(stored["converted_from"]),
                 card_fields=dict(stored["card_fields"]),
                 card_section=stored["card_section"],
             )
@@ -49,6 +59,4 @@ class Record:
 
     def encode(self) -> bytes:
         stored: dict[str, Any] = {"version": VERSION, **asdict(self)}
-        if self.weights and not self.weights.base:  # so that earlier releases can still read it
-            del stored["weights"]["base"]
         return json.dumps(stored, indent=1, sort_keys=True, default=str).encode() + b"\n"

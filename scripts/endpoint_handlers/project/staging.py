@@ -5,14 +5,14 @@ import tempfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from endpoint_handlers.console import Failure, say, warn
+from endpoint_handlers.console import Failure, say
 from endpoint_handlers.project import card, hub_client, record, speaker_models
 from endpoint_handlers.project.card import Card, Credit
 from endpoint_handlers.project.files import File, HubFile, digests, place
 from endpoint_handlers.project.folders import MANIFEST, Folder, list_files, source_commit
 from endpoint_handlers.project.imports import Modules
 from endpoint_handlers.project.preparing import prepare_weights
-from endpoint_handlers.project.processes import run_staged
+from endpoint_handlers.project.processes import run_staged, staging_folder
 from endpoint_handlers.project.record import Record
 from endpoint_handlers.project.weights import LICENCES, Weights, find_weights, pickled_tensors
 
@@ -31,6 +31,8 @@ class Staged:
     folder: Folder
     path: Path
     code: dict[str, Path]  # the folder's own files, and the vendored ones
+    source_commit: str | None
+    folder_commit: str | None
     weights: dict[str, File] = field(default_factory=dict)  # large ones may stay on the Hub
     on_hub: dict[str, HubFile] = field(default_factory=dict)  # those that the Hub has already
 
@@ -95,6 +97,10 @@ def bundles_base_models(folder: Folder, bundle: bool) -> bool:
 
 
 def stage_code(folder: Folder, out: Path, *, bundle: bool = False) -> Staged:
+    # Read first, since `out` may be in the checkout, where its files would count as changes.
+    project_commit, folder_commit = source_commit(folder.root), source_commit(folder.path)
+    say(f"Model folder: {folder.path} (commit {folder_commit or 'unknown'})")
+    say(f"Shared code: {folder.root / 'shared'} (commit {project_commit or 'unknown'})")
     own, vendored = list_files(folder.path), _vendored(folder)
     _refuse_clashes(folder, {*own}, {*vendored, record.NAME}, "vendored ones")
     place(own | vendored, out)
@@ -102,7 +108,7 @@ def stage_code(folder: Folder, out: Path, *, bundle: bool = False) -> Staged:
         run_staged(out, ["-m", _KERNEL_BUILDER], "The CPU kernels could not be compiled")
     if bundle:
         speaker_models.bundle(folder, out)
-    return Staged(folder, out, list_files(out))
+    return Staged(folder, out, list_files(out), project_commit, folder_commit)
 
 
 def _run_hook(staged: Staged, source: str, bundle: bool) -> None:
@@ -112,22 +118,10 @@ def _run_hook(staged: Staged, source: str, bundle: bool) -> None:
     run_staged(staged.path, arguments, f"{hook} could not prepare {source}")
 
 
-def _convert(staged: Staged, source: str, pickles: list[str]) -> None:
+def convert_pickles(staged: Staged, holder: Path, pickles: list[str], source: str) -> None:
     say(f"Converting {', '.join(pickles)} to safetensors")
-    arguments = ["-m", "shared.conversion", str(staged.path), *pickles]
+    arguments = ["-m", "shared.conversion", str(holder), *pickles]
     run_staged(staged.path, arguments, f"The weights of {source} could not be converted")
-
-
-def _pickles_to_convert(folder: Folder, weights: Weights) -> list[str]:
-    """A folder has to ask for it, since its handler might open a pickle by name."""
-    pickles = pickled_tensors(weights.files)
-    if not pickles or folder.table("weights").get("convert_pickles"):
-        return pickles
-    warn(
-        f"{pickles[0]} stays a pickle, which older torch cannot read safely. If the handler reads "
-        f"safetensors, add `convert_pickles = true` under [weights] in {MANIFEST}."
-    )
-    return []
 
 
 def add_weights(
@@ -145,16 +139,18 @@ def add_weights(
         raise Failure(f"{staged.folder.name} has no base models to bundle. Drop --bundle.")
     if Path(weights.location).is_file() and not converts:
         raise Failure(f"{staged.folder.name} needs the weights' folder, with their config in it.")
-    pickles = [] if converts or keep_format else _pickles_to_convert(staged.folder, weights)
+    as_it_is = converts or keep_format or not staged.folder.converts_pickles
+    pickles = [] if as_it_is else pickled_tensors(weights.files)
     stay = scratch and weights.on_hub and not (bundle or pickles)
     if stay and converts and not (pickled_tensors(weights.files) or "meta.pkl" in weights.files):
         hook = converts = False  # the handler reads what the hook reads, so copying is enough
     stay = stay and not (converts or (hook and settings.get("reads_weights", True)))
 
+    extras = weights.extras(staged.folder.listed_files)
     taken = {
         name: file
         for name, file in weights.files.items()
-        if (name not in staged.code if name in LICENCES else not converts)
+        if (name not in staged.code if name in LICENCES else name in extras or not converts)
     }
     _refuse_clashes(staged.folder, {*staged.code}, {*taken}, "the weights")
     large = {n: file for n, file in taken.items() if isinstance(file, HubFile) and file.is_large}
@@ -167,7 +163,7 @@ def add_weights(
         # A hook may rewrite a file, so it never gets a link to the user's own.
         place(local, staged.path, link_large=scratch and not (hook or stay))
     if pickles:
-        _convert(staged, weights.source, pickles)
+        convert_pickles(staged, staged.path, pickles, weights.source)
     if hook:
         _run_hook(staged, weights.location, bundle)
     written = {n: file for n, file in list_files(staged.path).items() if n not in staged.code}
@@ -190,7 +186,8 @@ def write_card(staged: Staged, credit: Credit | None, existing: Card, earlier: R
         file.write_bytes(composed.encode())
     return Record(
         model=staged.folder.name,
-        source_commit=source_commit(staged.folder.root),
+        source_commit=staged.source_commit,
+        folder_commit=staged.folder_commit,
         files=digests(staged.uploads),
         weights=credit,
         weight_files=sorted(staged.weights),
@@ -225,10 +222,10 @@ def stage(folder: Folder, out: Path, source: str | None = None, *, bundle: bool 
     if base_models and not source:
         raise Failure("--bundle needs --weights.")
     stale = _earlier_stage(out)
-    weights = find_weights(source, cache_ok=True) if source else None
+    weights = find_weights(source, folder.listed_files, cache_ok=True) if source else None
     out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out.parent, prefix=".staging-") as scratch:
-        staged = stage_code(folder, Path(scratch), bundle=bundle)
+    with staging_folder(out.parent) as scratch:
+        staged = stage_code(folder, scratch, bundle=bundle)
         if weights:
             weights = prepare_weights(folder, staged.path, weights)
             staged = add_weights(staged, weights, bundle=base_models)
