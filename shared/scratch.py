@@ -14,6 +14,7 @@ from pathlib import Path
 
 # `read` returns at a line, or when the pipe closes because its other end has died.
 _REMOVE_AFTERWARDS = 'trap "" HUP INT TERM; read -r line; command -p rm -rf -- "$1"'
+_TRIES = 100  # a loading thread can add another file to a folder that has just been emptied
 
 _FOLDERS: set[Path] = set()
 
@@ -41,7 +42,8 @@ def scratch_folder(prefix: str, parent: Path | None = None) -> Iterator[Path]:
 
 def _remove_all() -> None:
     for folder in [*_FOLDERS]:
-        shutil.rmtree(folder, ignore_errors=True)
+        for _ in range(_TRIES):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 @functools.cache
