@@ -48,7 +48,7 @@ class EndpointHandler:
         model = cast(GPTModel, self._thread.engine.model)
         self._tokenizer, self._block_size = model.tokenizer, model.plan.max_positions
         self.tokenizer = RequestTokenizer(model.tokenizer, self._limits, self._block_size)
-        self.stats = self._thread.stats
+        self._scoring_decoder, self.stats = model.scoring_decoder, self._thread.stats
 
     @property
     def alive(self) -> bool:
@@ -105,6 +105,8 @@ class EndpointHandler:
     def _requests(
         self, prompts: list[Prompt], options: GenerationOptions, emit: Emit | None = None
     ) -> list[TextRequest]:
+        if options.scores_prompt:
+            self._scoring_decoder.get()
         return make_requests(prompts, options, self._tokenizer, emit)
 
 

@@ -25,7 +25,8 @@ class GPTCheckpoint:
 
     def __init__(self, path: Path) -> None:
         self.folder = path if path.is_dir() else path.parent
-        file = _find_weights(path) if path.is_dir() else path
+        self.file = file = _find_weights(path) if path.is_dir() else path
+        self.versions = file_versions(file)
         stored, saved_settings, self.dataset = _open(file)
         self.origin = stored.origin
         self._tensors = _with_plain_names(stored)
@@ -101,6 +102,16 @@ class GPTCheckpoint:
         if self._stated.get("scale_attn_by_inverse_layer_idx"):
             scale /= layer + 1
         return scale
+
+
+def file_versions(weights: Path) -> list[tuple[int, int]]:
+    """Changes when the weights, which may be a folder of shards, or their config are saved anew."""
+    if weights.is_dir():
+        files = [*weights.glob("*model*"), weights / "config.json"]
+    else:
+        files = [weights, weights.with_name("config.json")]
+    states = (file.stat() for file in sorted(files) if file.is_file())
+    return [(state.st_size, state.st_mtime_ns) for state in states]
 
 
 def _find_weights(folder: Path) -> Path:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from gpt_serving.request import PromptGroup, TextRequest
 from gpt_serving.scoring import Scorer
+from gpt_serving.scoring_decoder import ScoringDecoder
 from shared.generation.model import Prompts
 from shared.models.decoder import Decoder, Prefilled
 from shared.runtime.work import Work
@@ -30,8 +31,8 @@ class _Prefix:
 
 
 class Prefiller:
-    def __init__(self, decoder: Decoder) -> None:
-        self._decoder = decoder
+    def __init__(self, decoder: Decoder, scoring_decoder: ScoringDecoder) -> None:
+        self._decoder, self._scoring_decoder = decoder, scoring_decoder
         # Nothing is shared between calls, so a reply does not depend on what came before it.
         self._prefixes = weakref.WeakKeyDictionary[PromptGroup, _Prefix]()
 
@@ -53,7 +54,10 @@ class Prefiller:
             if self._decoder.runtime.host_bound:
                 done = yield from self._in_one_batch(requests, contexts)
             else:
-                done = [(yield from self._after_its_prefix(requests[0], contexts[0]))]
+                # Prompts that take no cache cost nothing to admit, so even a CPU gets several.
+                done = []
+                for request, context in zip(requests, contexts, strict=True):
+                    done.append((yield from self._after_its_prefix(request, context)))
             for place, prefilled in zip(places, done, strict=True):
                 results[place] = prefilled
         return results
@@ -90,7 +94,8 @@ class Prefiller:
         self, requests: list[TextRequest], contexts: list[list[int]], past: Tensor | None
     ) -> Work[tuple[list[Prefilled], list[Tensor]]]:
         """Gives each context's scores too, if its request needs them. All do, or none."""
-        decoder, start = self._decoder, 0 if past is None else past.shape[2]
+        decoder = self._scoring_decoder.get() if requests[0].needs_scores else self._decoder
+        start = 0 if past is None else past.shape[2]
         embedded = [decoder.embed_prompt(context, start) for context in contexts]
         if not requests[0].needs_scores:
             return (yield from decoder.prefill(embedded, past)), []

@@ -60,6 +60,15 @@ def test_float32_matches_transformers_and_the_plain_loop(folder, tokenizer, mode
         assert found == pytest.approx([None, *exact.flatten().tolist()], abs=0.002)
 
 
+def test_the_default_scores_a_text_as_float32_does(folder, passages):
+    handler = make_handler("custom_gpt", folder, DEVICE="cpu")
+    for ids, logits in passages.values():
+        replies = ask(handler, ids.tolist(), decoder_input_details=True, max_new_tokens=0)
+        found = [[one["logprob"] for one in r[0]["details"]["prefill"][1:]] for r in replies]
+        exact = logits.log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0]
+        assert (torch.tensor(found) - exact).abs().max() < 0.002
+
+
 @pytest.mark.parametrize(
     ("dtype", "device"),
     [

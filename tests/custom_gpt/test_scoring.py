@@ -1,6 +1,8 @@
 """Log-probabilities, logit_bias and the tokenizer, held to transformers."""
 
 import itertools
+import shutil
+import threading
 from unittest import mock
 
 import pytest
@@ -55,10 +57,57 @@ def test_prompt_logprobs_match_transformers(tiny, more):
 
 
 def test_the_8_bit_kernels_score_closely_in_runs_of_a_prompt(tiny_folder):
-    handler = make_handler("custom_gpt", tiny_folder, DEVICE="cpu")
+    handler = make_handler("custom_gpt", tiny_folder, DEVICE="cpu", DTYPE="int8")
     assert gpt.engine_of(handler).model.decoder.description == "8-bit kernels"
     with mock.patch("shared.models.decoder._PROMPT_CHUNK", 7):
         assert_scores_match(handler, 0.2)
+
+
+def test_the_default_scores_in_float32_and_goes_on_in_8_bits(tiny_folder):
+    from gpt_serving.checkpoint import GPTCheckpoint
+
+    handler = make_handler("custom_gpt", tiny_folder, DEVICE="cpu")
+    assert gpt.engine_of(handler).model.decoder.description == "8-bit kernels"
+    readers, read = set(), GPTCheckpoint.tensor
+
+    def watched(checkpoint, name):
+        readers.add(threading.current_thread())
+        return read(checkpoint, name)
+
+    with mock.patch.object(GPTCheckpoint, "tensor", watched):
+        ask(handler, "Hello", details=True, top_n_tokens=2)
+        assert not readers
+        assert_scores_match(handler, 1e-4)
+        assert_scores_match(handler, 1e-4, max_new_tokens=3, num_return_sequences=2)
+    assert len(readers) == 1 and readers.pop().name != "model"
+
+    reply = ask(handler, PROMPTS[0], **SCORE | {"max_new_tokens": 6, "ignore_eos": True})
+    (new,), start = token_ids(reply), len(PROMPTS[0]) - 1
+    expected = expected_logprobs(ids(PROMPTS[0]) + new)[range(start, start + 6), new]
+    found = [token["logprob"] for token in reply[0]["details"]["tokens"]]
+    assert found == pytest.approx(expected.tolist(), abs=0.2)
+
+
+def test_scores_never_come_from_weights_that_replaced_the_served_ones(tiny_folder, tmp_path):
+    folder = shutil.copytree(tiny_folder, tmp_path / "run")
+    early, late = (make_handler("custom_gpt", folder, DEVICE="cpu") for _ in range(2))
+    assert_scores_match(early, 1e-4)
+    gpt.save_bare(folder, gpt.nano_state(reference(bias=False)), n_head=4)
+    assert_scores_match(early, 1e-4)
+    assert "has changed on disk" in ask(late, "Hello", **SCORE)[0]["error"]
+    assert ask(late, "Hello") == ask(early, "Hello")
+
+
+@pytest.mark.parametrize("dtype", ["auto", "float32"])
+def test_no_mix_of_short_prompts_fails_a_batch(tiny_folder, dtype, logged):
+    handler = make_handler("custom_gpt", tiny_folder, DEVICE="cpu", DTYPE=dtype)
+    lists = [["a", "b"], ["a", "a", "ab", "b", "abc"], ["x" * 96, "x"]]
+    for prompts, new, scored, count in itertools.product(lists, (0, 1, 2), (True, False), (1, 3)):
+        parameters = {"max_new_tokens": new, "num_return_sequences": count, "top_n_tokens": 1}
+        replies = ask(handler, prompts, decoder_input_details=scored, **parameters)
+        found = [[len(one["details"]["prefill"]) for one in reply] for reply in replies]
+        assert found == [[len(prompt) * scored] * count for prompt in prompts]
+    assert not [line for line in logged if "failed" in line]
 
 
 def test_a_gpu_scores_one_padded_batch_a_block_at_a_time(tiny, tiny_folder):
