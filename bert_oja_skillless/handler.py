@@ -14,12 +14,12 @@ if __name__ == "__main__":
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
 from advert_classifier.checkpoint import ClassifierCheckpoint
-from advert_classifier.engine import BACKENDS, Engine, Piece
-from advert_classifier.plan import Planner, memory_groups
+from advert_classifier.engine import BACKENDS, Engine
+from advert_classifier.plan import memory_groups
 from advert_classifier.reply import Scores, format_adverts, format_scores, with_lists
 from advert_classifier.request import ClassificationOptions, Limits, read_html, read_texts
+from advert_classifier.scoring import Scorer
 from advert_classifier.sentences import split_adverts
 from advert_classifier.tokens import Text
 
@@ -44,7 +44,7 @@ class EndpointHandler:
         )
         self._worker = Worker(lambda: Engine(checkpoint, settings, backend))
         assert isinstance(self._worker.model, Engine)
-        self._engine = self._worker.model
+        self._scorer = Scorer(checkpoint, self._worker, self._worker.model.token_budget)
 
     @property
     def alive(self) -> bool:
@@ -78,27 +78,8 @@ class EndpointHandler:
         return format_adverts(adverts, self._score(sentences, options), with_text=options.html)
 
     def _score(self, texts: Iterable[Text], options: ClassificationOptions) -> Iterator[Scores]:
-        logits = [self._logits(group, options) for group in memory_groups(texts)]
+        logits = [self._scorer.logits(group, options) for group in memory_groups(texts)]
         return (scores for group in logits for scores in format_scores(group, options))
-
-    def _logits(self, texts: list[Text], options: ClassificationOptions) -> np.ndarray:
-        """The model starts on the first texts while the later ones are tokenized."""
-        # In order of size, so that a batch's texts are nearly alike in length.
-        distinct = sorted(dict.fromkeys(texts), key=lambda text: len(text.first) + len(text.second))
-        planner, futures = Planner(self._engine.token_budget), []
-        exact = options.function != self._checkpoint.function
-        try:
-            for tokens, last in self._checkpoint.tokenizer.encode_in_runs(
-                distinct, options.max_length
-            ):
-                batches = planner.add(tokens, last=last)
-                futures += self._worker.submit((Piece(one, exact) for one in batches), planner)
-            logits = np.concatenate([future.result() for future in futures])
-        finally:
-            for future in futures:
-                future.cancel()
-        rows = dict(zip(distinct, planner.places(), strict=True))
-        return logits[list(map(rows.__getitem__, texts))]
 
 
 if __name__ == "__main__":

@@ -24,6 +24,8 @@ FOREIGN_GRAPHS = tuple(
 GRAPH_FOLDER = "graph"  # the container's downloader skips any path with "onnx" in it
 
 _DEFAULT_LONGEST = 512
+# Like RoBERTa, these number their positions from just after the padding's id.
+_LIKE_ROBERTA = "camembert data2vec-text esm ibert longformer luke mpnet xmod".split()  # noqa: SIM905
 _PROBES = (
     Text("Apply now"),
     Text("We offer a great salary, and a friendly team."),
@@ -64,7 +66,7 @@ def _default_function(config: Any) -> str:
 
 def _longest(config: Any, tokenizer: Tokenizer) -> int:
     positions = getattr(config, "max_position_embeddings", 0)
-    if "roberta" in config.model_type or config.model_type in ("camembert", "mpnet"):
+    if "roberta" in config.model_type or config.model_type in _LIKE_ROBERTA:
         positions -= config.pad_token_id + 1
     return int(
         min(tokenizer.pretrained.model_max_length, positions if positions > 0 else _DEFAULT_LONGEST)
@@ -78,7 +80,7 @@ class ClassifierCheckpoint:
     tokenizer: Tokenizer
     labels: tuple[str, ...]
     function: str  # that turns logits into scores, unless a request names another
-    longest: int  # tokens in a text
+    longest: int  # tokens in one pass
 
     @classmethod
     def open(cls, source: str, *, with_graph: bool = False) -> "ClassifierCheckpoint":

@@ -12,13 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from advert_classifier.packed import PackedModel, split_heads
+from advert_classifier.plan import SHORT_TOKENS
 from advert_classifier.tokens import Tokens
 from advert_classifier.weights import Weights
 from shared.kernels.cuda_graph import CapturedBatches
 from shared.runtime.device import Runtime
 
 GPU_TOKENS = 16_384  # in one replay
-_SHORT_ROW = 128  # the default `max_length`
+_MEDIUM_ROW = 512  # so that a paragraph does not pay for a model's limit of thousands
 
 
 def place_in_rows(lengths: Sequence[int], width: int) -> np.ndarray:
@@ -49,7 +50,7 @@ class FixedRowsModel:
         blank = functools.partial(torch.zeros, dtype=torch.int64, device=runtime.device)
         self._replays = {
             width: CapturedBatches(self._forward, blank(GPU_TOKENS // width, 4, width), runtime)
-            for width in sorted({min(_SHORT_ROW, longest), longest})
+            for width in sorted({min(SHORT_TOKENS, longest), min(_MEDIUM_ROW, longest), longest})
         }
 
     def _forward(self, rows: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Decide which texts are computed together."""
 
+import bisect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -10,6 +11,8 @@ from advert_classifier.tokens import Text, Tokens, runs_within
 # Logits [texts, labels] in float32, for texts in order of length.
 Model = Callable[[Sequence[Tokens]], np.ndarray]
 
+# Longer texts get batches of their own, since a part of a batch's cost goes by its longest text.
+SHORT_TOKENS = 128
 _GROUP_CHARACTERS = 20_000_000
 _TEXT_OVERHEAD = 80  # a text's bookkeeping takes as much memory as this many characters' tokens
 
@@ -37,7 +40,13 @@ class Planner:
         """The batches that are full by now, and after the `last` texts the rest too."""
         self._texts += texts
         new = [one for one in dict.fromkeys([*self._held, *texts]) if one not in self._rows]
-        batches = list(runs_within(sorted(new, key=_length), self._budget, _length))
+        new.sort(key=_length)
+        short = bisect.bisect(new, SHORT_TOKENS, key=_length)
+        batches = [
+            batch
+            for alike in (new[:short], new[short:])
+            for batch in runs_within(alike, self._budget, _length)
+        ]
         self._held = batches.pop() if batches and not last else []
         self._rows.update(zip(itertools.chain(*batches), itertools.count(len(self._rows))))
         return batches

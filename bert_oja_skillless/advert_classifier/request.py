@@ -7,12 +7,12 @@ from typing import Any
 from advert_classifier.checkpoint import FUNCTIONS, ClassifierCheckpoint
 from advert_classifier.markup import plain_text
 from advert_classifier.tokens import Text
+from shared.cancellation import checked
 from shared.errors import RequestError, TooLargeError
 from shared.options import Parameters
 from shared.settings import env_integer
 from shared.values import refusal
 
-_MAX_LENGTH = 128
 _ZERO_SHOT = ("candidate_labels", "hypothesis_template", "multi_label")
 
 
@@ -38,7 +38,7 @@ class ClassificationOptions:
     labels: tuple[str, ...]
     function: str
     top_k: int | None
-    max_length: int
+    max_length: int | None  # None reads the whole text
     split_sentences: bool
     html: bool = False
 
@@ -59,7 +59,7 @@ class ClassificationOptions:
             labels=labels,
             function=checkpoint.function if function == "default" else function,
             top_k=given.integer("top_k", None, 1, 1_000_000),
-            max_length=given.integer("max_length", min(_MAX_LENGTH, longest), shortest, longest),
+            max_length=given.integer("max_length", None, shortest, longest),
             split_sentences=split_sentences,
             html=html,
         )
@@ -125,7 +125,7 @@ def read_html(adverts: Sequence[str], limits: Limits) -> list[str]:
                 f"(MAX_HTML_CHARACTERS), and inputs[{index}] has {len(advert):,}",
                 parameter="inputs",
             )
-    return [plain_text(advert, f"inputs[{index}]") for index, advert in enumerate(adverts)]
+    return [plain_text(advert, f"inputs[{index}]") for index, advert in checked(enumerate(adverts))]
 
 
 def _check_limit(count: int, limit: int, unit: str) -> None:

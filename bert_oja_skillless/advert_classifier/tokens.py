@@ -1,7 +1,7 @@
-"""Texts to token ids, reading no more of a long text than its tokens need."""
+"""Texts to token ids, with a bound on how much of a long text is tokenized at once."""
 
 import itertools
-import re
+import math
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from transformers import AutoTokenizer
 
+from shared.cancellation import checked
 from shared.errors import StartupError
 from shared.values import well_formed
 
@@ -20,12 +21,9 @@ Item = TypeVar("Item")
 # Cutting a text changes only its last word, which WordPiece makes at most 100 tokens of.
 _SPARE_TOKENS = 128
 _CHARACTERS_PER_TOKEN = 8
-_LONGEST_TOKEN = 64  # characters
 _TEXTS_PER_CALL, _TEXTS_PER_RUN = 512, 4096
-# The tokenizer takes up to 500 bytes a character. This is also the most that is read of a text.
-_CHARACTERS_PER_CALL = 262_144
-# A long run of one of these gives too many tokens, or at most one: what is blank, and letters.
-_RUN_KINDS = (r"[\s\x00-\x1f\x7f-\x9f\u200b-\u200f\ufeff]", r"[^\W_]")
+_CHARACTERS_PER_CALL = 262_144  # the tokenizer takes up to 500 bytes a character
+_LONGEST_WORD = 1000  # how far back a block's end looks for a space
 
 
 def runs_within(
@@ -85,7 +83,7 @@ def padded(batch: Sequence[Tokens], pad_id: int) -> dict[str, np.ndarray]:
 
 class _Read(NamedTuple):
     ids: list[int]  # no more than can be used
-    total: int  # of the whole text: an estimate, if only a part was read
+    total: int  # of the whole text: an estimate, if it has far more than can be used
 
 
 class _Slot(NamedTuple):
@@ -98,6 +96,15 @@ def _share(budget: int, first: int, second: int) -> list[int]:
     """Divide the budget between a pair. The longer text loses tokens first."""
     shorter = min(first, second, budget // 2)
     return [budget - shorter, shorter] if first > second else [shorter, budget - shorter]
+
+
+def _blocks(text: str) -> list[slice]:
+    """Nearly equal parts, cut before a space where there is one, since no token spans that."""
+    count = math.ceil(len(text) / _CHARACTERS_PER_CALL)
+    even = [len(text) * number // count for number in range(1, count)]
+    spaces = [text.rfind(" ", max(0, end - _LONGEST_WORD), end) for end in even]
+    ends = [space if space > 0 else end for space, end in zip(spaces, even, strict=True)]
+    return list(map(slice, [0, *ends], [*ends, len(text)]))
 
 
 class Tokenizer:
@@ -192,7 +199,7 @@ class Tokenizer:
             Tokens(array("i", [s.id for s in slots]).tobytes(), b"".join(s.type for s in slots))
             for slots in (template[:middle], template[middle + 1 :])
         )
-        budget, kind = max_length - len(template) + 1, template[middle].type
+        budget, kind = self.room(1, max_length), template[middle].type
         return [
             Tokens(
                 before.ids + array("i", ids).tobytes() + after.ids,
@@ -218,40 +225,46 @@ class Tokenizer:
     def _read_enough(self, text: str, ids: list[int], size: int, max_length: int) -> _Read:
         """`ids` are the tokens of the `size` characters that were read first."""
         enough = max_length + _SPARE_TOKENS
-        if len(text) > size and len(ids) < enough:
-            text = self._squeeze(text, enough * _LONGEST_TOKEN)
-            while True:
-                size = min(4 * size, max(size, _CHARACTERS_PER_CALL))
-                (ids,) = self._ids([self._keep(text, size)])
-                if len(ids) >= enough or size >= min(len(text), _CHARACTERS_PER_CALL):
-                    break
-        return _Read(self._keep(ids, max_length), len(ids) * max(len(text), size) // size)
-
-    def _squeeze(self, text: str, longest: int) -> str:
-        """Shorten huge runs, in as much of the text as can be read."""
-        runs = "|".join(f"(?<!{kind}){kind}{{{longest},}}" for kind in _RUN_KINDS)
-        # A block at a time, since a search keeps every other thread waiting.
-        starts = range(0, len(text), _CHARACTERS_PER_CALL)
-        kept = ""
-        for start in reversed(starts) if self._keeps_end else starts:
-            block = text[start : start + _CHARACTERS_PER_CALL]
-            kept = block + kept if self._keeps_end else kept + block
-            kept = re.sub(runs, lambda run: self._keep(run[0], longest), kept)
-            if len(kept) >= _CHARACTERS_PER_CALL:
+        if len(text) <= size or len(ids) >= enough:
+            return _Read(self._keep(ids, max_length), len(ids) * max(len(text), size) // size)
+        ids = []
+        for block in self.in_blocks(text, backwards=self._keeps_end):
+            ids = block + ids if self._keeps_end else ids + block
+            if len(ids) >= enough:
                 break
-        return kept
+        return _Read(self._keep(ids, max_length), len(ids))
+
+    def in_blocks(self, text: str, *, backwards: bool = False) -> Iterator[list[int]]:
+        """All of a text's tokens, in blocks that are not empty."""
+        step, unknown = -1 if backwards else 1, [self.pretrained.unk_token_id]
+        last: list[int] = []
+        for block in checked(_blocks(text)[::step]):
+            ids = self._ids([text[block]])[0][::step]
+            seam = block.stop if backwards else block.start
+            # A huge word is one unknown token, however many blocks it spans.
+            same_word = last == ids[:1] == unknown and text[seam - 1 : seam + 1].isalnum()
+            last = ids[-1:]
+            if ids := ids[same_word:]:
+                yield ids[::step]
 
     def _keep(self, whole: Part, count: int) -> Part:
         return whole[max(len(whole) - count, 0) :] if self._keeps_end else whole[:count]
 
+    def room(self, sides: int, length: int) -> int:
+        """What the special tokens leave of `length`, for one text or for two."""
+        return length - len(self._templates[sides]) + sides
+
     def _assemble(self, sides: list[_Read], max_length: int) -> Tokens:
-        template = self._templates[len(sides)]
-        budget = max_length - len(template) + len(sides)
+        budget = self.room(len(sides), max_length)
         counts = [budget] if len(sides) == 1 else _share(budget, sides[0].total, sides[1].total)
+        return self.framed([self._keep(s.ids, n) for s, n in zip(sides, counts, strict=True)])
+
+    def framed(self, sides: list[list[int]]) -> Tokens:
+        """One text's tokens, or a pair's, among the special ones."""
         ids: list[int] = []
         types = b""
-        for side, id_, kind in template:
-            part = [id_] if side is None else self._keep(sides[side].ids, counts[side])
+        for side, id_, kind in self._templates[len(sides)]:
+            part = [id_] if side is None else sides[side]
             ids += part
             types += kind * len(part)
         return Tokens(array("i", ids or self._blank).tobytes(), types or b"\0")

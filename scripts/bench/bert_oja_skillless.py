@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from transformers import AutoTokenizer
 
+from bench.bert_oja_skillless_engines import MAX_LENGTH
 from bench.harness import (
     CACHE,
     OPENVINO_PYTHON,
@@ -94,7 +95,8 @@ def _requests(texts: list[str], count: int) -> list[list[str]]:
 
     The texts are first sorted by length, so that engines form the batches of one whole request.
     """
-    ids = AutoTokenizer.from_pretrained(_SMALL)(texts, truncation=True, max_length=128).input_ids
+    tokenizer = AutoTokenizer.from_pretrained(_SMALL)
+    ids = tokenizer(texts, truncation=True, max_length=MAX_LENGTH).input_ids
     ordered = [text for _, text in sorted(zip(map(len, ids), texts, strict=True))]
     size = math.ceil(len(texts) / count / 64) * 64
     return [ordered[start : start + size] for start in range(0, len(texts), size)]

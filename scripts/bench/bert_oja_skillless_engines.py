@@ -9,12 +9,18 @@ from bench.harness import THREADS, load_handler
 
 Classify = Callable[[list[str]], list[list[float]]]
 
+MAX_LENGTH = 128  # where the original cuts a text. Every engine does, so that their work is equal
 _ORIGINAL_BATCH = 1024
 
 
 def ours(weights: str) -> Classify:
     handler = load_handler("bert_oja_skillless", weights)
-    return lambda texts: [[x["score"] for x in row] for row in handler({"inputs": texts})]
+
+    def classify(texts: list[str]) -> list[list[float]]:
+        reply = handler({"inputs": texts, "parameters": {"max_length": MAX_LENGTH}})
+        return [[entry["score"] for entry in row] for row in reply]
+
+    return classify
 
 
 def _stock(weights: str, dtype: str) -> tuple[Any, Any]:
@@ -42,7 +48,7 @@ def _by_length(tokenizer: Any, model: Callable[[Any], Any], batch: int) -> Class
 
     @torch.inference_mode()
     def classify(texts: list[str]) -> list[list[float]]:
-        ids = tokenizer(texts, truncation=True, max_length=128)["input_ids"]
+        ids = tokenizer(texts, truncation=True, max_length=MAX_LENGTH)["input_ids"]
         order = torch.tensor(list(map(len, ids))).argsort(stable=True)
         logits = [
             model(
@@ -79,7 +85,7 @@ def original(weights: str, graph: str) -> Classify:
     import torch
 
     tokenizer, model = _stock(weights, "float32")
-    encode = functools.partial(tokenizer, padding=True, truncation=True, max_length=128)
+    encode = functools.partial(tokenizer, padding=True, truncation=True, max_length=MAX_LENGTH)
     names = ["input_ids", "attention_mask"]
     if not Path(graph).exists():
         sample = encode(["Short", "And a longer one"], return_tensors="pt")

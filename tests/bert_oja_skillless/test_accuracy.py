@@ -47,9 +47,11 @@ def test_float32_matches_transformers_alone_and_in_a_batch(kind, backend, logged
 @pytest.mark.parametrize("kind", ["bert", "roberta"])
 def test_max_length_reaches_the_last_position(kind, backend):
     handler = start(tiny(kind), BACKEND=backend)
+    long = SENTENCES[6] * 10
+    inputs = [*INPUTS, long, {"text": long[:300], "text_pair": long}]
     for length in (24, 200):
-        expected = reference(tiny(kind), INPUTS, length)
-        assert_allclose(scores(handler, INPUTS, max_length=length), expected, atol=1e-4)
+        expected = reference(tiny(kind), inputs, length)
+        assert_allclose(scores(handler, inputs, max_length=length), expected, atol=1e-4)
     with pytest.raises(ValueError, match="max_length must be a whole number between 5 and 200"):
         scores(handler, INPUTS, max_length=201)
 

@@ -2,6 +2,7 @@
 
 import functools
 from string import ascii_letters
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from advert_classifier.fixed_rows import place_in_rows
 from advert_classifier.plan import Planner, padding_groups
 from advert_classifier.tokens import Text, Tokenizer, Tokens, joined
 from advert_classifier.two_passes import in_two_passes, uncertain
+from advert_classifier.windows import cut, windows
 from hypothesis import example, given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
@@ -118,8 +120,50 @@ def test_little_of_a_huge_text_is_tokenized(monkeypatch):
     monkeypatch.setattr(ours, "_ids", lambda texts: seen.extend(texts) or tokenize(texts))
     (tokens,) = ours.encode([Text("python and sql " * 1_000_000, "apply " * 1_000_000)], 128)
     assert tokens.length == 128 and sum(map(len, seen)) < 5000
-    ours.encode([Text("a" * 5_000_000 + " " * 5_000_000 + "sql")], 128)
-    assert sum(map(len, seen)) < 100_000
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_a_word_that_spans_blocks_is_one_unknown_token(side):
+    text = "sql " + "a" * 20_000 + " " * 20_000 + "apply now"
+    with mock.patch("advert_classifier.tokens._CHARACTERS_PER_CALL", 3000):
+        found = joined(tokenizer("bert", side).encode([Text(text)], 128))[0]
+    assert found.tolist() == reference("bert", side)(text)["input_ids"]
+
+
+@pytest.mark.parametrize("kind", ["bert", "roberta", "xlm-roberta"])
+@given(st.lists(st.sampled_from(["sql", "é中", "now.", "😀", "you know " * 40]), max_size=200))
+def test_windows_hold_each_token_of_the_whole_text_once(kind, words):
+    text = " ".join(words)
+    with mock.patch("advert_classifier.tokens._CHARACTERS_PER_CALL", 2000):
+        found = [joined([one])[0].tolist() for one in windows(tokenizer(kind), Text(text), 50)]
+    expected = reference(kind, "right")(text, add_special_tokens=False)["input_ids"]
+    assert [token for window in found for token in window[1:-1]] == expected
+    assert 0 < max(map(len, found)) <= 50
+
+
+@given(st.integers(0, 200), st.integers(0, 200), st.integers(2, 40))
+def test_a_pairs_windows_hold_every_token_at_a_linear_cost(first, second, room):
+    sides = [list(range(first)), list(range(second))]
+    found = cut(sides, room)
+    assert all(len(one) + len(other) <= room for one, other in found)
+    assert len(found) <= max(1, -(-max(first, second) // (room // 2)))
+    assert (len(found) == 1) == (first + second <= room)
+    for whole, parts in zip(sides, zip(*found, strict=True), strict=True):
+        assert list(dict.fromkeys(token for part in parts for token in part)) == whole
+
+
+def test_both_texts_of_a_pair_are_read_to_their_last_block():
+    ours, pair = tokenizer("bert"), Text("sql " * 1200 + "apply", "you " * 2500 + "now")
+    with mock.patch("advert_classifier.tokens._CHARACTERS_PER_CALL", 2000):
+        ids, types, _ = joined(list(windows(ours, pair, 50)))
+    first, second = (ours.pretrained.convert_ids_to_tokens(ids[types == n]) for n in (0, 1))
+    assert "apply" in first and "now" in second and second.count("you") >= 2500
+
+
+def test_a_long_text_shares_no_batch_with_short_ones():
+    texts = [Tokens(bytes(4 * length), bytes(length)) for length in (129, 5, 128, 300)]
+    batches = Planner(1000).add(texts, last=True)
+    assert [[tokens.length for tokens in batch] for batch in batches] == [[5, 128], [129, 300]]
 
 
 def test_uncertain_rows_are_those_near_any_decision():

@@ -107,7 +107,8 @@ def test_odd_texts_are_scored(kind):
     huge = "Python and SQL. " * 625_000
     texts = ["", " ", "😀", "a\0b", "a\ud800b", huge, {"text": "\udfff", "text_pair": huge}]
     plain = [*texts[:4], "a?b", huge[:4000], {"text": "?", "text_pair": huge[:4000]}]
-    assert_allclose(scores(start(tiny(kind)), texts), reference(tiny(kind), plain), atol=1e-4)
+    found = scores(start(tiny(kind)), texts, max_length=128)
+    assert_allclose(found, reference(tiny(kind), plain, 128), atol=1e-4)
 
 
 @pytest.mark.parametrize(

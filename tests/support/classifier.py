@@ -31,14 +31,14 @@ SENTENCES = [
     "",
     "Sehr gute Kenntnisse in Java; expérience souhaitée 😀",
     "The <pad> and [SEP] and </s> marks",
-    "Plan, build and test the systems that our customers rely on. " * 30,
+    "Plan, build and test the systems that our customers rely on. " * 2,
     "You know Python and SQL.",
     *(f"{years} years of welding" for years in range(2, 7)),
 ]
 PAIRS = [
     {"text": "Which skills?", "text_pair": "Welding and driving."},
     {"text": SENTENCES[6], "text_pair": "Short"},
-    {"text": SENTENCES[6][:300], "text_pair": SENTENCES[6]},
+    {"text": SENTENCES[6][:110], "text_pair": SENTENCES[6]},  # nearly all of a pass
     {"text": "", "text_pair": "Only the second"},
     {"text": "Only the first", "text_pair": ""},
 ]
@@ -125,15 +125,15 @@ def stock(weights):
 
 
 @torch.inference_mode()
-def reference_logits(weights, inputs, max_length=128):
+def reference_logits(weights, inputs, max_length=None):
     """Float32 transformers, one text at a time."""
     tokenizer, model = stock(weights)
     texts = [item if isinstance(item, dict) else {"text": item} for item in inputs]
-    options = {"truncation": True, "max_length": max_length, "return_tensors": "pt"}
+    options = {"truncation": bool(max_length), "max_length": max_length, "return_tensors": "pt"}
     return torch.cat([model(**tokenizer(**text, **options)).logits for text in texts])
 
 
-def reference(weights, inputs, max_length=128):
+def reference(weights, inputs, max_length=None):
     return reference_logits(weights, inputs, max_length).softmax(-1).numpy()
 
 
