@@ -6,16 +6,11 @@ So these rules go by the form of the word and by its neighbours.
 
 import re
 
+from advert_classifier.openers import OPENERS, starts_sentence
+
 _REACH = 40  # characters on each side of the stop
 _PUNCTUATION = "\"'()[]«»„“”‘’,;:"
 
-# With a capital, these open a sentence whatever came before: "Meals are incl. We also pay".
-_OPENERS = frozenset(
-    """we you your our the this these it they he she if as in an and but for there please apply
-    wir sie du ihre ihr dein deine unser unsere der die das ein eine es wenn bei für mit bitte
-    nous vous votre vos notre le la les une il elle el los las un una
-    wij jij je jouw onze het een de dit vi vores din det""".split()  # noqa: SIM905
-)
 # Short parts joined by stops, one of them a lone letter: "o.a", "m.in", "bl.a", but not "Vue.js".
 _DOTTED = re.compile(r"(?=(?:.*\.)?\w(?:\.|$))[^\W\d]{1,4}(?:\.[^\W\d]{1,3})+")
 # A word cut off before a vowel ends in consonants that end no whole word: "incl", "kaufm", "insb".
@@ -34,6 +29,29 @@ _MONTH = re.compile(
 _BEFORE_ORDINALS = frozenset(("am", "beim", "das", "dem", "den", "der", "im", "vom", "zum", "zur"))
 _BEFORE_ADJECTIVES = frozenset(("eine", "einem", "einen", "einer", "eines", "zum", "zur"))
 _INFLECTED = ("e", "em", "en", "er", "es", "t")
+# These end a list or a firm's name, and so they often end the sentence too.
+_AND_SO_ON = frozenset("etc usw usf uvm u.v.m u.a.m ecc enz itd itp osv т.д т.п".split())  # noqa: SIM905
+_FIRMS = frozenset(("inc", "ltd", "co", "corp", "plc", "e.v", "s.a", "b.v", "n.v", "s.l", "s.r.l"))
+# A lone capital after one of these is a grade, and no initial: "Klasse B".
+_GRADED = re.compile(
+    r".*(?:klassen?|kategorie|führerschein|gruppe|stufe|niveau|class|category|grade|level|licen[cs]e"
+    r"|permis|cat[eé]gor[ií][ea]|carnet|permiso|patente|rijbewijs|jazdy|kørekort|typ[eo]?)|kl\.|kat\.",
+    re.IGNORECASE,
+)
+
+
+def ends_despite_abbreviation(text: str, end: int) -> bool:
+    """Whether a sentence ends at a stop that the segmenter takes for an initial's, or the like."""
+    *_, earlier, word = ["", "", *text[max(0, end - _REACH) : end - 1].split()]
+    after = text[end : end + _REACH].lstrip()
+    word = word.lstrip(_PUNCTUATION).rpartition("/")[2]
+    if word.lower() in _AND_SO_ON:
+        return after[:1].isupper()
+    if word.lower() in _FIRMS or (len(word) > 1 and word.isalpha() and word.isupper()):
+        return starts_sentence(after)
+    if not (len(word) == 1 and word.isupper()) or (len(earlier) == 2 and earlier[1] == "."):
+        return False  # "z. B. Ihre Zeugnisse"
+    return starts_sentence(after) or (bool(_GRADED.fullmatch(earlier)) and not after[:1].islower())
 
 
 def is_abbreviation_stop(text: str, end: int, language: str) -> bool:
@@ -45,7 +63,7 @@ def is_abbreviation_stop(text: str, end: int, language: str) -> bool:
     word = before[-1].lstrip(_PUNCTUATION).rpartition("/")[2]
     earlier = before[-2].lower() if len(before) > 1 else ""
     following = after[0].strip(f"{_PUNCTUATION}.!?")
-    if following.istitle() and following.lower() in _OPENERS:
+    if following.istitle() and following.lower() in OPENERS:
         return False
     if word.isdecimal():
         return len(word) <= 2 and (earlier in _BEFORE_ORDINALS or bool(_MONTH.match(following)))
@@ -57,7 +75,7 @@ def is_abbreviation_stop(text: str, end: int, language: str) -> bool:
     if not (word.isalpha() and (word.islower() or word.istitle())):
         return False
     # An author who uses capitals would start a sentence with one.
-    in_lower_case = following.isalpha() and following.islower() and following not in _OPENERS
+    in_lower_case = following.isalpha() and following.islower() and following not in OPENERS
     if in_lower_case and not text.islower():
         return True
     return _looks_shortened(word, earlier, following, language)

@@ -1,6 +1,6 @@
 """Split adverts into sentences, with exact offsets.
 
-Layout (lines, bullets, wrapping) is read here, and sentencex finds the ends within a paragraph.
+Layout (lines, bullets, wrapping) is read here, and `boundaries` finds the ends in a paragraph.
 """
 
 import itertools
@@ -11,9 +11,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import sentencex
-
-from advert_classifier.abbreviations import is_abbreviation_stop
+from advert_classifier.boundaries import NUMBERING, TERMINAL, inner_ends, may_have_inner_ends
+from advert_classifier.quotes import LONGEST_PAIR
+from shared.cancellation import checked
 from shared.errors import TooLargeError
 from shared.values import well_formed
 
@@ -31,9 +31,6 @@ _SPACE = re.compile(rf"\s{{0,{_RUN}}}")
 _ONE_BREAK = re.compile(r"\r\n?|\n")
 # A mark that touches a digit is a sign or a comparison: "-5", "+49", ">3 years".
 _LEAD = re.compile(rf"(?:[\s\ufeff\u200b\ufe0f]|[{re.escape(_DASHES)}](?!\d)){{0,{_RUN}}}+")
-_NUMBERING = re.compile(r"\(?(?:\d{1,2}|[a-z]|[ivx]{1,4})[.)]\s")
-_INNER_STOP = re.compile(r"[.!?…؟।]\S{0,3}\s+\S|[。！？]")
-_UNSPACED_STOPS = "。！？」』”）"
 _OPEN_END = re.compile(r"(?:[,&/(]|\b(?:and|or|of|in|with|the|to|for|und|oder|mit|et|ou|de))$")
 
 # The segmenter knows abbreviations by language, and these words tell which one a text is in.
@@ -52,7 +49,7 @@ _COMMON_WORDS = {
 _LANGUAGE_OF = {word: code for code, words in _COMMON_WORDS.items() for word in words.split()}
 _WRAPPED_WIDTH = 32  # a shorter line ended because its author ended it
 _WINDOW = 4000  # the segmenter is quadratic on some punctuation
-_CONTEXT = 200
+_CONTEXT = LONGEST_PAIR + 50  # so that a window sees both marks of a pair, and their neighbours
 
 Span = tuple[int, int]
 
@@ -85,11 +82,12 @@ def _continues(advert: str, line: Span, following: Span) -> bool:
     start, end = line[0], _before_spaces(advert, *line)
     first = _skip(_SPACE, advert, *following)
     tail, head = advert[max(start, end - 8) : end], advert[first : min(first + 8, following[1])]
-    if not tail or not head[:1].isalnum() or _NUMBERING.match(head):
+    if not tail or not head[:1].isalnum() or NUMBERING.match(head):
         return False
     if _OPEN_END.search(tail):
         return True
-    return end - start >= _WRAPPED_WIDTH and tail[-1] not in ".!?:;" and head[0].islower()
+    ended = tail[-1] in ":;" or TERMINAL.match(tail[-1])
+    return end - start >= _WRAPPED_WIDTH and not ended and head[0].islower()
 
 
 def _paragraphs(advert: str) -> Iterator[Span]:
@@ -109,32 +107,16 @@ def _language(text: str, otherwise: str) -> str:
     return max(votes, key=lambda code: (votes[code], code == otherwise), default=otherwise)
 
 
-def _inner_ends(text: str, language: str) -> list[int]:
-    if not _INNER_STOP.search(text):
-        return []
-    flat = text.replace("\r", " ").replace("\n", " ")
-    # A paragraph may be in another language than its advert.
-    language = _language(flat, language)
-    parts = sentencex.get_sentence_boundaries(language, flat)
-    found = {part["start_index"] + len(part["text"].rstrip()) for part in parts}
-    # The segmenter also cuts inside "ASP.NET".
-    return sorted(
-        end
-        for end in found
-        if 0 < end < len(flat)
-        and (flat[end].isspace() or flat[end - 1] in _UNSPACED_STOPS)
-        and not is_abbreviation_stop(flat, end, language)
-    )
-
-
 def _sentence_ends(advert: str, start: int, end: int, language: str) -> Iterator[int]:
-    if numbering := _NUMBERING.match(advert, start, end):
+    if numbering := NUMBERING.match(advert, start, end):
         start = numbering.end()
-    for left in range(start, end, _WINDOW):
+    for left in checked(range(start, end, _WINDOW)):
         origin = max(start, left - _CONTEXT)
         window = well_formed(advert[origin : min(end, left + _WINDOW + _CONTEXT)])
-        ends = _inner_ends(window, language)
-        yield from (origin + n for n in ends if left <= origin + n < left + _WINDOW)
+        if may_have_inner_ends(window):
+            # A paragraph may be in another language than its advert.
+            ends = inner_ends(window, _language(window, language))
+            yield from (origin + n for n in ends if left <= origin + n < left + _WINDOW)
     yield end
 
 
