@@ -15,7 +15,20 @@ FRAGMENTS = [
     *MARKS,
     *("\n", "\r\n", "\n\n", " ", "\t", "\xa0", "\u2028", ". ", ".", "!", "? ", "。", ",", ":"),
     *("We use", "e.g.", "Node.js", "3.5 years", "z. B.", "1. ", "(", ")", '"', "'", "and"),
-    *("😀", "é", "中文", "\0", "a line that is long enough to have been wrapped"),
+    *(
+        "😀",
+        "é",
+        "中文",
+        "۔",
+        "．",
+        "»",
+        "«",
+        "<",
+        "You",
+        "B",
+        "\0",
+        "a line that is long enough to have been wrapped",
+    ),
 ]
 ADVERTS = st.lists(st.sampled_from(FRAGMENTS) | st.text("aZ.İß ", max_size=4), max_size=40)
 
@@ -118,6 +131,62 @@ def test_html(advert, expected):
     assert texts(plain_text(advert)) == expected
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "if a<b then stop",
+        "a<b",
+        "a<b and c>d",
+        "x<y, x<=z, <3 and </3",
+        "0<i<n for x=1 or n>2",
+        "List<String> and Map<K, V>",
+        "Mail <jobs@example.com> or see <https://example.com/a?id=1>",
+        "Join <ORGANIZATION> in <your city>",
+        "pay<budget isn't \"fair",
+        "Why <? or <! or <> here",
+        "You know <xml> and <template> tags",
+    ],
+)
+@pytest.mark.parametrize("frame", ["{}\n\nNext", "<p>{}</p><p><b>Next</b></p>"])
+def test_html_keeps_a_bracket_that_opens_no_tag(text, frame):
+    assert plain_text(frame.format(text)) == f"{text}\n\nNext"
+
+
+@pytest.mark.parametrize(
+    ("advert", "expected"),
+    [
+        ("<html><head><title>Welder &amp; fitter</title></head>Apply", "Welder & fitter\n\nApply"),
+        ("<title>Welder</title>\nTIG\nMIG", "Welder\n\nTIG\nMIG"),
+        ("<title>Welder<p>TIG</p>", "<title>Welder\n\nTIG"),
+        ('<p>Apply <a href="https://example.com/cut-sho', "Apply"),
+        ("<p>A</p><noscript><p>You <b>weld</b></p></noscript>B", "A\n\nYou weld\n\nB"),
+        ("<p>A <![CDATA[if a<b & c]]> B</p>", "A if a<b & c B"),
+        ("<job><![CDATA[<p>A</p><p>B</p>]]></job>", "A\n\nB"),
+        ("<![CDATA[&lt;p&gt;A&lt;p&gt;B]]>", "A\n\nB"),
+        ("&lt;![CDATA[&lt;p&gt;A&lt;/p&gt;]]&gt;", "A"),
+        ("You know &lt;div&gt; and &lt;span&gt;", "You know <div> and <span>"),
+        ("<p>A<svg><title>icon</title><text>40k</text><text>B</text></svg>", "A\n\n40k\n\nB"),
+        ('<body style="display:none"><p hidden="until-found">A</p></body>', "A"),
+        ('<p style="display:none;display:block">A<p style="--x-display:none">B', "A\n\nB"),
+    ],
+)
+def test_html_keeps_what_a_reader_would_see(advert, expected):
+    assert plain_text(advert) == expected
+
+
+@pytest.mark.parametrize(
+    "markup",
+    [
+        "<!DOCTYPE html><?xml version='1.0'?><!--[if mso]><b>x</b><![endif]--><![if !x]><![endif]>",
+        '<a href=/jobs title="a<b>c" download></a><b class></b><i\nid=x></i><img src=x.png/>',
+        "<o:p><st1:place><my-card></my-card><x-icon name='a'><br/><td nowrap></td>",
+        '<script>if (a<b) x = "<a b=\'"</script><style>a<b {}</style><!-- a<b -->',
+    ],
+)
+def test_html_still_drops_real_markup(markup):
+    assert plain_text(f"{markup}<p>It's here</p>") == "It's here"
+
+
 @given(st.lists(st.text("aé<>&;# \n😀").filter(str.strip)), st.sampled_from(["p", "li", "div"]))
 def test_html_keeps_every_word_of_every_block(blocks, tag):
     advert = "".join(f"<{tag}>{html.escape(block)}</{tag}>" for block in blocks)
@@ -168,6 +237,6 @@ def test_a_paragraph_longer_than_the_segmenters_window():
     assert texts(" ".join(sentences)) == sentences
 
 
-@pytest.mark.parametrize("unit", ["'", "a. '", " ", "- ", ".", "a,\n"])
+@pytest.mark.parametrize("unit", ["'", "a. '", " ", "- ", ".", "a,\n", "(", ".)", "a.B", "。"])
 def test_long_runs_of_one_thing(unit):
     assert_nothing_lost("A" + unit * 30_000 + "z")
