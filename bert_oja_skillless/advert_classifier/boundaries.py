@@ -30,9 +30,8 @@ _UNSPACED_STOP = regex.compile(rf"(?<=[^\s.!?])[.!?]++(?=[{_MARKS}¿¡]*+[\p{{Lu
 # The segmenter skips from any opening mark to the next closing one, however far that is.
 # It may see round brackets with no stop in them, since it finds lists by "(a)" and "1)".
 _HIDDEN_MARK = regex.compile(rf"(?!\)|\([^()\p{{Sentence_Terminal}}]*+\))[<{_MARKS}]")
-_GOES_ON = regex.compile(
-    r"\s*[\p{Ll},;:、，とっ]"
-)  # と and っ tie a quotation to its Japanese verb
+# と and っ tie a quotation to its Japanese verb.
+_GOES_ON = regex.compile(r"\s*[\p{Ll},;:、，とっ]")
 _AFTER_TERMINAL = regex.compile(r"(?<=^\s*|\p{Sentence_Terminal}\s*)")
 
 _WORD_BEFORE = regex.compile(r"(?r)[^\s\p{Han}\p{Hiragana}\p{Katakana}]{0,200}")  # backwards

@@ -23,6 +23,7 @@ _SPARE_TOKENS = 128
 _CHARACTERS_PER_TOKEN = 8
 _TEXTS_PER_CALL, _TEXTS_PER_RUN = 512, 4096
 _CHARACTERS_PER_CALL = 262_144  # the tokenizer takes up to 500 bytes a character
+_BLOCK_CHARACTERS = 65_536  # of one long text
 _LONGEST_WORD = 1000  # how far back a block's end looks for a space
 
 
@@ -100,7 +101,7 @@ def _share(budget: int, first: int, second: int) -> list[int]:
 
 def _blocks(text: str) -> list[slice]:
     """Nearly equal parts, cut before a space where there is one, since no token spans that."""
-    count = math.ceil(len(text) / _CHARACTERS_PER_CALL)
+    count = math.ceil(len(text) / _BLOCK_CHARACTERS)
     even = [len(text) * number // count for number in range(1, count)]
     spaces = [text.rfind(" ", max(0, end - _LONGEST_WORD), end) for end in even]
     ends = [space if space > 0 else end for space, end in zip(spaces, even, strict=True)]

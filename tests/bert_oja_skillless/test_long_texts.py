@@ -107,7 +107,7 @@ def test_a_model_with_a_huge_limit_still_gets_windows(monkeypatch):
 @pytest.fixture
 def huge(monkeypatch):
     """A text of a hundred blocks, and the sizes of the parts that have been tokenized."""
-    monkeypatch.setattr("advert_classifier.tokens._CHARACTERS_PER_CALL", 4000)
+    monkeypatch.setattr("advert_classifier.tokens._BLOCK_CHARACTERS", 4000)
     monkeypatch.setattr("advert_classifier.scoring._WINDOW_TOKENS_HELD", 4000)
     read, tokenize = [], Tokenizer._ids
     monkeypatch.setattr(

@@ -125,7 +125,7 @@ def test_little_of_a_huge_text_is_tokenized(monkeypatch):
 @pytest.mark.parametrize("side", ["right", "left"])
 def test_a_word_that_spans_blocks_is_one_unknown_token(side):
     text = "sql " + "a" * 20_000 + " " * 20_000 + "apply now"
-    with mock.patch("advert_classifier.tokens._CHARACTERS_PER_CALL", 3000):
+    with mock.patch("advert_classifier.tokens._BLOCK_CHARACTERS", 3000):
         found = joined(tokenizer("bert", side).encode([Text(text)], 128))[0]
     assert found.tolist() == reference("bert", side)(text)["input_ids"]
 
@@ -134,7 +134,7 @@ def test_a_word_that_spans_blocks_is_one_unknown_token(side):
 @given(st.lists(st.sampled_from(["sql", "é中", "now.", "😀", "you know " * 40]), max_size=200))
 def test_windows_hold_each_token_of_the_whole_text_once(kind, words):
     text = " ".join(words)
-    with mock.patch("advert_classifier.tokens._CHARACTERS_PER_CALL", 2000):
+    with mock.patch("advert_classifier.tokens._BLOCK_CHARACTERS", 2000):
         found = [joined([one])[0].tolist() for one in windows(tokenizer(kind), Text(text), 50)]
     expected = reference(kind, "right")(text, add_special_tokens=False)["input_ids"]
     assert [token for window in found for token in window[1:-1]] == expected
@@ -154,7 +154,7 @@ def test_a_pairs_windows_hold_every_token_at_a_linear_cost(first, second, room):
 
 def test_both_texts_of_a_pair_are_read_to_their_last_block():
     ours, pair = tokenizer("bert"), Text("sql " * 1200 + "apply", "you " * 2500 + "now")
-    with mock.patch("advert_classifier.tokens._CHARACTERS_PER_CALL", 2000):
+    with mock.patch("advert_classifier.tokens._BLOCK_CHARACTERS", 2000):
         ids, types, _ = joined(list(windows(ours, pair, 50)))
     first, second = (ours.pretrained.convert_ids_to_tokens(ids[types == n]) for n in (0, 1))
     assert "apply" in first and "now" in second and second.count("you") >= 2500
