@@ -17,10 +17,12 @@ from advert_classifier.quotes import MARKS, find_pairs
 TERMINAL = regex.compile(r"\p{Sentence_Terminal}")
 NUMBERING = regex.compile(r"\(?(?:\d{1,2}|[a-z]|[ivx]{1,4})[.)．]\s")
 _INNER_STOP = regex.compile(r"\p{Sentence_Terminal}\s*\S")
+# The segmenter reads line breaks as layout, and panics on "B" with a no-break space and a stop.
+_OTHER_SPACE = regex.compile(r"[^\S ]")
 # The wide and small full stops also stand in numbers and names, where they are judged as "." is.
 _STOP_IN_LATIN = regex.compile(r"(?<=[\p{Latin}\d])[．﹒․]|[．﹒․](?=(?i:net|ｎｅｔ))")
 _OTHER_TERMINALS = regex.compile(r"[^\P{Sentence_Terminal}.!?]\p{Sentence_Terminal}*")
-_STOP_AND_SPACE = regex.compile(r"(?<=\w)\.(?=\s+\w)")
+_STOP_AND_SPACE = regex.compile(r"(?<=\w ?)\.(?=\s+\w)")
 # In German the segmenter ends no sentence before a number. No abbreviation has these endings.
 _STOP_BEFORE_NUMBER = regex.compile(
     r"(?:[!?]|(?<=\p{L}{2}(?:e[lnr]?|ung|eit|alt|aft|ion|am|aub|ehr|lich))\.)(?=\s+\d)"
@@ -127,7 +129,7 @@ def may_have_inner_ends(paragraph: str) -> bool:
 
 
 def inner_ends(paragraph: str, language: str) -> list[int]:
-    text = _STOP_IN_LATIN.sub(".", paragraph.replace("\r", " ").replace("\n", " "))
+    text = _STOP_IN_LATIN.sub(".", _OTHER_SPACE.sub(" ", paragraph))
     pairs, closers = find_pairs(text)
     enclosed = {place for pair in pairs for place in range(pair.opener + 1, pair.closer + 1)}
     # A remark within a sentence, as in "You know Java (a must!) Python and Go".

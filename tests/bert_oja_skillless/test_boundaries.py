@@ -138,6 +138,7 @@ def test_one_unclosed_mark_never_joins_the_sentences_after_it(between, mark, clo
         "Sie haben Führerschein Klasse B.| Staplerschein ist von Vorteil.",
         "Sie haben Klasse B oder C.| Die Arbeit ist schön.",
         "Vous avez le permis B.| Véhicule fourni pour les trajets.",
+        "Vous avez le permis B\xa0.| Véhicule fourni.",
         "Je hebt rijbewijs B.| De functie is voor een jaar.",
         "You know C.| Knowledge of Python and R.| Experience helps.",
         "Sie kennen Java, Go usw.| Wir sind die Muster GmbH & Co.| Sie auch?",
