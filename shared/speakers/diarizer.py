@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from shared import cancellation
 from shared.audio import SAMPLE_RATE
 from shared.audio.decode import Samples
 from shared.audio.inputs import AudioLimits, read_audio
@@ -93,6 +94,7 @@ class Diarization:
     def _submit(self, samples: Samples, *, last: bool) -> None:
         # With one batch in the queue for each recording, requests take turns at the models.
         self._wait()
+        cancellation.check()
         self._running = self._pool.submit(self._listen, samples, last)
 
     def _listen(self, samples: Samples, last: bool) -> None:

@@ -6,13 +6,15 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from shared import values
+from shared import cancellation, values
 from shared.options import Parameters
 from shared.speech.phrases import Phrase, split_phrases, width
 from shared.speech.segments import Segment
 
 _LONG_PAUSE_SECONDS = 1.0  # no cue stays on screen through one
 _PAUSE_SECONDS = 0.25
+_NUDGE_SECONDS = 0.25  # a speaker's cue ends early for the next, if they overlap by no more
+_MOST_PHRASES = 64  # in a cue, which bounds the search for breaks however wide the layout is
 
 # What a break between two cues costs. A negative cost is a break worth making for its own sake.
 _AT_SENTENCE, _AT_PAUSE, _AT_CLAUSE, _IN_CLAUSE = -2.0, -1.0, 1.0, 4.0
@@ -74,8 +76,10 @@ class _Run:
 def _runs(segments: Sequence[Segment], layout: Layout) -> list[_Run]:
     runs: list[_Run] = []
     clocks: dict[str | None, float] = {}
-    for segment in segments:
+    for segment in cancellation.checked(segments):
         speaker = segment.speaker
+        if segment.start < round(clocks.get(speaker, 0.0), 3) - 0.001:
+            clocks[speaker] = -math.inf  # an edit made two overlap, and each keeps its times
         for phrase in split_phrases(segment, layout.max_line_width):
             clock = clocks.get(speaker, 0.0)
             start = max(phrase.start, clock)
@@ -113,10 +117,10 @@ def _cue_spans(run: _Run, layout: Layout) -> Iterator[tuple[int, int]]:
     next_starts = [*(phrase.start for phrase in phrases[1:]), run.room_until]
     capacity = layout.max_line_width * layout.max_line_count
     costs, ends = [0.0] * (count + 1), [count] * count
-    for first in reversed(range(count)):
+    for first in cancellation.checked(reversed(range(count))):
         start, costs[first] = phrases[first].start, math.inf
         lines, used, total = 1, run.indent if run.indents_all or not first else 0, 0
-        for last in range(first, min(count, first + capacity)):
+        for last in range(first, min(count, first + _MOST_PHRASES)):
             used += widths[last] + (last > first and phrases[last].spaced)
             total += widths[last] + 1
             if last > first:
@@ -166,24 +170,24 @@ def _lines(phrases: Sequence[Phrase], indent: int, widest: int) -> str:
 
 
 def build_cues(segments: Sequence[Segment], layout: Layout = DEFAULT_LAYOUT) -> list[Cue]:
-    """In order and never empty. Two overlap only where two speakers do."""
+    """In order and never empty. Two overlap only where their segments do."""
+    shortest, longest = round(layout.min_cue_seconds * 1000), round(layout.max_cue_seconds * 1000)
     spoken = []
     for run in _runs(segments, layout):
-        for first, end in _cue_spans(run, layout):
-            own, indent = run.phrases[first:end], run.indent * (run.indents_all or not first)
-            text = _lines(own, indent, layout.max_line_width)
-            spoken.append(
-                Cue(round(own[0].start * 1000), round(own[-1].end * 1000), text, run.speaker)
-            )
+        for first, last in cancellation.checked(_cue_spans(run, layout)):
+            own, indent = run.phrases[first:last], run.indent * (run.indents_all or not first)
+            start, end = round(own[0].start * 1000), round(own[-1].end * 1000)
+            # Only a single phrase can outlast the limit, and it does so only by an edit.
+            end = end if own[-1].pinned else min(end, start + longest)
+            spoken.append(Cue(start, end, _lines(own, indent, layout.max_line_width), run.speaker))
     spoken.sort(key=lambda cue: cue.start)
-    shortest, longest = round(layout.min_cue_seconds * 1000), round(layout.max_cue_seconds * 1000)
     cues: list[Cue] = []
     for cue, following in itertools.pairwise([*spoken, None]):
         assert cue
         start = max(cue.start, cues[-1].start + 1 if cues else 0)
         grown = min(start + shortest, following.start) if following else start + shortest
-        end = min(max(cue.end, grown, start + 1), start + longest)
-        if cues and cues[-1].speaker == cue.speaker and cues[-1].end > start:
+        same_speaker = bool(cues) and cues[-1].speaker == cue.speaker
+        if same_speaker and 0 < cues[-1].end - start <= 1000 * _NUDGE_SECONDS:
             cues[-1] = replace(cues[-1], end=start)
-        cues.append(replace(cue, start=start, end=end))
+        cues.append(replace(cue, start=start, end=max(cue.end, grown, start + 1)))
     return cues

@@ -1,11 +1,11 @@
 """Read back a `verbose_json` reply, which a person may have edited."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from shared import values
+from shared import cancellation, values
 from shared.errors import TooLargeError
 from shared.speech.engine import Word
 from shared.speech.segments import Segment, with_space
@@ -16,12 +16,12 @@ _LATEST_SECONDS = 1e7
 _LONGEST_TEXT, _LONGEST_LABEL = 20_000, 100
 
 
-def _entries(reply: Mapping[str, Any], name: str) -> list[tuple[str, Mapping[str, Any]]]:
+def _entries(reply: Mapping[str, Any], name: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
     """Each with its name for an error."""
     given = reply.get(name)
     if not isinstance(given, list) or not all(isinstance(one, Mapping) for one in given):
         raise values.refusal(name, "a list of objects, as verbose_json has it", given)
-    return [(f"{name}[{number}]", one) for number, one in enumerate(given)]
+    return ((f"{name}[{number}]", one) for number, one in enumerate(cancellation.checked(given)))
 
 
 def _timed(name: str, entry: Mapping[str, Any], text_field: str) -> Word:
@@ -54,22 +54,26 @@ def _take_words(segment: Segment, words: deque[tuple[Word, Any]]) -> list[Word]:
     return taken
 
 
-def _stretched(words: list[Word], segment: Segment) -> tuple[Word, ...]:
-    """A segment's own times win, since those are what an editor changes."""
-    if not words or (words[0].start, words[-1].end) == (segment.start, segment.end):
-        return tuple(words)
-    first, last = min(word.start for word in words), max(word.end for word in words)
-    scale = (segment.end - segment.start) / (last - first or 1)
+def _with_words(segment: Segment, words: list[Word]) -> Segment:
+    """A segment's own times win over its words', since those are what an editor changes."""
+    if words and (words[0].start, words[-1].end) == (segment.start, segment.end):
+        return replace(segment, words=tuple(words))
+    first = min((word.start for word in words), default=0.0)
+    length = max((word.end for word in words), default=0.0) - first
 
     def moved(time: float) -> float:
-        return segment.start + (time - first) * scale
+        return segment.start + (time - first) / length * (segment.end - segment.start)
 
-    return tuple(replace(word, start=moved(word.start), end=moved(word.end)) for word in words)
+    stretched = (replace(word, start=moved(word.start), end=moved(word.end)) for word in words)
+    return replace(segment, words=tuple(stretched) if length else (), pinned=True)
 
 
 def read_segments(reply: Mapping[str, Any]) -> list[Segment]:
-    listed = _entries(reply, "words") if reply.get("words") else []
-    words = deque((_timed(name, one, "word"), one.get("speaker")) for name, one in listed)
+    """In the order of their times."""
+    listed = _entries(reply, "words") if reply.get("words") else ()
+    given = ((_timed(name, one, "word"), one.get("speaker")) for name, one in listed)
+    # A blank word fits any text, so every segment would search through all of them.
+    words = deque((word, speaker) for word, speaker in given if word.text.strip())
     # OpenAI's own replies name the language in full, and then it counts as unknown.
     spoken = _label("language", reply.get("language"))
     spoken = spoken if spoken and len(spoken) == 2 else None
@@ -85,5 +89,5 @@ def read_segments(reply: Mapping[str, Any]) -> list[Segment]:
         speaker = _label(f"{name}.speaker", entry.get("speaker"))
         text = with_space(timed.text, language)
         segment = Segment(text, timed.start, timed.end, speaker=speaker, language=language)
-        segments.append(replace(segment, words=_stretched(_take_words(segment, words), segment)))
-    return segments
+        segments.append(_with_words(segment, _take_words(segment, words)))
+    return sorted(segments, key=lambda segment: segment.start)

@@ -45,6 +45,7 @@ class Phrase:
     spaced: bool  # whether a space comes before it
     ends_segment: bool = False
     hangs: bool = False  # it ends in an article or a title
+    pinned: bool = False  # its segment's times were given
 
     @property
     def ends_sentence(self) -> bool:
@@ -206,6 +207,9 @@ def split_phrases(segment: Segment, widest: int) -> list[Phrase]:
         times = _times_from_words(segment, _letters(text))
     else:
         times = _times_from_speech(segment, pieces)
+    if segment.pinned:
+        times[0] = segment.start, times[0][1]
+        times[-1] = times[-1][0], segment.end
     edges = itertools.accumulate((len(_letters(piece)) for piece in pieces), initial=0)
     return [
         Phrase(
@@ -215,6 +219,7 @@ def split_phrases(segment: Segment, widest: int) -> list[Phrase]:
             piece[0] == " ",
             last == len(times),
             _hangs(piece, segment.language),
+            segment.pinned,
         )
         for piece, (first, last) in zip(pieces, itertools.pairwise(edges), strict=True)
     ]

@@ -1,11 +1,14 @@
 import html
 import itertools
+import sys
+from concurrent.futures import CancelledError
 
 import pysubs2
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shared.cancellation import Cancellation
 from shared.errors import RequestError
 from shared.speech.cues import Layout, build_cues
 from shared.speech.edited import read_segments
@@ -138,6 +141,67 @@ def test_an_edited_reply_keeps_the_times_of_what_was_not_edited():
         (2000, 3500, "Ann", "Five six seven."),
         (30_000, 31_000, "B", "The end."),
     ]
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 60), st.integers(1, 40)), min_size=3, max_size=3),
+    st.sampled_from(["Yes.", "One two three four.", "One two"]),
+    st.booleans(),
+)
+def test_edited_times_are_kept_in_any_order_and_at_any_length(times, text, with_words):
+    texts = ["One two three four.", "Alpha beta.", "Zed."]
+    reply = verbose(*(spoken(one, 100 + 5 * n) for n, one in enumerate(texts)))
+    reply["segments"][0]["text"] = texts[0] = text
+    if not with_words:
+        del reply["words"]
+    for segment, (start, seconds) in zip(reply["segments"], times, strict=True):
+        segment |= {"start": start, "end": start + seconds}
+    cues = build_cues(read_segments(reply))
+    assert [cue.start for cue in cues] == sorted(cue.start for cue in cues)
+    for own, (start, seconds) in zip(texts, times, strict=True):
+        shown = [cue for cue in cues if {*cue.text.split()} & {*own.split()}]
+        assert shown[0].start == pytest.approx(1000 * start, abs=5)
+        assert shown[-1].end == pytest.approx(1000 * (start + seconds), abs=5)
+
+
+def lines_run(function):
+    """A measure of work that no load on the machine changes."""
+    count = 0
+
+    def trace(*_):
+        nonlocal count
+        count += 1
+        return trace
+
+    sys.settrace(trace)
+    try:
+        function()
+    finally:
+        sys.settrace(None)
+    return count
+
+
+def test_blank_words_cost_no_more_than_their_number():
+    def work(count):
+        segments = [{"text": "a", "start": 0, "end": 0}] * count
+        reply = {"segments": segments, "words": [{"word": " ", "start": 1, "end": 2}] * count}
+        return lines_run(lambda: read_segments(reply))
+
+    assert work(500) < 11 * work(50)
+
+
+def test_the_widest_cues_cost_little_more_than_the_usual_ones():
+    segments = [Segment(" a" * 1000, 1, 1)]
+    widest = lines_run(lambda: build_cues(segments, Layout(200, 6)))
+    assert widest < 2 * lines_run(lambda: build_cues(segments))
+
+
+def test_laying_out_stops_when_the_client_leaves():
+    request, reply = Cancellation(), verbose(spoken("One two."))
+    request.cancel()
+    for work in (lambda: read_segments(reply), lambda: build_cues([spoken("One two.")])):
+        with pytest.raises(CancelledError):
+            request.run(work)
 
 
 @given(TEXTS, st.floats(0, 5), st.floats(0, 5))
