@@ -1,7 +1,7 @@
 """Walk a recording and give its speech as chunks that a model can take whole."""
 
 import contextlib
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,10 +10,11 @@ import numpy as np
 from shared.audio import SAMPLE_RATE, cuts
 from shared.audio.cuts import DEFAULT_CUTTING, FRAME_SECONDS, Cutting
 from shared.audio.decode import Samples
-from shared.audio.levels import leveled, loudness
+from shared.audio.levels import evened, leveled, loudness
 from shared.audio.prefetch import prefetched
 from shared.audio.recordings import Recording
 from shared.audio.silero import FRAME, Listener, load_model
+from shared.audio.windows import with_context
 
 CHUNK_SECONDS = 30
 _CHUNK_SAMPLES = CHUNK_SECONDS * SAMPLE_RATE
@@ -50,11 +51,15 @@ class Chunk:
 
     def halves(self) -> tuple["Chunk", "Chunk"]:
         """Two parts, cut at the best pause near the middle of the speech."""
-        spans = cuts.speech_spans(self.voice)
+        spans = self.speech()
         first, last = spans[0][0], spans[-1][1]
-        quarter = (last - first) // 4
-        cut = cuts.best_cut(self.voice, loudness(self.samples), first + quarter, last - quarter)
-        return self._frames(0, cut), self._frames(cut, len(self.voice))
+        cut = self.best_cut(first + (last - first) / 4, last - (last - first) / 4)
+        return self.between(0, cut), self.between(cut)
+
+    def best_cut(self, earliest: float, latest: float) -> float:
+        """The best pause between two times, or else the quietest point."""
+        frames = round(earliest / FRAME_SECONDS), round(latest / FRAME_SECONDS)
+        return cuts.best_cut(self.voice, loudness(self.samples), *frames) * FRAME_SECONDS
 
     def between(self, start: float, end: float = CHUNK_SECONDS + 1) -> "Chunk":
         """The part from one time to another, counted from the chunk's start."""
@@ -72,17 +77,6 @@ class Chunk:
         return Chunk(self.start + start * FRAME, samples, self.voice[start:end])
 
 
-def _regroup(blocks: Iterable[Samples], size: int) -> Generator[Samples, None, None]:
-    held = _nothing()
-    for block in blocks:
-        held = np.concatenate([held, block])
-        while len(held) >= size:
-            yield held[:size]
-            held = held[size:]
-    if len(held):
-        yield held
-
-
 class Chunker:
     def __init__(self) -> None:
         self.detector = load_model()
@@ -95,11 +89,11 @@ class Chunker:
         Long silences are still left out, since Whisper loses its place in them.
         """
         listener = Listener(self.detector)
-        blocks = _regroup(recording.blocks(), _LISTENING_BLOCK)
+        blocks = (held[own] for held, own in with_context(recording.blocks(), _LISTENING_BLOCK, 0))
         rules = cutting or DEFAULT_CUTTING
 
         def listen(block: Samples) -> tuple[Samples, Samples]:
-            return block, rules.rescaled(listener.listen(leveled(block)))
+            return block, rules.rescaled(listener.listen(evened(block)))
 
         if recording.seconds > CHUNK_SECONDS:
             with contextlib.closing(prefetched(blocks, _BLOCKS_AHEAD)) as decoded:
@@ -109,7 +103,7 @@ class Chunker:
             if cutting or cuts.has_long_silence(voice):
                 yield from cut_stream(iter(parts), rules)
             elif cuts.speech_spans(voice):
-                yield Chunk(0, leveled(samples[:_CHUNK_SAMPLES]), voice)
+                yield Chunk(0, evened(samples[:_CHUNK_SAMPLES], voice), voice)
 
 
 def cut_stream(
@@ -125,6 +119,6 @@ def cut_stream(
             return
         frames, is_speech = cuts.next_chunk(voice, loudness(samples), longest, cutting)
         if is_speech:
-            yield Chunk(start, leveled(samples[: frames * FRAME]), voice[:frames])
+            yield Chunk(start, evened(samples[: frames * FRAME], voice[:frames]), voice[:frames])
         start += frames * FRAME
         samples, voice = samples[frames * FRAME :], voice[frames:]

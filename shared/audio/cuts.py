@@ -47,13 +47,13 @@ class Cutting:
 DEFAULT_CUTTING = Cutting()
 
 
-def _runs(flags: np.ndarray) -> list[Span]:
+def runs(flags: np.ndarray) -> list[Span]:
     edges = np.flatnonzero(np.diff(flags, prepend=False, append=False)).tolist()
     return list(zip(edges[::2], edges[1::2], strict=True))
 
 
 def speech_spans(voice: Samples) -> list[Span]:
-    return [(start, end) for start, end in _runs(voice >= SPEECH) if end - start >= SHORTEST_SPEECH]
+    return [(start, end) for start, end in runs(voice >= SPEECH) if end - start >= SHORTEST_SPEECH]
 
 
 def has_long_silence(voice: Samples) -> bool:
@@ -66,7 +66,7 @@ def has_long_silence(voice: Samples) -> bool:
 
 def best_cut(voice: Samples, loudness: Samples, earliest: int, latest: int) -> int:
     """A cut in the longest pause (the last, of ample ones), or else at the quietest point."""
-    pauses = _runs(voice[earliest:latest] < SPEECH)
+    pauses = runs(voice[earliest:latest] < SPEECH)
     if pauses:
         start, end = max(pauses, key=lambda pause: (min(pause[1] - pause[0], _AMPLE_PAUSE), pause))
         if end - start >= _AMPLE_PAUSE:

@@ -1,10 +1,11 @@
 """Files and arrays as samples, a block at a time so that memory stays bounded."""
 
 import contextlib
+import functools
 import io
 import itertools
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
@@ -15,7 +16,6 @@ from shared.audio.timeline import LONGEST_HOLE_SECONDS, Timed, with_silences
 from shared.errors import RequestError
 
 Samples = NDArray[np.float32]
-Block = tuple[Samples, int]  # [frames, channels] and their rate
 
 LOWEST_RATE, HIGHEST_RATE = 4_000, 768_000
 
@@ -34,6 +34,12 @@ _UNTIMED_FORMATS = frozenset({"aac", "ac3", "amr", "eac3", "loas", "mp3", "wav"}
 _NO_TRACK = "The file has no audio track that can be decoded"
 # PyAV raises built-in errors for a stream that appears midway, or a seek before the start.
 _DAMAGE = (av.FFmpegError, IndexError, OSError, ValueError)
+
+
+class Block(NamedTuple):
+    frames: Samples  # [frames, channels]
+    rate: int
+    centre: int | None = None  # the front centre channel, where films put their dialogue
 
 
 class EmptyAudioError(RequestError):
@@ -158,6 +164,14 @@ def _form(frame: av.AudioFrame) -> tuple[int, int, str, str]:
     return frame.rate, layout.nb_channels, layout.name, frame.format.name
 
 
+@functools.lru_cache(maxsize=64)
+def _centre(layout: str) -> int | None:
+    try:
+        return [channel.name for channel in av.AudioLayout(layout).channels].index("FC")
+    except ValueError:
+        return None
+
+
 def _join(frames: Iterable[av.AudioFrame], size: int) -> Iterator[av.AudioFrame]:
     """Frames of `size` samples, since converting each small one costs as much as decoding it."""
     queue = av.AudioFifo()
@@ -185,7 +199,7 @@ def file_blocks(parts: Sequence[bytes], track: int) -> Generator[Block, None, No
 
     filled = 0
     for ((holes, seconds), form), run in itertools.groupby(_frames(parts, track), run_of):
-        (rate, channels, *_), frames = form, (frame for _, frame in run)
+        (rate, channels, layout, _), frames = form, (frame for _, frame in run)
         _check_rate(rate)
         if holes > filled:
             filled, shape = holes, (round(seconds * rate), channels)
@@ -194,7 +208,8 @@ def file_blocks(parts: Sequence[bytes], track: int) -> Generator[Block, None, No
         try:
             for joined in itertools.chain(_join(frames, _block_frames(rate, channels)), [None]):
                 for second in converter.resample(joined):
-                    yield second.to_ndarray().reshape(second.samples, -1).astype(np.float32), rate
+                    samples = second.to_ndarray().reshape(second.samples, -1).astype(np.float32)
+                    yield Block(samples, rate, _centre(layout))
         except av.FFmpegError as error:
             raise AudioError(f"The file's samples cannot be read: {error.strerror}") from None
 
@@ -202,7 +217,7 @@ def file_blocks(parts: Sequence[bytes], track: int) -> Generator[Block, None, No
 def array_blocks(frames: Samples, rate: int) -> Iterator[Block]:
     size = _block_frames(rate, frames.shape[1])
     for start in range(0, len(frames), size):
-        yield frames[start : start + size], rate
+        yield Block(frames[start : start + size], rate)
 
 
 def _block_frames(rate: int, channels: int) -> int:

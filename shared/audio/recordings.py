@@ -8,11 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shared import values
-from shared.audio import decode
+from shared import cancellation, values
+from shared.audio import SAMPLE_RATE, decode
+from shared.audio.crosstalk import without_crosstalk
 from shared.audio.decode import AudioError, Block, EmptyAudioError, Samples
 from shared.audio.joined import split_joined
-from shared.audio.mixing import to_mono_16k
+from shared.audio.mixing import to_16k, to_mono_16k
 from shared.errors import TooLargeError
 
 Source = Callable[[], Iterable[Block]]
@@ -49,18 +50,22 @@ class Recording:
             allowed = f"mix for audio of more than {_MOST_SEPARATE_CHANNELS} channels"
             raise values.refusal("channels", allowed, "separate")
 
-        def channel(number: int) -> Iterator[Block]:
+        def beside_the_rest(number: int) -> Iterator[Block]:
             """A joined file's parts may have other counts. The last channel takes any extra."""
             end = None if number == self.channels - 1 else number + 1
-            for frames, rate in self.source():
-                own = frames[:, number:end]
-                yield own if own.size else np.zeros((len(frames), 1), np.float32), rate
+            for frames, rate, _ in cancellation.checked(self.source()):
+                own = frames[:, number:end].sum(1)
+                yield Block(np.stack([own, frames.sum(1) - own], 1), rate)
+
+        def channel(number: int) -> Iterator[Block]:
+            for samples in without_crosstalk(to_16k(beside_the_rest(number))):
+                yield Block(samples[:, None], SAMPLE_RATE)
 
         sources = (functools.partial(channel, number) for number in range(self.channels))
         return [Recording(self.seconds, source) for source in sources]
 
     def blocks(self) -> Iterator[Samples]:
-        return to_mono_16k(self.source())
+        return to_mono_16k(cancellation.checked(self.source()))
 
     def samples(self) -> Samples:
         return np.concatenate(list(self.blocks()))
@@ -87,14 +92,15 @@ def _check_samples(frames: Samples) -> None:
 
 def _read_through(source: Source, allowance: _Allowance) -> Recording:
     seconds, channels, kept = 0.0, 1, []
-    for frames, rate in source():
+    for block in cancellation.checked(source()):
+        frames, rate, _ = block
         channels = max(channels, frames.shape[1])
         seconds += len(frames) / rate
         allowance.spend(len(frames) / rate)
         _check_samples(frames)
         allowance.kept_values += frames.size
         if allowance.kept_values <= _KEPT_VALUES:
-            kept.append((frames, rate))
+            kept.append(block)
     if not seconds:
         raise EmptyAudioError
     is_kept = allowance.kept_values <= _KEPT_VALUES
@@ -116,16 +122,16 @@ def _read_track(parts: Sequence[bytes], track: int, allowance: _Allowance) -> Re
     def source() -> Generator[Block, None, None]:
         """Packets can lie too, so the limit is held again as they are decoded."""
         decoded = 0.0
-        for frames, rate in read():
-            _check_samples(frames)
-            decoded += len(frames) / rate
+        for block in read():
+            _check_samples(block.frames)
+            decoded += len(block.frames) / block.rate
             if decoded > recording.seconds + _ROUNDING_SECONDS:
                 allowance.spend(decoded - recording.seconds)
                 recording.seconds = decoded
-            yield frames, rate
+            yield block
         recording.seconds = decoded
 
-    recording = Recording(seconds, source, first[0].shape[1])
+    recording = Recording(seconds, source, first.frames.shape[1])
     return recording
 
 

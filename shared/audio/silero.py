@@ -3,6 +3,7 @@
 Its own graph takes one frame at a time, which costs five times as much.
 """
 
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from shared.audio.decode import Samples
+from shared.telemetry import turn_off_telemetry
 
 FRAME = 512  # samples that share one probability of speech
 
@@ -61,8 +63,10 @@ def graph_constants() -> dict[str, np.ndarray]:
     return {name: np.ascontiguousarray(array) for name, array in constants.items()}
 
 
+@functools.cache
 def load_model() -> Any:
     """A session that any number of threads may run."""
+    turn_off_telemetry()
     import onnxruntime
 
     constants, options = graph_constants(), onnxruntime.SessionOptions()

@@ -9,7 +9,7 @@ import numpy as np
 from shared.audio import SAMPLE_RATE, cuts
 from shared.audio.chunks import Chunk
 from shared.audio.decode import Samples
-from shared.audio.levels import leveled, loudness
+from shared.audio.levels import evened, loudness
 
 
 def _frames(milliseconds: float) -> int:
@@ -174,4 +174,5 @@ class Turns:
         first = 0 if self._detection else cuts.DEFAULT_CUTTING.lead_to_skip(spans[0][0])
         last = min(count, spans[-1][1] + _MOST_SILENCE)
         start = self._start + sum(map(len, self._audio[:first]))
-        return Chunk(start, leveled(np.concatenate(self._audio[first:last])), voice[first:last])
+        voice = voice[first:last]
+        return Chunk(start, evened(np.concatenate(self._audio[first:last]), voice), voice)

@@ -71,6 +71,15 @@ def test_a_quiet_speaker_after_a_loud_one_is_found(chunk):
     assert np.abs(chunks[1].samples).max() > 0.05
 
 
+def test_a_quiet_speaker_is_raised_but_not_the_noise_in_a_pause(chunk):
+    clip = samples()
+    (found,) = chunk(np.concatenate([clip, clip / 100, clip, noise(3, 0.002), clip]))
+    first, quiet, _, rest = np.split(found.samples, len(clip) * np.arange(1, 4))
+    assert quiet.std() > 0.2 * first.std()
+    assert rest[RATE // 2 : 2 * RATE].std() < 0.003
+    np.testing.assert_array_equal(chunk(clip)[0].samples, clip)
+
+
 @pytest.mark.parametrize("seconds", [0.01, 5, 45])
 def test_silence_noise_and_hum_have_no_chunks(chunk, seconds):
     hum = 0.3 * np.sin(2 * np.pi * 50 * np.arange(round(seconds * RATE)) / RATE)

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from unittest import mock
 
 import numpy as np
@@ -12,6 +12,7 @@ from transformers import audio_utils
 
 from bench.speakers_conversations import Reader, monologue, speaker_at
 from shared.audio.inputs import AudioLimits
+from shared.cancellation import Cancellation
 from shared.errors import RequestError
 from shared.settings import Settings
 from shared.speakers.diarizer import Diarizer
@@ -196,3 +197,17 @@ def test_the_default_comes_at_its_pinned_revision():
 def test_one_real_voice_for_ten_minutes_is_one_speaker(real_diarizer):
     audio = monologue(Reader("ann", [samples(name) for name in ENGLISH]), 600, seed=0).samples
     assert {turn.speaker for turn in diarize(real_diarizer, audio)} == {"A"}
+
+
+def test_known_speakers_are_not_listened_to_once_the_client_has_left(diarizer, monkeypatch):
+    request, heard = Cancellation(), []
+
+    def hear(self, sample):
+        heard.append(sample)
+        request.cancel()
+
+    monkeypatch.setattr("shared.speakers.diarizer.Diarization.hear", hear)
+    options = SpeakerOptions(names=("Bob",) * 3, references=(data_url(samples()),) * 3)
+    with pytest.raises(CancelledError):
+        request.run(lambda: diarizer.prepare(options, AudioLimits()))
+    assert len(heard) == 1

@@ -1,0 +1,55 @@
+"""Silence a channel where it holds only a faint copy of the others, such as a call's echo."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from shared.audio import SAMPLE_RATE
+from shared.audio.decode import Samples
+from shared.audio.windows import with_context
+
+_WINDOW, _HOP = 512, 128
+_BAND = slice(10, 109)  # 300 to 3,400 Hz, which every telephone carries
+_EARLIEST, _LATEST = -8, 64  # hops by which a copy may follow its source, up to half a second
+_STRETCH = 41  # hops that are judged together, a third of a second
+_CONTEXT = (_LATEST + _STRETCH) * _HOP + _WINDOW
+_BLOCK = 4 * SAMPLE_RATE
+_FAINT = 0.25  # of the source's power
+# The cosine between two spectrograms. Two people who speak at once stay well below this.
+_ALIKE = 0.75
+
+
+def _spectrogram(samples: Samples) -> np.ndarray:
+    frames = sliding_window_view(np.pad(samples, _WINDOW // 2), _WINDOW)[::_HOP]
+    # Tilted upwards, or the first harmonics alone would decide.
+    tilt = np.arange(_WINDOW // 2 + 1, dtype=np.float32)[_BAND]
+    magnitudes: np.ndarray = np.abs(np.fft.rfft(frames * np.hanning(_WINDOW))[:, _BAND]) * tilt
+    return magnitudes
+
+
+def _over_stretch(values: np.ndarray) -> np.ndarray:
+    padded = np.pad(values, ((_STRETCH // 2,) * 2, (0, 0)))
+    sums: np.ndarray = sliding_window_view(padded, _STRETCH, axis=0).sum(-1)
+    return sums
+
+
+def _is_copy(own: Samples, others: Samples) -> np.ndarray:
+    """For each hop. Magnitudes are compared, since codecs and rooms do not keep the waveform."""
+    heard, source = _spectrogram(own), np.pad(_spectrogram(others), ((_LATEST, -_EARLIEST), (0, 0)))
+    delays = _LATEST - _EARLIEST + 1
+    shared = _over_stretch((heard[:, None] @ sliding_window_view(source, delays, axis=0))[:, 0])
+    power = _over_stretch(np.square(heard).sum(1, keepdims=True))
+    source_power = _over_stretch(sliding_window_view(np.square(source).sum(1), delays))
+    is_alike = np.square(shared) > _ALIKE**2 * power * source_power
+    is_copy: np.ndarray = (is_alike & (power < _FAINT * source_power)).any(1)
+    return is_copy
+
+
+def without_crosstalk(blocks: Iterable[Samples]) -> Iterator[Samples]:
+    """Each block is [samples, 2] at 16 kHz: a channel, and the sum of the others."""
+    for samples, core in with_context(blocks, _BLOCK, _CONTEXT):
+        own, others = samples.T
+        kept = ~_is_copy(own, others)
+        gains = np.interp(np.arange(len(own))[core] / _HOP, np.arange(len(kept)), kept)
+        yield own[core] * gains.astype(np.float32)
