@@ -1,6 +1,6 @@
 """How the KV cache is divided. Sequences in one pool share a step."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 # A CPU commits memory only where it is written, so one pool holds all lengths up to this.
@@ -17,6 +17,7 @@ class Pool:
     beam_groups: int = 1
     encoder_positions: int = 0
     captured: bool = False  # then a slot may use fewer beams and encoder positions than these
+    private_to: Hashable = None  # the one request that uses it, after a step with others failed
 
     def shapes(self) -> list[tuple[int, int]]:
         """The slots and positions of each step that a captured pool can run, the cheapest first."""

@@ -30,7 +30,7 @@ class Job(Generic[Item, Result]):
     item: Item
     owner: Hashable = None
     future: Future[Result] = field(default_factory=Future)
-    alone: bool = False  # its batch failed, so it is tried again with no other job
+    alone: bool = False  # its batch failed, so it is tried again in one of its own
 
     @property
     def done(self) -> bool:

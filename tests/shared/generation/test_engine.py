@@ -122,6 +122,22 @@ def test_arrivals_cancellations_and_failures_change_no_other_request(
     check()
 
 
+@pytest.mark.parametrize("fate", ["bad prefill", "bad step"])
+@torch.inference_mode()
+def test_a_request_that_is_tried_again_holds_up_no_other(gpt_folder, alone, device_style, fate):
+    engine, kinds = gpt_engine(gpt_folder), [(0, 80, 0), (1, 5, 0), (0, 2, 0)]
+    long, bad, short = jobs = [Job(request(*kind), owner=kind) for kind in kinds]
+    with failing(engine, {long.item: "finishes", bad.item: fate, short.item: "finishes"}):
+        for job in jobs:
+            engine.add(job)
+            for _ in range(6):
+                engine.step()
+        assert short.done and not long.done
+        engine.run([])
+    assert [job.future.result() for job in (long, short)] == [alone(0, 80, 0), alone(0, 2, 0)]
+    assert isinstance(bad.future.exception(), MemoryError)
+
+
 def test_beams_match_transformers(alone):
     ids = torch.tensor([PROMPTS[1]])
     hidden = {"suppress_tokens": list(range(gpt.TOKENS, 320)), "renormalize_logits": True}

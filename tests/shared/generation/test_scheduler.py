@@ -19,6 +19,7 @@ EVENTS = st.lists(st.one_of(TICKETS, st.integers(0, 99), st.none()), max_size=60
 def admit_all(scheduler):
     started = []
     while prompts := scheduler.admit():
+        assert len({ticket.alone for prompt in prompts for ticket in prompt}) == 1
         started += [ticket for prompt in prompts for ticket in prompt]
     return started
 
@@ -30,7 +31,6 @@ def assert_within_limits(scheduler):
     assert len(running) <= SEQUENCES and (reserved <= BUDGET or len(running) == 1)
     assert all(ticket.pool in ticket.pools for ticket in running)
     assert all(n <= pool.slots for pool, n in Counter(ticket.pool for ticket in running).items())
-    assert len({ticket.alone for ticket in scheduler.running}) <= 1
 
 
 @given(EVENTS, st.sampled_from([0, 40]))
