@@ -27,6 +27,7 @@ from shared.speech.parameters import read_speech_options
 from shared.speech.pipeline import SpeechPipeline
 from shared.speech.replies import read_timestamps, render_reply
 from shared.speech.whisper.engine import WhisperEngine
+from shared.speech.whisper.parameters import Defaults
 
 
 class EndpointHandler:
@@ -34,11 +35,10 @@ class EndpointHandler:
         configure_logging()
         self._settings = Settings.from_env()
         self._french = FrenchSettings.from_env()
-        limits = AudioLimits.from_env(FILE_MEGABYTES)
+        limits, folder = AudioLimits.from_env(FILE_MEGABYTES), loadable(path, "whisper")
+        self._defaults = Defaults.read(folder)
         default = self.read_options(Parameters({}))
-        engine = WhisperEngine(
-            loadable(path, "whisper"), self._settings, default, self._french.max_beams
-        )
+        engine = WhisperEngine(folder, self._settings, default, self._french.max_beams)
         self.pipeline = SpeechPipeline(engine, limits)
 
     @property
@@ -46,7 +46,7 @@ class EndpointHandler:
         return self.pipeline.engine.alive
 
     def read_options(self, parameters: Parameters) -> SpeechOptions:
-        return french_options(parameters, self._french)
+        return french_options(parameters, self._french, self._defaults)
 
     def read_parameters(self, parameters: Parameters) -> SpeechOptions:
         return read_speech_options(parameters, self.read_options(parameters))

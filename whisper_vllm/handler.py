@@ -13,6 +13,7 @@ if __name__ == "__main__":
 
 import importlib.util
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,10 +30,10 @@ from shared.speech.formats import Format, read_format, render
 from shared.speech.pipeline import SpeechPipeline
 from shared.speech.replies import Timestamps, read_timestamps, render_reply
 from shared.speech.whisper.engine import WhisperEngine
-from shared.speech.whisper.parameters import read_language, read_prompt
+from shared.speech.whisper.parameters import Defaults, read_language, read_prompt
 
 
-def _start_engine(path: str, settings: Settings, default: SpeechOptions) -> SpeechEngine:
+def _start_engine(folder: Path, settings: Settings, default: SpeechOptions) -> SpeechEngine:
     name = env_choice("ENGINE", "auto", ("auto", "vllm", "torch"))
     installed = importlib.util.find_spec("vllm") is not None
     if name == "auto":
@@ -41,12 +42,12 @@ def _start_engine(path: str, settings: Settings, default: SpeechOptions) -> Spee
         facts = f"vLLM is {'' if installed else 'not '}installed, with {'a' if gpu else 'no'} GPU"
         logger.info("ENGINE=auto takes the {} engine: {}", name, facts)
     if name == "torch":
-        return WhisperEngine(loadable(path, "whisper"), settings, default)
+        return WhisperEngine(folder, settings, default)
     if not installed:
         raise StartupError("ENGINE=vllm, but vLLM is not installed: see requirements-vllm.txt")
     from vllm_whisper.engine import VllmEngine
 
-    return VllmEngine(loadable(path, "whisper"), settings, default)
+    return VllmEngine(folder, settings, default)
 
 
 class EndpointHandler:
@@ -54,8 +55,9 @@ class EndpointHandler:
         configure_logging()
         self._settings = Settings.from_env()
         self._retries = env_flag("RETRIES", True)
-        limits = AudioLimits.from_env()
-        engine = _start_engine(path, self._settings, self.read_options(Parameters({})))
+        limits, folder = AudioLimits.from_env(), loadable(path, "whisper")
+        self._defaults = Defaults.read(folder)
+        engine = _start_engine(folder, self._settings, self.read_options(Parameters({})))
         self.pipeline = SpeechPipeline(engine, limits)
 
     @property
@@ -63,9 +65,10 @@ class EndpointHandler:
         return self.pipeline.engine.alive
 
     def read_options(self, parameters: Parameters) -> SpeechOptions:
-        task = parameters.choice("task", "transcribe", ("transcribe", "translate"))
+        usual = "translate" if self._defaults.translate else "transcribe"
+        task = parameters.choice("task", usual, ("transcribe", "translate"))
         return SpeechOptions(
-            language=read_language(parameters, None),
+            language=read_language(parameters, self._defaults)[0],
             translate=task == "translate",
             prompt=read_prompt(parameters),
             temperature=parameters.number("temperature", 0.0, 0, 2),

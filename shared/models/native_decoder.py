@@ -42,9 +42,7 @@ def _rotary_table(angles: Tensor) -> Tensor:
 
 
 class NativeDecoder:
-    """Without `head` it gives no logits, and holds no output matrix."""
-
-    def __init__(self, weights: DecoderWeights, *, head: bool) -> None:
+    def __init__(self, weights: DecoderWeights) -> None:
         self._spec = spec = weights.spec
         angles = weights.rotary_angles()
         self._rotary = None if angles is None else _rotary_table(angles)
@@ -56,11 +54,10 @@ class NativeDecoder:
             *(_NORMS[spec.norm], _ACTIVATIONS[spec.activation], spec.epsilon, spec.attention_scale),
             layers,
         )
-        if head:
-            norm, matrix = weights.head()
-            self._head = Matrix((matrix, None), _BLOCK, norm, centred=True)
-            self._struct.head = self._head.struct
-            self._struct.mean_row = address(self._head.mean_row)
+        norm, matrix = weights.head()
+        self._head = Matrix((matrix, None), _BLOCK, norm, centred=True)
+        self._struct.head = self._head.struct
+        self._struct.mean_row = address(self._head.mean_row)
 
     def _layer(self, weights: LayerWeights) -> DecoderLayerStruct:
         matrices = [

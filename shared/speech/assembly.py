@@ -13,20 +13,12 @@ from shared.audio.recordings import Recording
 from shared.speakers.diarizer import Diarization
 from shared.speakers.turns import Turn, letters
 from shared.speech.engine import Abilities, SpeechOptions
-from shared.speech.languages import look_ahead
+from shared.speech.languages import Channel, look_ahead
 from shared.speech.recovery import Outcome
 from shared.speech.segments import Segment, Transcript, split_at_pauses
 from shared.speech.speakers import cut_at_changes, label_segments, reletter
 
 _TURN_PAUSE_SECONDS = 0.8  # on one channel, in which the other side may have spoken
-
-
-@dataclass(eq=False)
-class Channel:
-    """Audio that is in one language, unless the request is multilingual."""
-
-    language: str | None
-    sample: Chunk | None = None  # where to detect it, if the first chunk has too little speech
 
 
 @dataclass(frozen=True)
@@ -67,7 +59,8 @@ class Assembly:
     def add(self, piece: Piece, outcome: Outcome) -> list[Segment]:
         """Take a piece's outcome, and give the segments that are now final."""
         self.transcript.truncated |= outcome.truncated
-        self.transcript.language = self.transcript.language or outcome.language
+        if not (self.transcript.segments or self._held):
+            self.transcript.language = outcome.language or self.transcript.language
         if not self.options.names_speakers:
             return outcome.segments
         self._held += [replace(segment, speaker=piece.speaker) for segment in outcome.segments]
@@ -116,9 +109,9 @@ class Assembly:
         self, chunks: Generator[Chunk, None, None], speaker: str | None = None
     ) -> Iterator[Piece]:
         options, first = self.options, list[Chunk]()
-        channel = Channel(options.language)
+        channel = Channel(options.assumed_language)
         with contextlib.closing(chunks):
-            if self.abilities.detection and not (options.language or options.multilingual):
+            if self.abilities.detection and not (channel.language or options.multilingual):
                 first, channel.sample = look_ahead(chunks)
             for chunk in itertools.chain(first, chunks):
                 end = chunk.offset + chunk.seconds
@@ -129,4 +122,4 @@ def _overheard(recording: Recording, diarization: Diarization) -> Iterator[Block
     """The recording's samples, which the diarization hears on their way."""
     for samples in recording.blocks():
         diarization.hear(samples)
-        yield samples[:, None], SAMPLE_RATE
+        yield Block(samples[:, None], SAMPLE_RATE)

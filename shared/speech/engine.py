@@ -31,6 +31,8 @@ class Abilities:
     token_scores: bool = False  # its passages have one of `scores` for each token
     priority: bool = False  # an engine without this ignores the option
     on_gpu: bool = False
+    span_detection: bool = False  # it takes DetectSpans tasks, so a recording may change language
+    keeps_encoding: bool = False  # a chunk's later tasks do not run the encoder again
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,10 @@ class SpeechOptions:
     _: KW_ONLY
     keywords: tuple[str, ...] = ()
     languages: tuple[str, ...] = ()  # the candidates for detection, or none for all
-    multilingual: bool = False  # detect the language of each utterance
+    expected_language: str | None = None  # with no `language`, what speech is unless clearly not
+    # None changes language only on clear evidence, and False never does. True detects and labels
+    # the language of every utterance.
+    multilingual: bool | None = None
     logprobs: bool = False  # the reply gives each token's
     priority: int = 0  # higher goes first
     # The pipeline deals with these, whatever the engine.
@@ -64,6 +69,10 @@ class SpeechOptions:
     separate_channels: bool = False
     speakers: SpeakerOptions | None = None
     cutting: Cutting | None = None
+
+    @property
+    def assumed_language(self) -> str | None:
+        return self.language or self.expected_language
 
     @property
     def names_speakers(self) -> bool:
@@ -94,6 +103,7 @@ class Decoding:
     mean_log_probability: float = 0.0
     no_speech_probability: float = 0.0
     language: str | None = None
+    language_probability: float = 1.0  # needed only from an engine that keeps no encoding
 
     @property
     def text(self) -> str:
@@ -144,7 +154,16 @@ class Detect:
     options: SpeechOptions
 
 
-Task = Decode | Align | Detect
+@dataclass(frozen=True)
+class DetectSpans:
+    """Gives what Detect would for each span, roughly, from the chunk's one encoding."""
+
+    chunk: Chunk
+    options: SpeechOptions
+    spans: Sequence[tuple[float, float]]  # in seconds from the chunk's start
+
+
+Task = Decode | Align | Detect | DetectSpans
 
 
 class SpeechEngine(Protocol):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from shared.speech.engine import Decoding, Passage, Word
+from shared.speech.quality import spoken_length
 from shared.speech.segments import Span, join_spans
 
 Aligned = Sequence[Sequence[Word]]  # one list for each passage
@@ -14,15 +15,15 @@ Aligned = Sequence[Sequence[Word]]  # one list for each passage
 _UTTERANCE_PAUSE_SECONDS = 0.15
 _MOST_COVERED = 0.25  # of an utterance that was skipped whole
 _LEAST_COVERED = 0.7  # of one that was transcribed whole
-_CRAMMED_WORDS, _CRAMMED_SECONDS = 4, 0.2
+_CRAMMED_LETTERS, _CRAMMED_SECONDS = 16, 0.2
 _SHORTEST_GAP_SECONDS = 0.8
 # Inside an utterance no pause marks the edges, so only a long hole is sure to be one.
 SHORTEST_HOLE_SECONDS = 2.0
 _MARGIN_SECONDS = 0.25
 _ONSET_SECONDS = 0.15
-_SLOW_BYTES_A_SECOND = 12
+_SLOW_LETTERS_A_SECOND = 12
 # Generous times to say a word, so that a slow one is not taken for a gap.
-_WORD_SECONDS, _BYTE_SECONDS, _DIGIT_SECONDS = 0.2, 0.08, 0.5
+_WORD_SECONDS, _LETTER_SECONDS, _DIGIT_SECONDS = 0.2, 0.08, 0.5
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ def utterances(speech: Sequence[Span]) -> list[Span]:
 def _said(word: Word) -> Span:
     """Alignment gives what was skipped to the next word, which is really at its span's end."""
     digits = sum(map(str.isdigit, word.text))
-    longest = _WORD_SECONDS + _BYTE_SECONDS * len(word.text.encode()) + _DIGIT_SECONDS * digits
+    longest = _WORD_SECONDS + _LETTER_SECONDS * spoken_length(word.text) + _DIGIT_SECONDS * digits
     return max(word.start, word.end - longest), word.end
 
 
@@ -89,7 +90,7 @@ def looks_skipped(decoding: Decoding, speech: Sequence[Span]) -> bool:
     clock = 0.0
     for passage in decoding.passages:
         start, end = passage.start or clock, math.inf if passage.end is None else passage.end
-        slowly = len(passage.text.encode()) / _SLOW_BYTES_A_SECOND
+        slowly = spoken_length(passage.text) / _SLOW_LETTERS_A_SECOND
         before, inside = overlap((clock, start), speech), overlap((start, end), speech)
         if max(before, inside - slowly) >= _SHORTEST_GAP_SECONDS:
             return True
@@ -103,7 +104,9 @@ def is_miscounted(aligned: Aligned, speech: Sequence[Span]) -> bool:
     One too many is crammed into no time. With one too few, words straddle two utterances.
     """
     words = [word for passage in aligned for word in passage]
-    runs = zip(words, words[_CRAMMED_WORDS - 1 :], strict=False)
+    # By letters, since in a script without spaces each character is timed as a word.
+    letters = [word for word in words for _ in range(spoken_length(word.text))]
+    runs = zip(letters, letters[_CRAMMED_LETTERS - 1 :], strict=False)
     if any(last.end - first.start < _CRAMMED_SECONDS for first, last in runs):
         return True
     said = [_said(word) for word in words]

@@ -6,6 +6,7 @@ A prompt fixes names, but it also spoils the words around them, and on noise it 
 import bisect
 import difflib
 import itertools
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -16,6 +17,10 @@ _MOST_WORDS = 12  # of the plain decoding, for one run of keywords
 # How alike two spellings must be: where the decodings agree around them, and where they do not.
 _ALIKE_IN_PLACE, _ALIKE_ADRIFT = 0.3, 0.6
 _NEAR_WORDS = 3
+# Words over the first probability are never replaced. Those over the second, which the model held
+# likelier than all others together, give way only to a keyword that is likelier and much like them.
+_SURE, _LIKELY, _ALIKE_IF_LIKELY = 0.85, 0.5, 0.55
+_SYLLABLE_LETTERS = 3  # so short a word may be a piece of a name that was heard as several
 
 
 @dataclass
@@ -32,6 +37,26 @@ class _Word:
         texts = [score.piece.decode(errors="replace") for _, score in self.tokens]
         ends = (end for end, text in enumerate(texts, 1) if re.search(r"[\w\ufffd]", text))
         return max(ends, default=0)
+
+
+def _confidence(words: Sequence[_Word]) -> float:
+    """The probability of the least likely token, apart from closing punctuation."""
+    scores = (score for word in words for _, score in word.tokens[: word.letters_end()])
+    return math.exp(min((score.log_probability for score in scores), default=0.0))
+
+
+def _may_replace(heard: Sequence[_Word], term: Sequence[_Word], likeness: float) -> bool:
+    spelt = "".join(_letters(word.text) for word in term)
+    if "".join(_letters(word.text) for word in heard) == spelt:
+        return True  # only the case, the spaces or the hyphens change
+    for word in heard:
+        own = _letters(word.text)
+        if _confidence([word]) >= _SURE and len(own) > _SYLLABLE_LETTERS and own not in spelt:
+            return False
+    confidence = _confidence(heard)
+    if confidence < _LIKELY:
+        return True
+    return confidence < min(_SURE, _confidence(term)) and likeness >= _ALIKE_IF_LIKELY
 
 
 def _letters(text: str) -> str:
@@ -96,6 +121,8 @@ def respell(plain: Decoding, prompted: Decoding, keywords: Sequence[str]) -> Dec
         adrift = max(last - first, places[start][2]) > end - start + _NEAR_WORDS or not anchored
         likeness, first, last = _likest("".join(new_keys[start:end]), old_keys, first, last)
         if likeness < (_ALIKE_ADRIFT if adrift else _ALIKE_IN_PLACE):
+            continue
+        if not _may_replace(old[first:last], new[start:end], likeness):
             continue
         term = [
             _Word(old[first].passage, w.tokens[: w.letters_end()] or w.tokens)

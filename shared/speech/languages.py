@@ -1,17 +1,19 @@
-"""Find a recording's language from enough of its speech, or each utterance's own."""
+"""Find a recording's language from enough of its speech, and the stretches in other ones."""
 
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from shared.audio import SAMPLE_RATE
 from shared.audio.chunks import CHUNK_SECONDS, Chunk
-from shared.speech.engine import Detect, SpeechOptions
-from shared.speech.segments import Span, join_spans
+from shared.speech import quality
+from shared.speech.engine import Decode, Decoding, Detect, DetectSpans, SpeechOptions
+from shared.speech.gaps import looks_skipped
+from shared.speech.segments import Span, join_spans, length
 from shared.speech.steps import Steps
 
 Chances = Mapping[str, float]  # of each language
@@ -20,10 +22,31 @@ _ENOUGH_SECONDS = 8.0  # of speech, to tell a recording's language
 _MOST_CHUNKS_AHEAD = 16
 _PAUSE_SECONDS = 0.1  # at which the language may change
 _SHORTEST_UTTERANCE = 1.2  # seconds of speech. A shorter one joins its nearer neighbour
-_NEAR_SECONDS = 1.5
+_NEAR_SECONDS = 0.7
+_LONGEST_UTTERANCE = 6.0  # a longer one may hide a quick change of speaker, and is cut in two
 _SURE_SECONDS = 2.5  # of speech, below which a detection counts for less
 _CHANGE_COST, _COST_PAUSE_SECONDS = 2.0, 0.3  # in nats. The cost halves at such a pause
 _STRANGER = 0.02  # the prior of a language that is not heard elsewhere in the chunk
+_FAMILIAR = 0.2  # added to it, at most, for one that is
+_DOUBTED = 0.5  # an utterance whose chance of the channel's language is lower is encoded apart
+# A language that is new to the recording needs this chance after this many seconds of speech.
+_CLEAR_SECONDS, _CLEAR_CHANCES = (1.2, 4.0), (0.85, 0.4)
+# Its decoding then needs this mean log-probability, and at most this much less than the usual's.
+_LEGIBLE, _SLACK = -0.9, 0.15
+_SURE_LANGUAGE, _SURE_LOG_PROBABILITY = 0.9, -0.5  # of a decoding that needs no check
+
+
+@dataclass(eq=False)
+class Channel:
+    """What is known of the languages in one run of audio."""
+
+    language: str | None  # that of the latest speech
+    sample: Chunk | None = None  # where to detect it, if the first chunk has too little speech
+    earlier: set[str] = field(default_factory=set)
+
+    @property
+    def known(self) -> set[str]:
+        return self.earlier | {self.language} if self.language else set()
 
 
 def look_ahead(chunks: Iterator[Chunk]) -> tuple[list[Chunk], Chunk | None]:
@@ -43,7 +66,10 @@ def look_ahead(chunks: Iterator[Chunk]) -> tuple[list[Chunk], Chunk | None]:
 
 def detect(chunk: Chunk, options: SpeechOptions) -> Steps[Chances]:
     """Among the request's candidates. A prompt would sway the answer, so it is left out."""
-    chances: Chances = yield Detect(chunk, replace(options, prompt="", keywords=()))
+    return _among((yield Detect(chunk, replace(options, prompt="", keywords=()))), options)
+
+
+def _among(chances: Chances, options: SpeechOptions) -> Chances:
     kept = {code: max(chances[code], 1e-9) for code in options.languages or chances}
     total = sum(kept.values())
     return {code: chance / total for code, chance in kept.items()}
@@ -53,8 +79,15 @@ def likeliest(chances: Chances) -> str:
     return max(chances, key=chances.__getitem__)
 
 
-def _utterances(speech: Sequence[Span]) -> list[Span]:
-    spans = join_spans(speech, _PAUSE_SECONDS)
+def _halved(chunk: Chunk, start: float, end: float) -> list[Span]:
+    if end - start <= _LONGEST_UTTERANCE:
+        return [(start, end)]
+    cut = chunk.best_cut(start + _SHORTEST_UTTERANCE, end - _SHORTEST_UTTERANCE)
+    return _halved(chunk, start, cut) + _halved(chunk, cut, end)
+
+
+def _utterances(chunk: Chunk) -> list[Span]:
+    spans = join_spans(chunk.speech(), _PAUSE_SECONDS)
     while True:
         joins = [
             (after[0] - before[1], number)
@@ -63,17 +96,25 @@ def _utterances(speech: Sequence[Span]) -> list[Span]:
             and after[0] - before[1] < _NEAR_SECONDS
         ]
         if not joins:
-            return spans
+            return [part for span in spans for part in _halved(chunk, *span)]
         _, number = min(joins)
         spans[number : number + 2] = [(spans[number][0], spans[number + 1][1])]
 
 
-def choose_languages(spans: Sequence[Span], heard: Sequence[Chances]) -> list[str]:
-    """Viterbi search, in which a change costs more at a short pause, and a short span says less."""
-    seconds = [end - start for start, end in spans]
+def _shares(spans: Sequence[Span], heard: Sequence[Chances]) -> Chances:
+    """Each language's share of the spans' time."""
     share: Counter[str] = Counter()
-    for length, chances in zip(seconds, heard, strict=True):
-        share.update({code: length * chance / sum(seconds) for code, chance in chances.items()})
+    for (start, end), chances in zip(spans, heard, strict=True):
+        share.update({code: (end - start) * chance for code, chance in chances.items()})
+    total = share.total()
+    return {code: seconds / total for code, seconds in share.items()}
+
+
+def choose_languages(
+    spans: Sequence[Span], heard: Sequence[Chances], known: Collection[str] = ()
+) -> list[str]:
+    """Viterbi search, in which a change costs more at a short pause, and a short span says less."""
+    seconds, share = [end - start for start, end in spans], _shares(spans, heard)
     paths: dict[str, tuple[float, list[str]]] = dict.fromkeys(heard[0], (0.0, []))
     for number, chances in enumerate(heard):
         pause = spans[number][0] - spans[number - 1][1] if number else 0.0
@@ -82,23 +123,104 @@ def choose_languages(spans: Sequence[Span], heard: Sequence[Chances]) -> list[st
         weight = min(1.0, seconds[number] / _SURE_SECONDS)
         for code, chance in chances.items():
             score, path = max(paths[code], changed)
-            prior = math.log(_STRANGER + min(share[code], 0.2))
+            prior = math.log(_STRANGER + min(share[code] + (code in known), _FAMILIAR))
             paths[code] = score + weight * math.log(chance) + prior, [*path, code]
     return max(paths.values())[1]
 
 
-def split_by_language(chunk: Chunk, options: SpeechOptions) -> Steps[list[tuple[Chunk, str]]]:
-    """The chunk in parts of one language each."""
-    spans = _utterances(chunk.speech())
-    if len(spans) < 2:
-        return [(chunk, likeliest((yield from detect(chunk, options))))]
-    short_window = replace(options, fast=True)
-    heard = yield [detect(chunk.around(span, spans), short_window) for span in spans]
-    codes = choose_languages(spans, heard)
+def _runs(codes: Sequence[str]) -> Iterator[tuple[str, slice]]:
+    for code, numbers in itertools.groupby(range(len(codes)), codes.__getitem__):
+        run = list(numbers)
+        yield code, slice(run[0], run[-1] + 1)
+
+
+def _reads_well(chunk: Chunk, code: str, usual: str, options: SpeechOptions) -> Steps[bool]:
+    """An accent or noise makes a model name odd languages, in which it then finds no words."""
+    plain = SpeechOptions(
+        max_new_tokens=options.max_new_tokens, fast=True, priority=options.priority
+    )
+
+    def merit(language: str) -> Steps[float]:
+        decoding: Decoding = yield Decode(chunk, replace(plain, language=language))
+        is_text = decoding.text.strip() and not quality.is_loop(decoding, chunk.seconds)
+        return decoding.mean_log_probability if is_text else -math.inf
+
+    new, old = yield [merit(code), merit(usual)]
+    # No accent misleads for long, so a language that the model writes badly is accepted in time.
+    is_legible = new >= _LEGIBLE or chunk.speech_seconds() >= _ENOUGH_SECONDS
+    return bool(is_legible and new > old - _SLACK)
+
+
+def _newcomers(
+    spans: Sequence[Span], heard: Sequence[Chances], known: Collection[str]
+) -> Iterator[tuple[str, Span]]:
+    """The stretches that sound like a language not heard before."""
+    for code, run in _runs(choose_languages(spans, heard, known)):
+        needed = np.interp(length(spans[run]), _CLEAR_SECONDS, _CLEAR_CHANCES, left=math.inf)
+        if code not in known and _shares(spans[run], heard[run])[code] >= needed:
+            yield code, (spans[run][0][0], spans[run][-1][1])
+
+
+def _parts(chunk: Chunk, spans: list[Span], codes: Sequence[str]) -> list[tuple[Chunk, str]]:
     if len(set(codes)) == 1:
         return [(chunk, codes[0])]
-    parts = []
-    for code, pairs in itertools.groupby(zip(spans, codes, strict=True), lambda pair: pair[1]):
-        run = [span for span, _ in pairs]
-        parts.append((chunk.around((run[0][0], run[-1][1]), spans), code))
+    runs = ((spans[run], code) for code, run in _runs(codes))
+    return [(chunk.around((run[0][0], run[-1][1]), spans), code) for run, code in runs]
+
+
+def _detect_apart(
+    chunk: Chunk, span: Span, spans: list[Span], options: SpeechOptions
+) -> Steps[Chances]:
+    if len(spans) == 1:
+        return detect(chunk, options)
+    return detect(chunk.around(span, spans), replace(options, fast=True))
+
+
+def split_by_language(chunk: Chunk, options: SpeechOptions) -> Steps[list[tuple[Chunk, str]]]:
+    """The chunk in parts of one language each, at the cost of encoding every utterance."""
+    spans = _utterances(chunk) or [(0.0, chunk.seconds)]
+    heard = yield [_detect_apart(chunk, span, spans, options) for span in spans]
+    return _parts(chunk, spans, choose_languages(spans, heard))
+
+
+def may_hide_a_language(decoding: Decoding, chunk: Chunk) -> bool:
+    """Whisper is unsure of speech in another language than it was told, or else skips it."""
+    least = min((passage.mean_log_probability for passage in decoding.passages), default=-math.inf)
+    is_sure = decoding.language_probability >= _SURE_LANGUAGE and least >= _SURE_LOG_PROBABILITY
+    return not is_sure or looks_skipped(decoding, chunk.speech())
+
+
+def split_at_changes(
+    chunk: Chunk, channel: Channel, options: SpeechOptions
+) -> Steps[list[tuple[Chunk, str]]]:
+    """The chunk in parts of one language each, or none if it keeps to the channel's.
+
+    The chunk's own encoding shows which utterances to doubt, and only those are encoded apart.
+    """
+    spans = _utterances(chunk)
+    if length(spans) < _SHORTEST_UTTERANCE or (len(spans) < 2 and channel.language is None):
+        return []
+    heard = [_among(one, options) for one in (yield DetectSpans(chunk, options, spans))]
+    language = channel.language or likeliest(_shares(spans, heard))
+    doubted = [number for number, chances in enumerate(heard) if chances[language] < _DOUBTED]
+    if length([spans[number] for number in doubted]) < _SHORTEST_UTTERANCE:
+        return []
+    known = channel.known | {language}
+    # Where one change is found there are often more, which the neighbours' language has masked.
+    for numbers in doubted, [number for number in range(len(spans)) if number not in doubted]:
+        apart = yield [_detect_apart(chunk, spans[number], spans, options) for number in numbers]
+        for number, own in zip(numbers, apart, strict=True):
+            both = {code: own[code] * math.sqrt(rough) for code, rough in heard[number].items()}
+            heard[number] = _among(both, options)
+        for code, span in _newcomers(spans, heard, set(known)):
+            part = chunk.around(span, spans)
+            if code not in known and (yield from _reads_well(part, code, language, options)):
+                known.add(code)
+        narrowed = [{code: chances[code] for code in sorted(known)} for chances in heard]
+        codes = choose_languages(spans, narrowed, known)
+        if set(codes) == {language}:
+            return []
+    parts = _parts(chunk, spans, codes)
+    channel.earlier |= known
+    channel.language = max(parts, key=lambda part: part[0].seconds)[1]
     return parts

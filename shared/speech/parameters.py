@@ -20,6 +20,8 @@ LONGEST_LANGUAGE = 40
 _ALIASES = {"français": "fr", "francais": "fr", "nb": "no", "iw": "he", "jv": "jw", "fil": "tl"}
 _MOST_LANGUAGES, _MOST_KEYWORDS, _LONGEST_KEYWORDS = 100, 200, 2000
 _LAST_TRACK = 63
+# The commas and semicolons of any script, but not the comma in "1,000".
+_BETWEEN_TERMS = re.compile(r"(?<!\d),|,(?!\d)|[;\n\r，、；،؛]")
 _STRATEGY = "chunking_strategy"
 _FRAME_MS = 1000 * FRAME_SECONDS
 
@@ -39,26 +41,30 @@ def language_code(name: str) -> str:
 def _read_keywords(parameters: Parameters) -> tuple[str, ...]:
     given = parameters.texts("keywords", _MOST_KEYWORDS, _LONGEST_KEYWORDS)
     given += (parameters.text("hotwords", "", _LONGEST_KEYWORDS),)
-    terms = (" ".join(term.split()) for text in given for term in re.split(",\\s|\n", text))
+    terms = (" ".join(term.split()) for text in given for term in _BETWEEN_TERMS.split(text))
     return tuple(dict.fromkeys(filter(None, terms)))
 
 
 def _with_languages(parameters: Parameters, options: Options, named: Any) -> Options:
     """`named` is the request's own `language`, as opposed to the endpoint's default."""
     given = parameters.texts("languages", _MOST_LANGUAGES, _MOST_LANGUAGES * LONGEST_LANGUAGE)
-    listed = (language_code(name) for text in given for name in text.split(","))
+    listed = (language_code(name) for text in given for name in _BETWEEN_TERMS.split(text))
     codes = tuple(dict.fromkeys(filter(None, listed)))
     multilingual = parameters.flag("multilingual", None)
-    if multilingual is None:
-        multilingual = len(codes) > 1
+    if multilingual is None and len(codes) > 1:
+        multilingual = True
     if not (codes or multilingual):
-        return options
+        if multilingual is None:
+            return options
+        return replace(options, language=options.assumed_language, multilingual=False)
     explicit = str(named or "").strip() and options.language
     if explicit and (multilingual or codes != (explicit,)):
         other = "languages" if codes else "multilingual"
         raise RequestError(f"Send language or {other}, not both", parameter=other)
     only = codes[0] if len(codes) == 1 else None
-    return replace(options, language=only, languages=codes, multilingual=multilingual)
+    return replace(
+        options, language=only, expected_language=None, languages=codes, multilingual=multilingual
+    )
 
 
 def _read_cutting(parameters: Parameters) -> Cutting | None:

@@ -15,9 +15,16 @@ from shared.audio.recordings import Recording
 from shared.errors import RequestError
 from shared.runtime.feed import Feed, WaveFeed
 from shared.speakers.diarizer import Diarization, Diarizer
-from shared.speech.assembly import Assembly, Channel, Piece
+from shared.speech.assembly import Assembly, Piece
 from shared.speech.engine import Abilities, Align, Decoding, SpeechEngine, SpeechOptions, Task
-from shared.speech.languages import detect, likeliest, split_by_language
+from shared.speech.languages import (
+    Channel,
+    detect,
+    likeliest,
+    may_hide_a_language,
+    split_at_changes,
+    split_by_language,
+)
 from shared.speech.recovery import Outcome, Recovery
 from shared.speech.segments import Segment, Transcript
 from shared.speech.steps import Runner, Steps
@@ -40,7 +47,7 @@ def check_abilities(options: SpeechOptions, abilities: Abilities) -> None:
         raise RequestError("This model cannot time words", parameter="timestamp_granularities")
     if options.translate and not abilities.translation:
         raise RequestError("This model cannot translate")
-    for name, codes in (("languages", options.languages), ("language", [options.language])):
+    for name, codes in (("languages", options.languages), ("language", [options.assumed_language])):
         for code in codes:
             if code is not None and code not in abilities.languages:
                 known = ", ".join(sorted(abilities.languages))
@@ -64,19 +71,27 @@ def _steps(
     chunk: Chunk, channel: Channel, options: SpeechOptions, abilities: Abilities
 ) -> Steps[Outcome]:
     """A chunk's tasks. The first chunk that shows a language sets its channel's."""
-    recovery = Recovery(abilities)
+    recovery, first, parts = Recovery(abilities), None, []
     if options.multilingual and options.language is None:
         parts = yield from split_by_language(chunk, options)
+    elif channel.language is None and channel.sample:
+        channel.language = likeliest((yield from detect(channel.sample, options)))
+    assumed = replace(options, language=channel.language)
+    if options.multilingual is None and options.language is None and abilities.span_detection:
+        if not abilities.keeps_encoding:
+            # The check would encode the chunk again, so it waits for a sign that it is needed.
+            first = yield recovery.first_task(chunk, assumed)
+        if first is None or may_hide_a_language(first, chunk):
+            parts = yield from split_at_changes(chunk, channel, options)
+    if parts:
         steps = [
             recovery.decode_with_fallback(one, replace(options, language=code))
             for one, code in parts
         ]
         return sum((yield steps), Outcome())
-    if channel.language is None and channel.sample:
-        channel.language = likeliest((yield from detect(channel.sample, options)))
-    outcome = yield from recovery.decode_with_fallback(
-        chunk, replace(options, language=channel.language)
-    )
+    if first is None:
+        assumed = replace(options, language=channel.language)  # another chunk may have changed it
+    outcome = yield from recovery.decode_with_fallback(chunk, assumed, first)
     channel.language = channel.language or outcome.language
     return outcome
 
@@ -106,7 +121,7 @@ class Transcription:
         start_diarization: Callable[[], Diarization] | None = None,
     ) -> None:
         self._on_finish = on_finish  # is told the seconds of audio
-        self.transcripts = [Transcript(one.seconds, options.language) for one in recordings]
+        self.transcripts = [Transcript(one.seconds, options.assumed_language) for one in recordings]
         abilities = engine.abilities
         if options.names_speakers and abilities.word_times:
             options = replace(options, word_times=True)
@@ -237,7 +252,7 @@ class SpeechPipeline:
 
     def transcribe_chunk(self, chunk: Chunk, options: SpeechOptions) -> Outcome:
         """One chunk that the caller has cut, with the recovery that a recording's chunks get."""
-        steps = _steps(chunk, Channel(options.language), options, self.engine.abilities)
+        steps = _steps(chunk, Channel(options.assumed_language), options, self.engine.abilities)
         feed, runner = _feed(self.engine), Runner(steps, parallel=self.engine.abilities.continuous)
         try:
             tasks = runner.start()

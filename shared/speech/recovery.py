@@ -18,7 +18,7 @@ from shared.speech.gaps import (
     utterances,
 )
 from shared.speech.keywords import respell
-from shared.speech.segments import Segment, Span, build_segments, fit_to_speech, join_spans
+from shared.speech.segments import Segment, Span, build_segments, fit_to_speech, join_spans, length
 from shared.speech.steps import Steps
 
 _TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
@@ -46,10 +46,17 @@ class Recovery:
     def __init__(self, abilities: Abilities) -> None:
         self._abilities = abilities
 
-    def decode_with_fallback(self, chunk: Chunk, options: SpeechOptions) -> Steps[Outcome]:
+    def first_task(self, chunk: Chunk, options: SpeechOptions) -> Decode:
+        plain = replace(options, keywords=()) if self._abilities.token_scores else options
+        return Decode(chunk, _seeded(plain, chunk, 0))
+
+    def decode_with_fallback(
+        self, chunk: Chunk, options: SpeechOptions, first: Decoding | None = None
+    ) -> Steps[Outcome]:
+        """`first` is the result of `first_task`, if the caller has run it."""
         keywords = options.keywords if self._abilities.token_scores else ()
         plain = replace(options, keywords=()) if keywords else options
-        decoding: Decoding = yield Decode(chunk, _seeded(plain, chunk, 0))
+        decoding: Decoding = first or (yield self.first_task(chunk, options))
         language = options.language or decoding.language
         options, plain = replace(options, language=language), replace(plain, language=language)
         temperature = options.temperature
@@ -96,8 +103,8 @@ class Recovery:
             return looks_skipped(decoding, speech)
         if chunk.seconds >= _LONG_CHUNK_SECONDS:
             return True
-        has_room = len(utterances(speech)) > 1 or _length(speech) > 2 * SHORTEST_HOLE_SECONDS
-        return has_room and not quality.is_ample(decoding, _length(speech))
+        has_room = len(utterances(speech)) > 1 or length(speech) > 2 * SHORTEST_HOLE_SECONDS
+        return has_room and not quality.is_ample(decoding, length(speech))
 
     def _segments(
         self, decoded: Align, seconds: float, temperature: float, aligned: Aligned | None
@@ -163,7 +170,7 @@ def _needs_splitting(
         return False
     if chunk.seconds < _LONG_CHUNK_SECONDS:
         return len(speech) > 1
-    sparse = quality.is_sparse(decoding, _length(speech)) and not _leftover(chunk, decoding)
+    sparse = quality.is_sparse(decoding, length(speech)) and not _leftover(chunk, decoding)
     return repeats or sparse or not decoding.finished
 
 
@@ -185,10 +192,6 @@ def _speech_after(chunk: Chunk, heard: float) -> Chunk | None:
     return chunk.between(heard) if seconds >= _LEAST_LEFTOVER_SECONDS else None
 
 
-def _length(speech: list[Span]) -> float:
-    return sum(end - start for start, end in speech)
-
-
 def _seeded(options: SpeechOptions, chunk: Chunk, attempt: int) -> SpeechOptions:
     """Each chunk draws from a stream of its own, whatever it is batched with."""
     return replace(options, seed=(options.seed + 8 * chunk.start + attempt) % 2**63)
@@ -197,11 +200,7 @@ def _seeded(options: SpeechOptions, chunk: Chunk, attempt: int) -> SpeechOptions
 def _retry_hotter(
     chunk: Chunk, first: Decoding, options: SpeechOptions
 ) -> Steps[tuple[Decoding, float]]:
-    """The likeliest decoding that is no loop, and its temperature."""
-
-    def merit(decoding: Decoding) -> tuple[bool, float]:
-        return not quality.is_loop(decoding, chunk.seconds), decoding.mean_log_probability
-
+    """The best decoding, and its temperature."""
     best, chosen = first, options.temperature
     hotter = (temperature for temperature in _TEMPERATURES if temperature > options.temperature)
     for attempt, temperature in enumerate(hotter, 1):
@@ -210,6 +209,6 @@ def _retry_hotter(
             break
         sampling = replace(options, temperature=temperature, beams=1)
         decoding = yield Decode(chunk, _seeded(sampling, chunk, attempt))
-        if merit(decoding) > merit(best):
+        if quality.is_better(decoding, best, chunk.seconds, chunk.speech_seconds()):
             best, chosen = decoding, temperature
     return best, chosen

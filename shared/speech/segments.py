@@ -31,6 +31,7 @@ class Segment:
     language: str | None = None
     scores: tuple[TokenScore, ...] = ()
     speech: tuple[Span, ...] = ()  # when someone speaks in it, which places words with no times
+    pinned: bool = False  # its start and end were given, and subtitles keep them
 
     def part(self, words: Sequence[Word]) -> "Segment":
         """The segment that a run of its words makes."""
@@ -60,6 +61,10 @@ class Transcript:
 def with_space(text: str, language: str | None) -> str:
     """A segment's text as it joins that of the one before."""
     return text if text[:1].isspace() or language in UNSPACED_LANGUAGES else f" {text}"
+
+
+def length(spans: Sequence[Span]) -> float:
+    return sum(end - start for start, end in spans)
 
 
 def join_spans(spans: Sequence[Span], pause: float = _PAUSE_SECONDS) -> list[Span]:
@@ -171,7 +176,7 @@ def build_segments(
                 offset,
                 temperature,
                 passage.mean_log_probability,
-                compression_ratio(passage.text),
+                compression_ratio(passage.text.encode()),
                 decoding.no_speech_probability,
                 language=decoding.language,
                 scores=passage.scores,

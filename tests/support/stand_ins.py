@@ -28,7 +28,7 @@ from shared.speech.engine import (
 )
 from shared.speech.pipeline import SpeechPipeline
 from shared.speech.segments import join_spans
-from shared.speech.whisper.parameters import read_language, read_prompt
+from shared.speech.whisper.parameters import Defaults, read_language, read_prompt
 from support.audio import SAMPLE
 from support.server import wait_until
 
@@ -131,7 +131,7 @@ class Transcriber:
 
     def read_options(self, parameters):
         return SpeechOptions(
-            language=read_language(parameters, self._language),
+            language=read_language(parameters, Defaults(self._language))[0],
             prompt=read_prompt(parameters),
             max_new_tokens=parameters.integer("max_new_tokens", 99, 1, 300),
             retries=False,

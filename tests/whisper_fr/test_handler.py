@@ -91,6 +91,20 @@ def test_another_language(ask, language):
     assert words(reply["text"]) == words("All circuits are busy now")
 
 
+def test_speech_that_is_clearly_not_french_is_written_as_it_is(handler, ask):
+    english = samples("en-agent-pass")
+    both = np.concatenate([samples(), silence(0.5), english])
+    reply = ask(both)
+    assert list(reply) == ["transcription", "text"]
+    assert words(reply["text"]) == words(f"{SAMPLE_TEXT} {audio.ENGLISH['en-agent-pass']}")
+
+    def language(**parameters):
+        options = handler.read_parameters(Parameters({"parameters": parameters}))
+        return handler.pipeline.start(english, options).result()[0].language
+
+    assert [language(), language(language="fr"), language(multilingual=False)] == ["en", "fr", "fr"]
+
+
 @pytest.mark.long
 def test_long_audio_is_whole_and_its_words_lie_in_their_clips(ask):
     names = ["fr-conf-leaderhasleft", "fr-all-circuits-busy-now"] * 7

@@ -8,7 +8,7 @@ from shared.options import Parameters
 from shared.settings import env_flag, env_integer
 from shared.speech.engine import SpeechOptions
 from shared.speech.replies import read_timestamps
-from shared.speech.whisper.parameters import read_language, read_prompt
+from shared.speech.whisper.parameters import Defaults, read_language, read_prompt
 
 FILE_MEGABYTES = 25
 
@@ -25,11 +25,15 @@ class FrenchSettings:
         return cls(env_flag("FAST"), env_integer("MAX_BEAMS", 16, high=64))
 
 
-def french_options(parameters: Parameters, settings: FrenchSettings) -> SpeechOptions:
+def french_options(
+    parameters: Parameters, settings: FrenchSettings, defaults: Defaults
+) -> SpeechOptions:
     timestamps = read_timestamps(parameters)
     max_length = parameters.integer("max_length", 256, 1, _DECODER_POSITIONS)
+    language, expected = read_language(parameters, defaults, "fr")
     return SpeechOptions(
-        language=read_language(parameters, "fr"),
+        language=language,
+        expected_language=expected,
         prompt=read_prompt(parameters),
         temperature=parameters.number("temperature", 0.0, 0, 2),
         beams=parameters.integer("num_beams", min(6, settings.max_beams), 1, settings.max_beams),

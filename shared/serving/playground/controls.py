@@ -31,7 +31,7 @@ _SPEECH = {
     "translate": Control("Translate into English"),
     "words": Control("Mark unsure words", start=True),
     "speakers": Control("Label the speakers"),
-    "multilingual": Control("Several languages"),
+    "multilingual": Control("Label the languages"),
     "num_speakers": Control("Number of speakers", main=False),
     "channels": Control("Channels", main=False),
     "languages": Control("Possible languages", main=False, hint="Such as en, fr"),
@@ -89,7 +89,7 @@ def _controls(
 
 
 def _speech(app: FastAPI, handler: Any) -> dict[str, Any]:
-    abilities = handler.pipeline.engine.abilities
+    abilities, defaults = handler.pipeline.engine.abilities, handler.read_options(Parameters({}))
     fields = body_fields(app, "/v1/audio/transcriptions") | {"translate": _FLAG, "words": _FLAG}
     able = {
         "language": len(abilities.languages) > 1,
@@ -104,7 +104,8 @@ def _speech(app: FastAPI, handler: Any) -> dict[str, Any]:
         "controls": _controls(fields, _SPEECH, (*_NOT_SPEECH, *unable)),
         "layout": _controls(body_fields(app, "/render"), _LAYOUT, ("response_format",)),
         "languages": sorted(abilities.languages),
-        "defaultLanguage": handler.read_options(Parameters({})).language,
+        "defaultLanguage": defaults.language,
+        "expectedLanguage": defaults.expected_language,
         "detects": abilities.detection,
         "translatesLive": "task" in fields,
     }

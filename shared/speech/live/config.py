@@ -32,7 +32,7 @@ class SessionConfig:
         given, options = Parameters({"parameters": self.parameters}), self.options
         transcription = {
             "model": given.text("model", None, _LONGEST_MODEL),
-            "language": options.language,
+            "language": options.assumed_language,
             "languages": list(options.languages) or None,
             "prompt": options.prompt,
             "keywords": list(options.keywords),

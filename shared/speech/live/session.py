@@ -101,7 +101,7 @@ class Session:
         self._item = _Item()
         self._previous_id: str | None = None
         self._agreement, self._partial_frames = Agreement(), 0
-        self._language: str | None = None  # once it has been detected
+        self._language: str | None = None  # the latest that was detected
         # In order: the chunks that await their final text, and each item after its last chunk.
         self._pending: deque[Job | _Item] = deque()
 
@@ -170,7 +170,7 @@ class Session:
             max_new_tokens=min(options.max_new_tokens, sayable),
             segment_times=False,
             retries=False,
-            multilingual=False,  # it would encode each utterance once more
+            multilingual=False,  # too little has been said to tell a change of language
         )
         return Job(chunk, options, False, self._item, self._agreement)
 
@@ -181,7 +181,7 @@ class Session:
     def finish(self, job: Job, outcome: Outcome) -> list[Event]:
         text, item = "".join(segment.text for segment in outcome.segments), job.item
         if not job.final:
-            is_loop = outcome.truncated and quality.loop_start(text.encode()) is not None
+            is_loop = outcome.truncated and quality.loop_start([*map(ord, text)]) is not None
             return [] if is_loop else list(item.delta(job.agreement.update(text)))
         item.truncated |= outcome.truncated
         if scores := logprobs_field(outcome.segments, job.options).get("logprobs"):
@@ -210,7 +210,7 @@ class Session:
     def _with_language(self, options: SpeechOptions) -> SpeechOptions:
         if options.language or options.multilingual:
             return options
-        return replace(options, language=self._language)
+        return replace(options, expected_language=self._language or options.expected_language)
 
     def _has_chunks(self, item: _Item) -> bool:
         return any(isinstance(job, Job) and job.item is item for job in self._pending)

@@ -18,7 +18,7 @@ from shared.models.whisper.rules import apply_timestamp_rules, suppress_tokens
 from shared.models.whisper.weights import WhisperWeights
 from shared.runtime.device import Runtime
 from shared.runtime.work import Work
-from shared.speech.engine import Align, Decode, Detect, SpeechOptions, Task
+from shared.speech.engine import Align, Decode, Detect, DetectSpans, SpeechOptions, Task
 from shared.speech.whisper.alignment import Aligner
 from shared.speech.whisper.prompting import (
     LOOP_CHECK_EVERY,
@@ -26,12 +26,17 @@ from shared.speech.whisper.prompting import (
     is_stuck,
     token_rules,
 )
-from shared.speech.whisper.tokens import Vocabulary
+from shared.speech.whisper.tokens import SECONDS_A_TIMESTAMP, Vocabulary
 
 # With `fast`, in encoder positions of 20 ms. Whisper needs some silence after speech to stop.
 FAST_SHORTEST_WINDOW = 600
 _FAST_SILENCE = 100
 _FAST_WINDOW_STEP = 100
+
+# A span's language shows in this many positions spread evenly over it, with a margin on each side.
+_SPAN_POSITIONS, _SPAN_MARGIN = 80, 10
+# Idle heads attend to the window's positions of least norm, and without them they add noise.
+_SINK_POSITIONS = 8
 
 _CPU_SEQUENCES, _GPU_SEQUENCES = 10, 40
 _CPU_PREFILL_TOKENS, _GPU_PREFILL_TOKENS = 512, 12_800  # a third of a window, and eight of them
@@ -45,7 +50,7 @@ def window_positions(samples: int, fast: bool, full: int) -> int:
 
 
 class ChunkRequest(Request):
-    """A task. Its prefill finds the language and the chance of no speech, or else aligns it."""
+    """A task. Its prefill finds the language and the chance of no speech, or answers it."""
 
     watch_every = LOOP_CHECK_EVERY
 
@@ -86,7 +91,7 @@ class ChunkRequest(Request):
 
 
 class WhisperModel(Model):
-    """`beam_widths` are those that requests will use. With none, the model only aligns."""
+    """`beam_widths` are those that requests will use. With none, it generates no text."""
 
     def __init__(self, folder: Path, runtime: Runtime, beam_widths: tuple[int, ...]) -> None:
         self.runtime = runtime
@@ -96,10 +101,9 @@ class WhisperModel(Model):
         weights = WhisperWeights(open_tensors(folder), config)
         # Beside 8-bit weights, token embeddings stay in the precision that they were trained in.
         embedding_dtype = torch.float16 if runtime.quantizes else runtime.dtype
-        self.decoder = build_decoder(weights, runtime, embedding_dtype, head=bool(beam_widths))
+        self.decoder = build_decoder(weights, runtime, embedding_dtype)
         self.encoder = Encoder(weights, runtime)
-        if beam_widths:
-            weights.tensors.refuse_leftovers()
+        weights.tensors.refuse_leftovers()
         self.aligner = Aligner(self.decoder, config, vocabulary)
         rules = token_rules(SpeechOptions(), vocabulary, config)
         self.sampler = Sampler(
@@ -135,6 +139,9 @@ class WhisperModel(Model):
                     request.answer = own
             if detected := [one for one in group if isinstance(one.task, Detect)]:
                 yield from self._prefill_openings(detected)
+            for request in group:
+                if isinstance(request.task, DetectSpans):
+                    request.answer = yield from self._detect_spans(request.task)
             if decoded := [one for one in group if isinstance(one.task, Decode)]:
                 ready.update(zip(decoded, (yield from self._prefill_text(decoded)), strict=True))
         return [ready.get(request) for request in requests]
@@ -142,20 +149,38 @@ class WhisperModel(Model):
     def _cross(self, requests: list[ChunkRequest]) -> Any:
         return self.decoder.pack_cross([request.task.chunk.encoded for request in requests])
 
+    def _detect_spans(self, task: DetectSpans) -> Work[list[dict[str, float]]]:
+        """The decoder is shown only a span's own positions of the encoder's output."""
+        decoder, encoded = self.decoder, task.chunk.encoded
+        starts, ends = (torch.tensor(task.spans) / SECONDS_A_TIMESTAMP).split(1, 1)
+        steps = torch.linspace(0, 1, _SPAN_POSITIONS)
+        places = (starts - _SPAN_MARGIN).lerp(ends + _SPAN_MARGIN, steps).long()
+        places = places.clamp(0, len(encoded) - 1).to(encoded.device, non_blocking=True)
+        sinks = encoded.float().norm(dim=1).topk(_SINK_POSITIONS, largest=False).indices
+        spans = encoded[torch.cat([places, sinks.expand(len(places), -1)], 1)]
+        start, opened = decoder.embed_prompt([self.vocabulary.start]), []
+        for batch in spans.split(len(spans) if self.runtime.host_bound else 1):
+            cross = decoder.pack_cross(batch.unbind())
+            opened += yield from decoder.prefill([start] * len(batch), cross=cross)
+        return [languages for _, languages in self._read_openings(opened)]
+
+    def _read_openings(self, opened: list[Prefilled]) -> list[tuple[float, dict[str, float]]]:
+        """What follows start-of-transcript gives the chance of no speech, and of each language."""
+        codes, ids = zip(*self.vocabulary.languages.items(), strict=True)
+        logits = torch.stack([one.logits for one in opened if one.logits is not None])
+        rows = logits.softmax(-1)[:, [self.vocabulary.no_speech, *ids]].tolist()
+        return [(no_speech, dict(zip(codes, rest, strict=True))) for no_speech, *rest in rows]
+
     def _prefill_openings(self, requests: list[ChunkRequest]) -> Work[tuple[list[Prefilled], Any]]:
-        """What follows start-of-transcript tells the language, or that there is no speech."""
-        decoder, vocabulary = self.decoder, self.vocabulary
-        cross = self._cross(requests)
+        decoder, cross = self.decoder, self._cross(requests)
         openings = [decoder.embed_prompt(request.opening) for request in requests]
         opened = yield from decoder.prefill(openings, cross=cross)
-        codes, ids = zip(*vocabulary.languages.items(), strict=True)
-        logits = torch.stack([one.logits for one in opened if one.logits is not None])
-        chances = logits.softmax(-1)[:, [vocabulary.no_speech, *ids]].tolist()
-        for request, (no_speech, *languages) in zip(requests, chances, strict=True):
-            options, request.no_speech_probability = request.task.options, no_speech
-            request.answer = dict(zip(codes, languages, strict=True))
-            likeliest = max(options.languages or codes, key=request.answer.get)
-            request.language = options.language or likeliest
+        for request, read in zip(requests, self._read_openings(opened), strict=True):
+            request.no_speech_probability, request.answer = read
+            options, chances = request.task.options, request.answer
+            request.language = options.language or max(
+                options.languages or chances, key=chances.get
+            )
         return opened, cross
 
     def _prefill_text(self, requests: list[ChunkRequest]) -> Work[list[Prefilled]]:

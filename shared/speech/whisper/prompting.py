@@ -14,7 +14,12 @@ LOOP_CHECK_EVERY = 8
 
 
 def whisper_abilities(
-    vocabulary: Vocabulary, chunks_in_flight: int, *, beams: bool, on_gpu: bool
+    vocabulary: Vocabulary,
+    chunks_in_flight: int,
+    *,
+    beams: bool,
+    keeps_encoding: bool,
+    on_gpu: bool,
 ) -> Abilities:
     return Abilities(
         chunks_in_flight,
@@ -29,6 +34,8 @@ def whisper_abilities(
         token_scores=True,
         priority=True,
         on_gpu=on_gpu,
+        span_detection=bool(vocabulary.multilingual),
+        keeps_encoding=keeps_encoding,
     )
 
 

@@ -137,6 +137,17 @@ def test_a_first_word_does_not_decide_the_language(transcribe):
     assert reply.language == "fr" and {"numéro", "toutes"} <= set(words(reply.text))
 
 
+def test_by_default_each_stretch_comes_out_in_its_own_language(transcribe):
+    names = ["en-conf-onlyperson", "en-agent-pass", *FRENCH, "en-conf-leaderhasleft"]
+    file = wav(joined(names, 0.4)[0])
+    reply = transcribe(file, response_format="verbose_json").to_dict()
+    assert {"currently", "password", "téléphone", "toutes", "leader"} <= set(words(reply["text"]))
+    assert reply["language"] == "en"
+    assert "languages" not in reply and "language" not in reply["segments"][0]
+    for forced in ({"language": "en"}, {"multilingual": False}):
+        assert not {"password", "toutes"} <= set(words(transcribe(file, extra_body=forced).text))
+
+
 def test_multilingual_gives_each_utterance_its_own_language(transcribe):
     names = ["en-conf-onlyperson", "fr-privacy-prompt", "en-agent-pass"]
     reply = transcribe(
@@ -157,6 +168,29 @@ def test_both_sides_of_a_call_may_talk_at_once(transcribe):
     )
     said = [(segment.speaker, words(segment.text)) for segment in reply.segments]
     assert said == [("B", words(ENGLISH["en-agent-pass"])), ("A", words(TEXT))]
+
+
+def test_each_side_of_a_call_is_spared_the_others_echo(transcribe):
+    clips = samples("en-conf-onlyperson"), samples("en-agent-pass")
+    sides = np.stack(
+        [np.concatenate([clips[0], 0 * clips[1]]), np.concatenate([0 * clips[0], clips[1]])], 1
+    )
+    reply = transcribe(
+        wav(sides + sides[:, ::-1] / 100),
+        response_format="diarized_json",
+        extra_body={"channels": "separate"},
+    )
+    said = [(segment.speaker, words(segment.text)) for segment in reply.segments]
+    assert said == [("A", words(TEXT)), ("B", words(ENGLISH["en-agent-pass"]))]
+
+
+@pytest.mark.parametrize("pause", [0, 0.5])
+def test_a_quiet_speaker_between_loud_ones_is_heard(transcribe, pause):
+    names = ["en-conf-onlyperson", "en-agent-pass", "en-conf-leaderhasleft"]
+    first, quiet, last = map(samples, names)
+    parts = [first, silence(pause), quiet / 300, silence(pause), last]
+    file = wav(np.concatenate(parts), subtype="FLOAT")
+    assert words(transcribe(file).text) == words(" ".join(map(ENGLISH.get, names)))
 
 
 def test_openais_other_fields(transcribe):

@@ -11,12 +11,14 @@ from shared import cancellation
 from shared.audio.inputs import AudioLimits
 from shared.errors import RequestError
 from shared.options import Parameters
+from shared.speech import quality
 from shared.speech.engine import (
     Abilities,
     Align,
     Decode,
     Decoding,
     Detect,
+    DetectSpans,
     Passage,
     SpeechOptions,
     Word,
@@ -84,6 +86,34 @@ def test_low_confidence_keeps_the_likeliest_try():
     engine = Scripted(said(" A.", score=-1.5), said(" B.", score=-1.2), said(" C.", score=-2))
     assert run(engine, SHORT).text == "B."
     assert run(Scripted(said(" A.", score=-1.5)), SHORT, retries=False).text == "A."
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        " วันนี้อากาศดีมากฉันจึงไปเดินเล่นที่สวนสาธารณะกับเพื่อนแล้วก็ดื่มกาแฟด้วยกัน หลังจากนั้นพวกเราก็ไปกินข้าวที่ร้านอาหารใกล้บ้านและคุยกันเรื่องการเดินทางในวันหยุดที่กำลังจะมาถึง เพื่อนของฉันบอกว่าอยากไปทะเลมากกว่าไปภูเขา",  # noqa: E501
+        " आज मौसम बहुत अच्छा था इसलिए मैं अपने दोस्तों के साथ बाज़ार गया और वहाँ हमने कुछ फल और सब्ज़ियाँ खरीदीं। उसके बाद हम सब मिलकर एक छोटी सी दुकान पर चाय पीने बैठ गए और आने वाली छुट्टियों के बारे में बातें करते रहे।",  # noqa: E501
+    ],
+    ids=["Thai", "Hindi"],
+)
+def test_ordinary_text_in_any_script_is_no_loop(text):
+    decoding = Decoding((Passage(text, tuple(range(200)), -0.4),), True, -0.4)
+    engine = Scripted(decoding)
+    assert run(engine, LONG[: 12 * 16_000]).text == text.strip() and len(engine.tasks) == 1
+    assert quality.is_loop(said(text[:20] * 20), 12)
+    assert quality.is_sparse(said(text[:60]), 12)
+
+
+def test_a_retry_never_replaces_a_better_decoding():
+    loop, gibberish = said(" again" * 60, finished=False, score=-0.48), said(" Xq zv.", score=-4.75)
+    assert "again" in run(Scripted(loop, *[gibberish] * 5), SHORT, max_new_tokens=90).text
+    whole = said(" You are the only person in this conference.", score=-1.1)
+    assert run(Scripted(whole, *[said(" You", score=-0.9)] * 2), SHORT).text == whole.text.strip()
+
+
+def test_quick_characters_are_not_crammed_words():
+    edges = itertools.pairwise(np.linspace(0, 1.6, 41))
+    assert not is_miscounted([[Word("ก", *pair) for pair in edges]], [(0, 1.6)])
 
 
 def test_what_the_model_takes_for_no_speech_is_dropped():
@@ -209,6 +239,45 @@ def test_a_short_doubtful_utterance_takes_its_neighbours_language():
     heard = [english, {"en": 0.3, "fr": 0.1, "cy": 0.6}, english, french]
     spans = [(0, 4), (4.3, 5.6), (6, 9), (9.3, 12)]
     assert choose_languages(spans, heard) == ["en", "en", "en", "fr"]
+
+
+class Accented(Scripted):
+    """It takes all speech for Welsh, and decodes it with the given scores."""
+
+    def __init__(self, scores, keeps_encoding=True):
+        super().__init__()
+        self.scores = scores
+        self.abilities = replace(
+            self.abilities, detection=True, span_detection=True, keeps_encoding=keeps_encoding
+        )
+
+    def submit(self, tasks, owner):
+        welsh = {"en": 0.01, "cy": 0.99}
+        for task in tasks:
+            if isinstance(task, Decode):
+                code = task.options.language
+                self.answers.append(said(plenty(task).text, score=self.scores[code], language=code))
+            else:
+                self.answers.append(
+                    welsh if isinstance(task, Detect) else [welsh] * len(task.spans)
+                )
+        return super().submit(tasks, owner)
+
+
+@pytest.mark.parametrize(
+    ("english", "welsh", "chosen"), [(-1.4, -0.3, "cy"), (-1.4, -0.95, "en"), (-0.2, -0.6, "en")]
+)
+def test_a_new_language_must_also_give_legible_text(english, welsh, chosen):
+    engine = Accented({"en": english, "cy": welsh})
+    assert run(engine, SHORT, expected_language="en", retries=False).language == chosen
+
+
+@pytest.mark.parametrize(("score", "checked"), [(-0.2, False), (-0.8, True)])
+def test_an_engine_that_would_encode_again_checks_only_an_unsure_chunk(score, checked):
+    engine = Accented({"en": score, "cy": -2}, keeps_encoding=False)
+    assert run(engine, SHORT, expected_language="en").language == "en"
+    assert any(isinstance(task, DetectSpans) for task in engine.tasks) == checked
+    assert sum(isinstance(task, Decode) and not task.options.fast for task in engine.tasks) == 1
 
 
 def test_keywords_reach_every_chunk_with_speech():

@@ -10,6 +10,8 @@ export function languageChoices() {
   const usual = config.defaultLanguage;
   const others = config.languages.filter((code) => code !== usual).map((code) => [languageName(code), code]);
   others.sort(([a], [b]) => a.localeCompare(b));
-  if (!usual) return [["Detect it", ""], ...others];
-  return [[languageName(usual), ""], ...(config.detects ? [["Detect it", "auto"]] : []), ...others];
+  const expected = config.expectedLanguage;
+  if (!usual && !expected) return [["Detect it", ""], ...others];
+  const first = usual ? languageName(usual) : `Mostly ${languageName(expected)}`;
+  return [[first, ""], ...(config.detects ? [["Detect it", "auto"]] : []), ...others];
 }

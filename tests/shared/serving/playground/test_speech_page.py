@@ -219,7 +219,7 @@ def test_options_reach_the_model_and_the_calls(server, page):
 
 
 def test_speakers_and_languages_are_asked_for(server, page):
-    page.get_by_label("Several languages").check()
+    page.get_by_label("Label the languages").check()
     page.click("text=More options")
     page.get_by_label("Possible languages").fill("en, fr")
     page.get_by_label("Channels").select_option("separate")  # so that no speaker model is needed
@@ -353,7 +353,7 @@ def test_live_captions_say_why_they_are_refused(page):
     expect(page.locator("#error")).to_contain_text("translates files, but not live captions")
     page.get_by_label("Translate into English").uncheck()
     page.get_by_role("combobox", name="Language").select_option(label="German")
-    page.get_by_label("Several languages").check()
+    page.get_by_label("Label the languages").check()
     button(page, "Live captions").click()
     expect(page.locator("#error")).to_contain_text("language or multilingual, not both")
     assert microphones(page) == ["ended"]

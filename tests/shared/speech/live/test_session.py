@@ -173,7 +173,8 @@ def test_the_language_prompt_and_keywords_carry_through():
     client.send(update(transcription={"language": "en"}), *short).decode()
     client.send(update(transcription={"languages": ["en", "fr"]}), *long, *long).decode()
     options = [job.options for job in client.jobs]
-    assert [one.language for one in options] == [None, None, "fr", "en", None, None]
+    assert [one.assumed_language for one in options] == [None, None, "fr", "en", None, None]
+    assert options[2].language is None  # so a later turn may be in another
     assert {(one.prompt, one.keywords) for one in options} == {("Hi.", ("Oja",))}
     assert only(client.events, "completed")[0]["languages"] == [{"code": "fr"}]
 
