@@ -24,6 +24,7 @@ _WEIGHT_FILES = (
     *("model_*.bin", "gpt2*.bin", "adapter_model.bin", "checkpoint-*/*model*.*"),
 )
 _SCORE_TOLERANCE = 0.02
+_MOUNTED = "/repository"  # where the platform puts the weights
 
 
 def holds_weights(folder: Path) -> bool:
@@ -129,7 +130,8 @@ def _serve(
 def main(make_handler: MakeHandler, handler_file: str, *, container_serves: bool = False) -> None:
     """The reply goes to standard output as JSON, and everything else to standard error.
 
-    With `container_serves`, setting MODEL_ID or PORT is enough to serve, on every interface.
+    With `container_serves`, setting MODEL_ID or PORT is enough to serve, as the original's
+    container expects. Only that, with no --serve, listens on every interface.
     """
     folder = Path(os.path.abspath(handler_file)).parent
     manifest = tomllib.loads((folder / "endpoint.toml").read_text(encoding="utf-8"))
@@ -139,8 +141,10 @@ def main(make_handler: MakeHandler, handler_file: str, *, container_serves: bool
     given, host = arguments.weights, "127.0.0.1"
     contained = container_serves and (os.environ.get("MODEL_ID") or os.environ.get("PORT"))
     if contained and arguments.input is None:
-        given, host = given or os.environ.get("MODEL_ID") or "/repository", "0.0.0.0"
-        arguments.serve = True
+        mounted = _MOUNTED if os.path.isdir(_MOUNTED) or not arguments.serve else None
+        given = given or os.environ.get("MODEL_ID") or mounted
+        if not arguments.serve:
+            arguments.serve, host = True, "0.0.0.0"
     weights, own = choose_weights(folder, manifest, given)
     try:
         if arguments.serve:

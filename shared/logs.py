@@ -8,13 +8,18 @@ from typing import Any
 from loguru import logger
 
 from shared.settings import env_choice
+from shared.telemetry import turn_off_telemetry
 
 _LEVELS = ("TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
 
 
 @functools.cache
 def configure_logging() -> None:
-    """Swap loguru's own sink for one at LOG_LEVEL, leaving the host program's sinks alone."""
+    """Swap loguru's own sink for one at LOG_LEVEL, leaving the host program's sinks alone.
+
+    Every handler calls this first, so it also turns off what libraries would log to others.
+    """
+    turn_off_telemetry()
     level = env_choice("LOG_LEVEL", "INFO", _LEVELS)
     with contextlib.suppress(ValueError):
         logger.remove(0)

@@ -3,6 +3,9 @@ import os
 import pytest
 from hypothesis import settings
 
+from shared.telemetry import turn_off_telemetry
+
+turn_off_telemetry()
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 

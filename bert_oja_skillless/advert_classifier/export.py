@@ -6,13 +6,13 @@ It has Optimum's inputs and ONNX Runtime's fused operators, which run on a CPU a
 import hashlib
 import json
 import os
-import tempfile
 from pathlib import Path
 
 from advert_classifier.checkpoint import ClassifierCheckpoint
 from advert_classifier.graph_builder import CONTRIB, WEIGHTS_FILE, GraphBuilder
 from advert_classifier.weights import Affine, Layer, Weights
 from shared.checkpoint import read_json, weight_files
+from shared.scratch import scratch_folder
 
 GRAPH_FILE = "classifier.graph"
 _RECORD_FILE = "source.json"
@@ -96,8 +96,7 @@ class _Description:
 def export(checkpoint: ClassifierCheckpoint, folder: Path, source: str) -> None:
     """Write the graph into `folder`. The record, of fingerprint `source`, appears last."""
     folder.mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder) as name:
-        draft = Path(name)
+    with scratch_folder("draft-", folder) as draft:
         with (draft / WEIGHTS_FILE).open("wb") as tensors:
             graph = GraphBuilder(tensors)
             graph.output(_Description(graph, Weights(checkpoint)).logits())

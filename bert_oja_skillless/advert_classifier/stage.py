@@ -10,6 +10,7 @@ from advert_classifier.weights import is_known
 from shared.errors import StartupError
 from shared.runtime.device import choose_runtime
 from shared.settings import Settings
+from shared.telemetry import turn_off_telemetry
 
 
 def add_graph(out: Path) -> None:
@@ -24,6 +25,7 @@ def add_graph(out: Path) -> None:
 
 
 if __name__ == "__main__":
+    turn_off_telemetry()
     try:
         add_graph(Path(sys.argv[2]))
     except (OSError, StartupError, ValueError) as error:

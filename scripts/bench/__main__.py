@@ -5,6 +5,7 @@ import importlib
 from pathlib import Path
 
 from bench.harness import ROOT, describe_machine
+from shared.telemetry import turn_off_telemetry
 
 
 def main() -> None:
@@ -26,6 +27,7 @@ def main() -> None:
     arguments, rest = parser.parse_known_args()
     if not arguments.data.is_dir():
         parser.error(f"{arguments.data} is not a folder")
+    turn_off_telemetry()
     print(describe_machine(), flush=True)
     for model in [arguments.model] if arguments.model else models:
         importlib.import_module(f"bench.{model}").main(arguments.data.resolve(), rest)

@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that --help is instant."""
 
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -202,6 +203,7 @@ def new(name: Annotated[str, Argument(metavar="NAME", help="Such as my_model.")]
 
 
 def main(arguments: list[str] | None = None) -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:
         app(arguments, prog_name="endpoint-handlers")
     except (Failure, OSError) as failure:

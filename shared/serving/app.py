@@ -19,6 +19,7 @@ from shared.serving.completions import add_completion_routes
 from shared.serving.docs import complete_docs
 from shared.serving.failures import Failure
 from shared.serving.gate import Gate, Queue
+from shared.serving.handshake import DiscreetWebSocket
 from shared.serving.inference import add_inference_routes
 from shared.serving.metrics import Metrics
 from shared.serving.playground import add_playground
@@ -131,6 +132,7 @@ def serve(
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         http="h11",  # the other parser, httptools, takes headers of any size
         h11_max_incomplete_event_size=_HEAD_BYTES,
+        ws=DiscreetWebSocket,
         ws_max_size=settings.live.message_mb * MEBIBYTE,
         ws_per_message_deflate=False,  # audio hardly shrinks, and the event loop would pay for it
         # Events are too small to fill a socket, so only a ping shows that a client has stopped.

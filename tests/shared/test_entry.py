@@ -1,4 +1,11 @@
+import sys
+from unittest import mock
+
+import pytest
+
+from shared import entry
 from shared.entry import holds_weights, matches
+from support.handlers import ROOT
 
 
 def test_the_smoke_answer_must_be_right():
@@ -27,3 +34,25 @@ def test_weights_in_a_sub_folder_are_not_the_repos(tmp_path):
     assert not holds_weights(tmp_path)
     (tmp_path / "model-00001-of-00002.safetensors").touch()
     assert holds_weights(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "environment", "interface"),
+    [
+        (["--serve"], {}, "127.0.0.1"),
+        (["--serve"], {"PORT": "9000"}, "127.0.0.1"),
+        (["--serve"], {"MODEL_ID": "you/model"}, "127.0.0.1"),
+        (["--serve"], {"PORT": "9000", "INTERFACE": "0.0.0.0"}, "0.0.0.0"),
+        ([], {"MODEL_ID": "/repository"}, "0.0.0.0"),  # as the original's container starts it
+    ],
+)
+def test_serve_listens_on_loopback_unless_it_is_told(arguments, environment, interface):
+    with (
+        mock.patch.dict("os.environ", environment),
+        mock.patch.object(sys, "argv", ["handler.py", *arguments]),
+        mock.patch.object(entry, "_start"),
+        mock.patch("shared.serving.app.serve") as serve,
+    ):
+        entry.main(mock.Mock(), str(ROOT / "whisper_vllm/handler.py"), container_serves=True)
+    assert serve.call_args.args[3] == interface
+    assert "INTERFACE=0.0.0.0" in (ROOT / "whisper_vllm/Dockerfile").read_text()

@@ -3,6 +3,7 @@
 import re
 import sys
 from types import ModuleType, SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from endpoint_handlers.hub.endpoint_settings import SERVER_IMAGES
 from shared.errors import RequestError, StartupError
 from shared.models.whisper.rules import TokenRules, apply_rules
+from shared.settings import Settings
 from support.audio import ENGLISH, samples
 from support.handlers import ROOT, handler_module, make_handler
 from support.whisper import TINY, folder
@@ -42,6 +44,16 @@ def test_engine_vllm_never_falls_back(monkeypatch):
     monkeypatch.setitem(sys.modules, "vllm", None)
     with pytest.raises(StartupError, match="vLLM is not installed"):
         make_handler("whisper_vllm", folder(TINY), ENGINE="vllm")
+
+
+@pytest.mark.parametrize(("device", "named"), [("auto", None), ("cuda:1", [1])])
+def test_vllm_is_given_the_device_that_was_named(device, named):
+    from vllm_whisper.engine_args import engine_arguments
+
+    two_gpus = {"is_available": True, "device_count": 2, "get_device_capability": (8, 9)}
+    answers = {name: mock.Mock(return_value=value) for name, value in two_gpus.items()}
+    with mock.patch.multiple(torch.cuda, set_device=mock.Mock(), **answers):
+        assert engine_arguments(ROOT, Settings(device), 1).get("device_ids") == named
 
 
 def test_every_recipe_has_the_pinned_version():

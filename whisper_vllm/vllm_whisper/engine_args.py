@@ -44,6 +44,8 @@ def engine_arguments(folder: Path, settings: Settings, cache_width: int) -> dict
         return arguments | {
             "kv_cache_memory_bytes": chunks * cache_width * _CPU_CACHE_BYTES_A_CHUNK
         }
+    if runtime.device.index:  # vLLM takes the first GPU unless it is told
+        arguments["device_ids"] = [runtime.device.index]
     # The rest is for the torch engine, which times words.
     return arguments | {
         "gpu_memory_utilization": env_integer("GPU_MEMORY_PERCENT", 70, high=99) / 100

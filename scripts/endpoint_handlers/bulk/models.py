@@ -62,7 +62,7 @@ class LocalModel:
 
         names = (*_SETTINGS, *self._folder.table("run").get("settings", ()))
         settings = {name: os.environ[name] for name in names if os.environ.get(name)}
-        return describe_weights(self._weights) | {"settings": settings}
+        return describe_weights(self._weights, self._folder.listed_files) | {"settings": settings}
 
     def start(self) -> None:
         from shared.errors import StartupError

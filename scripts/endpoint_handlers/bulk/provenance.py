@@ -10,7 +10,7 @@ from typing import Any
 from endpoint_handlers.console import Failure
 from endpoint_handlers.project import hub_client
 from endpoint_handlers.project.files import File, digests
-from endpoint_handlers.project.weights import find_weights, select, tensor_files
+from endpoint_handlers.project.weights import Listed, find_weights, select, tensor_files
 
 _CONFIGS = ("config.json", "adapter_config.json", "endpoint_config.json")
 # Where an adapter's config, and tiny-audio's, name the models that the weights are added to.
@@ -56,7 +56,7 @@ def _base_models(files: Mapping[str, File]) -> dict[str, Any]:
     return bases
 
 
-def describe_weights(source: str) -> dict[str, Any]:
+def describe_weights(source: str, listed: Listed = ()) -> dict[str, Any]:
     """The Hub commit or the files' hashes, of the weights and of all that is loaded with them."""
     found = find_weights(source, cache_ok=True)
     facts: dict[str, Any] = {"weights": found.credit.revision or _hashes(found.files)}
@@ -65,6 +65,9 @@ def describe_weights(source: str) -> dict[str, Any]:
         files = _model_files(Path(found.source).parent)
         companions = files.keys() - {*tensor_files(files)}
         facts["companions"] = _hashes({name: files[name] for name in companions})
+    if listed and not found.credit.revision:
+        extra = find_weights(source, listed).files.items()
+        facts["listed_files"] = _hashes({name: file for name, file in extra if name not in files})
     facts["base_models"] = _base_models(files)
     for name in filter(os.environ.get, _SETTINGS_WITH_FILES):
         facts[name] = _local_identity(os.environ[name].strip())

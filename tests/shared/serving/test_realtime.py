@@ -10,6 +10,7 @@ import struct
 import subprocess
 import sys
 import time
+from http.client import HTTPConnection
 from urllib.parse import quote
 
 import psutil
@@ -92,6 +93,20 @@ def test_the_key_comes_as_a_header_or_a_subprotocol(server):
     assert server.metric("endpoint_requests_total", status="401") == 3
 
 
+@pytest.mark.parametrize(
+    ("key", "status"), [(KEY, 101), (f"{KEY}x", 401), ('s3cret "é"', 401), ("s3cret,,", 401)]
+)
+def test_a_key_that_is_no_valid_subprotocol_is_not_echoed(server, key, status):
+    headers = {"Connection": "Upgrade", "Upgrade": "websocket", "Sec-WebSocket-Version": "13"}
+    headers["Sec-WebSocket-Key"] = "AAAAAAAAAAAAAAAAAAAAAA=="
+    headers["Sec-WebSocket-Protocol"] = f"realtime, openai-insecure-api-key.{key}"
+    with contextlib.closing(HTTPConnection("127.0.0.1", server.port, timeout=30)) as connection:
+        connection.request("GET", "/v1/realtime", headers=headers)
+        reply = connection.getresponse()
+        assert "s3cret" not in f"{reply.headers}{reply.read()}"
+        assert reply.status == status
+
+
 def test_a_page_must_be_the_servers_own_or_listed(server):
     for origin in (server.url, "https://app.test"):
         with connected(server, origin=origin):
@@ -142,7 +157,7 @@ def test_a_client_that_vanishes_frees_its_work(server):
     with connected(server, "prompt=hang") as client:
         send(client, *TURN, *TURN)
         read_until(client, "committed", 2)
-        assert server.metric("endpoint_sequences_running") == 1
+        wait_until(lambda: server.metric("endpoint_sequences_running") == 1)
         client.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         client.socket.shutdown(socket.SHUT_RDWR)
         wait_until(lambda: is_free(server))
