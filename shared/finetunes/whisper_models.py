@@ -34,6 +34,7 @@ _ALIGNMENT_HEADS: dict[tuple[int, int, int], Heads] = {
     },
     (1280, 4, 51866): {2: (4, 11), 3: (3, 6, 11, 14)},
 }
+TURBO_SIZES = (1280, 4, 51866)
 # large-v1 and large-v2 have the same sizes, so only the start of a file's SHA-256 tells them apart.
 LARGE_SIZES = (1280, 32, 51865)
 LARGE_HEADS: dict[str, Heads] = {

@@ -1,6 +1,7 @@
 """Reference transcripts, and the word error rate against them."""
 
 import os
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -16,12 +17,20 @@ from endpoint_handlers.bulk.text_files import TextFile
 from endpoint_handlers.console import Failure
 
 _FILE_COLUMNS = ("file", "file_name", "path", "audio")
+_SPEAKER = re.compile(r"^([^:\n]{1,100}): ", re.MULTILINE)
 
 
 def plain_words(text: str) -> list[str]:
     """Lower case, with punctuation (apostrophes and hyphens too) read as a space."""
     letters = unicodedata.normalize("NFKC", text).lower()
     return "".join(c if unicodedata.category(c)[0] in "LMN" else " " for c in letters).split()
+
+
+def _without_speakers(text: str) -> str:
+    """A transcript with speakers opens every line with a name. Plain text has the odd colon."""
+    names, lines = _SPEAKER.findall(text), [line for line in text.splitlines() if line.strip()]
+    is_labelled = len(names) == len(lines) and (len(names) > 1 or names == ["A"])
+    return _SPEAKER.sub("", text) if is_labelled else text
 
 
 def _keys(name: str) -> list[str]:
@@ -64,7 +73,7 @@ class References:
         """Count a transcript in. Its own rate, if it has a reference with words in it."""
         if recording not in self._texts:
             return None
-        expected, heard = plain_words(self._texts[recording]), plain_words(text)
+        expected, heard = plain_words(_without_speakers(self._texts[recording])), plain_words(text)
         counts = jiwer.process_words(" ".join(expected), " ".join(heard))
         errors = counts.substitutions + counts.deletions + counts.insertions
         self._errors += errors

@@ -26,7 +26,7 @@ def whisper_abilities(
         beams=beams,
         segment_times=True,
         word_times=True,
-        translation=bool(vocabulary.multilingual),
+        translation=vocabulary.translates,
         languages=frozenset(vocabulary.languages),
         continuous=True,
         detection=bool(vocabulary.multilingual),

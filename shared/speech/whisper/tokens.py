@@ -73,6 +73,7 @@ class Vocabulary:
         self.multilingual = config.multilingual
         if self.multilingual is None:
             self.multilingual = self.end != _ENGLISH_ONLY_END
+        self.translates = self.multilingual and config.translates
         found = ((_LANGUAGE_TOKEN.fullmatch(name), id) for name, id in added.items())
         self.languages: dict[str, int] = {match[1]: id for match, id in found if match}
         for id in self.languages.values():  # a new language, even if it was not added as special

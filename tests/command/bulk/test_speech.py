@@ -173,6 +173,17 @@ def test_the_word_error_rate(run, ears, tmp_path, references):
     assert [row["wer"] for row in rows_of(outcome.out, "\t")] == ["0.0", "", "0.5"]
 
 
+@pytest.mark.parametrize(
+    ("reference", "errors"),
+    [("A: one two\nAnn Lee: three\n", 0), ("A: one two three", 0), ("Note: one two three", 1)],
+)
+def test_speakers_names_in_a_reference_are_not_words(run, ears, tmp_path, reference, errors):
+    write(tmp_path, {"a.wav": "one two three", "r.txt": reference})
+    assert (
+        f"({errors} errors in {3 + errors} words" in run(ears, "a.wav", "--references", "r.txt").err
+    )
+
+
 def test_references_are_inputs_too_and_must_be_clear(run, ears, tmp_path):
     write(tmp_path, {"in/x/a.wav": "one", "in/y/a.wav": "two", "in/x/a.txt": "one"})
     assert "overwrite" in run(ears, "in", "--references", "in", "--out", "in", status=1).err

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from shared.errors import StartupError
+from shared.models.whisper.config import WhisperConfig
 from shared.speech.whisper.parameters import Defaults
 from support.audio import samples
 from support.handlers import make_handler
@@ -33,6 +34,16 @@ def fine_tune(path, **changes):
 )
 def test_each_way_that_trainers_save_a_language(tmp_path, changes, expected):
     assert Defaults.read(fine_tune(tmp_path, **changes)) == expected
+
+
+@pytest.mark.parametrize(("task", "translates"), [("transcribe", False), ("translate", True)])
+def test_turbo_translates_only_if_it_was_trained_to(tmp_path, task, translates):
+    config = json.loads((folder(TINY) / "config.json").read_text())
+    sizes = {"d_model": 1280, "decoder_layers": 4, "vocab_size": 51866}
+    (tmp_path / "config.json").write_text(json.dumps(config | sizes))
+    (tmp_path / "generation_config.json").write_text(json.dumps({"task": task}))
+    assert WhisperConfig.read(tmp_path).translates == translates
+    assert WhisperConfig.read(folder(TINY)).translates
 
 
 def test_several_languages_are_refused(tmp_path):
