@@ -15,6 +15,7 @@ def main() -> None:
         "serving",
         "host",
         "recordings",
+        "languages",
         "speakers",
         "live",
         "scoring",
