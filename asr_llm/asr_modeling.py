@@ -21,7 +21,7 @@ from torch import Tensor
 
 from shared.audio.chunks import Chunk
 from shared.audio.decode import Samples
-from shared.checkpoint import Tensors
+from shared.checkpoints.tensors import Tensors
 from shared.generation.engine import Engine
 from shared.models.whisper.features import HOP
 from shared.runtime.device import Runtime, choose_runtime

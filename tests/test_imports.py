@@ -7,7 +7,7 @@ from support.host import FOLDERS
 
 # Each may import those after it, and the modules at the top of shared/.
 ORDER = ["serving", "speech", "speakers", "generation", "models", "kernels", "audio", "runtime"]
-ORDER += ["finetunes"]
+ORDER += ["finetunes", "checkpoints"]
 PACKAGES = {file.parent.name for folder in FOLDERS for file in ROOT.glob(f"{folder}/*/__init__.py")}
 # `python handler.py` starts the server, and reads a sample's audio.
 ENTRY = ROOT / "shared" / "entry.py"
@@ -23,6 +23,7 @@ def imports(file):
 
 
 def rank(part):
+    part = "checkpoints" if part in ("checkpoint", "checkpoint.py") else part  # its public names
     return ORDER.index(part) if part in ORDER else len(ORDER)
 
 

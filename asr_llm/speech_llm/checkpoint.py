@@ -11,7 +11,9 @@ from huggingface_hub import hf_hub_download
 from huggingface_hub.utils import EntryNotFoundError
 from loguru import logger
 
-from shared.checkpoint import Tensors, locate, read_json
+from shared.checkpoints.json_files import read_json
+from shared.checkpoints.locating import locate
+from shared.checkpoints.tensors import Tensors
 from shared.errors import StartupError
 from shared.finetunes.preparing import loadable
 from speech_llm.config import AUDIO, ASRConfig, check_model_type

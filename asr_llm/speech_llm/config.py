@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from shared.audio import SAMPLE_RATE
-from shared.checkpoint import read_json
+from shared.checkpoints.json_files import read_json
 from shared.errors import StartupError
 
 Layout = Literal["swiglu", "mlp"]

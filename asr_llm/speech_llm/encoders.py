@@ -11,7 +11,8 @@ import transformers
 from torch import Tensor
 
 from shared.audio.decode import Samples
-from shared.checkpoint import Tensors, read_json
+from shared.checkpoints.json_files import read_json
+from shared.checkpoints.tensors import Tensors
 from shared.errors import StartupError
 from shared.kernels.cuda_graph import fast_encoder
 from shared.models.whisper.config import WhisperConfig, open_tensors

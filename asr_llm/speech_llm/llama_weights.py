@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shared.checkpoint import Tensors
+from shared.checkpoints.tensors import Tensors
 from shared.errors import StartupError
 from shared.models.spec import Affine, DecoderSpec, LayerWeights
 from speech_llm.config import ConfigFile

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shared.checkpoint import Tensors
+from shared.checkpoints.tensors import Tensors
 from shared.errors import StartupError
 from shared.kernels.linear import Linear, make_linear
 from shared.runtime.device import Runtime

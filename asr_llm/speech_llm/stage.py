@@ -9,10 +9,10 @@ from pathlib import Path
 
 from huggingface_hub import hf_hub_download
 
-from shared.checkpoint import weight_files
-from shared.conversion import convert_pickles
+from shared.checkpoints.conversion import convert_pickles
+from shared.checkpoints.source import Source
+from shared.checkpoints.tensors import weight_files
 from shared.errors import StartupError
-from shared.finetunes.source import Source
 from speech_llm.checkpoint import ASRCheckpoint
 
 _COMPANIONS = (

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from shared.checkpoint import read_json
+from shared.checkpoints.json_files import read_json
 
 # British to American spellings: normalizer.json of openai/whisper-tiny (OpenAI, Apache-2.0).
 _SPELLINGS = Path(__file__).with_name("spellings.json")

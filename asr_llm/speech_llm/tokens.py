@@ -10,7 +10,7 @@ import transformers
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from shared.checkpoint import read_json
+from shared.checkpoints.json_files import read_json
 from shared.errors import StartupError
 from speech_llm.config import AUDIO, ASRConfig, ConfigFile
 

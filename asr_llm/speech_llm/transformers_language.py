@@ -10,7 +10,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from shared.checkpoint import Tensors
+from shared.checkpoints.tensors import Tensors
 from shared.errors import StartupError
 from shared.generation.pools import CachePlan, Pool
 from shared.models.decoder import Prefilled

@@ -7,10 +7,12 @@ from typing import Any
 import transformers
 from loguru import logger
 
-from shared import pickles
-from shared.checkpoint import guard_pickles, locate, read_json
+from shared.checkpoints import pickles
+from shared.checkpoints.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from shared.checkpoints.json_files import read_json
+from shared.checkpoints.locating import locate
+from shared.checkpoints.tensors import guard_pickles
 from shared.errors import StartupError
-from shared.finetunes.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from shared.runtime.device import Runtime
 from speech_llm.config import ConfigFile
 

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from shared.checkpoint import Tensors
+from shared.checkpoints.lora import merge_adapter
+from shared.checkpoints.tensors import Tensors
 from shared.errors import StartupError
-from shared.finetunes.lora import merge_adapter
 from speech_llm.checkpoint import ASRCheckpoint
 
 _TUNED = "language_model."

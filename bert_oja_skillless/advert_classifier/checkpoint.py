@@ -10,7 +10,7 @@ from loguru import logger
 from transformers import AutoConfig
 
 from advert_classifier.tokens import Text, Tokenizer, Tokens
-from shared.checkpoint import read_json
+from shared.checkpoints.json_files import read_json
 from shared.errors import StartupError
 from shared.finetunes.preparing import loadable
 

@@ -11,7 +11,8 @@ from pathlib import Path
 from advert_classifier.checkpoint import ClassifierCheckpoint
 from advert_classifier.graph_builder import CONTRIB, WEIGHTS_FILE, GraphBuilder
 from advert_classifier.weights import Affine, Layer, Weights
-from shared.checkpoint import read_json, weight_files
+from shared.checkpoints.json_files import read_json
+from shared.checkpoints.tensors import weight_files
 from shared.scratch import scratch_folder
 
 GRAPH_FILE = "classifier.graph"

@@ -12,7 +12,7 @@ from advert_classifier.packed import PackedModel
 from advert_classifier.plan import Model, padding_groups
 from advert_classifier.tokens import Tokens, padded
 from advert_classifier.weights import Weights, is_known
-from shared.checkpoint import guard_pickles, weight_files
+from shared.checkpoints.tensors import guard_pickles, weight_files
 from shared.errors import StartupError
 from shared.runtime.device import Runtime
 

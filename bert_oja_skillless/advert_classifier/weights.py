@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from advert_classifier.checkpoint import ClassifierCheckpoint
-from shared.checkpoint import Tensors
+from shared.checkpoints.tensors import Tensors
 from shared.errors import StartupError
 
 

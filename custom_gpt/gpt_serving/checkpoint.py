@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from gpt_serving.config import read_config
-from shared.checkpoint import Tensors, read_json, weight_files
+from shared.checkpoints.json_files import read_json
+from shared.checkpoints.pickles import read_torch_file
+from shared.checkpoints.tensors import Tensors, weight_files
 from shared.errors import StartupError
-from shared.pickles import read_torch_file
 
 _WRAPPERS = ("_orig_mod", "module", "transformer")
 _MASK = re.compile(r"h\.\d+\.attn\.(bias|masked_bias)")

@@ -12,9 +12,9 @@ from huggingface_hub import hf_hub_download
 from gpt_serving import windows
 from gpt_serving.checkpoint import GPTCheckpoint
 from shared.byte_bpe import token_bytes
-from shared.checkpoint import read_json
+from shared.checkpoints.json_files import read_json
+from shared.checkpoints.pickles import read_plain_pickle
 from shared.errors import RequestError, StartupError
-from shared.pickles import read_plain_pickle
 
 _FALLBACK = "openai-community/gpt2"
 _FALLBACK_SIZE = 50257

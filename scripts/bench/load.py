@@ -12,7 +12,7 @@ from typing import Any
 
 from bench import servers
 from bench.harness import print_table, read_table
-from shared.checkpoint import locate
+from shared.checkpoints.locating import locate
 
 _CLIENTS = 4
 _TOKENS = 16

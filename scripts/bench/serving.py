@@ -19,7 +19,7 @@ from typing import Any
 
 from bench import servers, speech
 from bench.harness import CACHE, ROOT, print_table, read_table
-from shared.checkpoint import locate
+from shared.checkpoints.locating import locate
 
 Measure = Callable[[int], float]  # from a server's port to seconds
 

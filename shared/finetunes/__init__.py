@@ -1,1 +1,1 @@
-"""What a path or Hub repo holds, and how to turn what training left into a folder that loads."""
+"""Make whatever training left on disk into a folder that an endpoint loads."""

@@ -12,13 +12,14 @@ from typing import Any, get_args
 
 from loguru import logger
 
+from shared.checkpoints import whisper_models
+from shared.checkpoints.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from shared.checkpoints.companions import TOKENIZER_FILES, find_tokenizer
+from shared.checkpoints.contents import Contents, identify
+from shared.checkpoints.locating import locate
+from shared.checkpoints.refusals import WEIGHTS, Kind
+from shared.checkpoints.source import Source
 from shared.errors import StartupError
-from shared.finetunes import whisper_models
-from shared.finetunes.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from shared.finetunes.companions import TOKENIZER_FILES, find_tokenizer
-from shared.finetunes.contents import Contents, identify
-from shared.finetunes.refusals import WEIGHTS, Kind
-from shared.finetunes.source import Source
 from shared.scratch import scratch_folder
 
 _FEATURES = ("preprocessor_config.json", "processor_config.json")
@@ -31,8 +32,6 @@ _PICKLES = ("*.bin", "*.pt", "*.pth")
 
 def loadable(name: str, kind: Kind, revision: str | None = None) -> Path:
     """The path itself, or its download, if it loads as it is. Otherwise a temporary folder."""
-    from shared.checkpoint import locate
-
     with contextlib.ExitStack() as cleanup:
         out = cleanup.enter_context(scratch_folder("weights-"))
         try:
@@ -50,7 +49,7 @@ def prepare(contents: Contents, out: Path) -> Path | None:
     source, kind, config = contents.source, contents.kind, contents.config
     converted = None
     if contents.format != "saved":
-        from shared.finetunes.writing import convert  # only these formats need torch
+        from shared.checkpoints.writing import convert  # only these formats need torch
 
         converted = convert(contents)
         config = converted.config
@@ -71,7 +70,7 @@ def prepare(contents: Contents, out: Path) -> Path | None:
     for holder in filter(None, (*own, contents.run, contents.base)):
         _link(holder, holder.find(*_SETTINGS), out)
     if converted:
-        from shared.finetunes.writing import save_tensors
+        from shared.checkpoints.writing import save_tensors
 
         save_tensors(converted.tensors, out)
         _write(out / "config.json", config)

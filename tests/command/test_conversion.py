@@ -10,7 +10,7 @@ from safetensors.torch import load, load_file, save_file
 
 from endpoint_handlers.project.folders import find_folder
 from endpoint_handlers.project.weights import matching
-from shared.checkpoint import Tensors
+from shared.checkpoints.tensors import Tensors
 from support import asr, classifier, gpt, host, whisper
 from support.finetunes import save_gpt2, save_openai_whisper
 from support.handlers import ROOT

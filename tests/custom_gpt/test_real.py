@@ -7,7 +7,7 @@ import torch
 from tokenizers import Tokenizer
 
 from bench.logits import served_logits
-from shared.checkpoint import locate
+from shared.checkpoints.locating import locate
 from support import gpt
 from support.gpt import GPT2, ask, texts
 from support.handlers import make_handler

@@ -6,7 +6,7 @@ import shutil
 import torch
 
 from shared.audio.chunks import Chunk
-from shared.checkpoint import locate
+from shared.checkpoints.locating import locate
 from shared.generation.engine import Engine
 from shared.runtime.device import choose_runtime
 from shared.settings import Settings

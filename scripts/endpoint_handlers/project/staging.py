@@ -24,6 +24,7 @@ _AT_TOP = {"requirements.txt": "requirements-server.txt", START_SCRIPT: START_SC
 # Names under `shared` in an endpoint.toml of the first release, and where their code is now.
 _MOVED = {"shared/whisper": ("shared/speech/whisper",)}
 _KERNEL_BUILDER = "shared.kernels.native.build"
+_CONVERTER = "shared.checkpoints.conversion"
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ def _vendored(folder: Folder) -> dict[str, Path]:
         f"shared/{name}": file for name, file in list_files(folder.root / "shared").items()
     }
     wanted = {name for name in available if name.count("/") == 1 or name.startswith(SERVER)}
+    wanted.add(_CONVERTER.replace(".", "/") + ".py")  # staging runs it from the staged repo
     for part in folder.manifest.get("shared", []):
         path = f"shared/{part}".rstrip("/")
         found = {
@@ -120,7 +122,7 @@ def _run_hook(staged: Staged, source: str, bundle: bool) -> None:
 
 def convert_pickles(staged: Staged, holder: Path, pickles: list[str], source: str) -> None:
     say(f"Converting {', '.join(pickles)} to safetensors")
-    arguments = ["-m", "shared.conversion", str(holder), *pickles]
+    arguments = ["-m", _CONVERTER, str(holder), *pickles]
     run_staged(staged.path, arguments, f"The weights of {source} could not be converted")
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from shared.checkpoint import Tensors
+from shared.checkpoints.tensors import Tensors
 from shared.models.spec import CrossWeights, DecoderSpec, LayerWeights
 from shared.models.whisper.config import Stack, WhisperConfig
 

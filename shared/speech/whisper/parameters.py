@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from shared.checkpoints.json_files import read_json
 from shared.errors import StartupError
-from shared.json_files import read_json
 from shared.options import Parameters
 from shared.speech.parameters import AUTO, LONGEST_LANGUAGE, language_code
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from torch import Tensor
 
-from shared.checkpoint import Tensors
+from shared.checkpoints.adapter_config import ADAPTER_CONFIG, AdapterConfig
+from shared.checkpoints.tensors import Tensors
 from shared.errors import StartupError
-from shared.finetunes.adapter_config import ADAPTER_CONFIG, AdapterConfig
 
 Readers = dict[str, Callable[[], Tensor]]
 

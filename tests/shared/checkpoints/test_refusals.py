@@ -70,6 +70,6 @@ def test_start_up_says_what_it_is_and_what_to_do(
 
 
 def test_a_real_tagger_is_refused_from_its_config_alone(monkeypatch):
-    monkeypatch.setattr("shared.checkpoint.locate", None)
+    monkeypatch.setattr("shared.finetunes.preparing.locate", None)
     with pytest.raises(StartupError, match="dslim/bert-base-NER is a token tagger"):
         make_handler(CLASSIFIER, "dslim/bert-base-NER")

@@ -5,10 +5,10 @@ from typing import Any
 
 from loguru import logger
 
+from shared.checkpoints.contents import Contents
+from shared.checkpoints.source import Source
+from shared.checkpoints.whisper_models import TOKENIZER_REPOS
 from shared.errors import StartupError
-from shared.finetunes.contents import Contents
-from shared.finetunes.source import Source
-from shared.finetunes.whisper_models import TOKENIZER_REPOS
 
 _VOCABULARIES = (
     *("tokenizer.json", "vocab.json", "vocab.txt", "*.model"),

@@ -8,12 +8,12 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from shared.checkpoint import Tensors
-from shared.finetunes.adapters import read_adapter
-from shared.finetunes.contents import Contents
-from shared.finetunes.converted import Converted
-from shared.finetunes.llm_c import read_llm_c
-from shared.finetunes.openai_whisper import read_openai_whisper
+from shared.checkpoints.adapters import read_adapter
+from shared.checkpoints.contents import Contents
+from shared.checkpoints.converted import Converted
+from shared.checkpoints.llm_c import read_llm_c
+from shared.checkpoints.openai_whisper import read_openai_whisper
+from shared.checkpoints.tensors import Tensors
 
 _SHARD_BYTES = 2 * 2**30  # so that a large model is never in memory whole
 

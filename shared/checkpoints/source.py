@@ -8,8 +8,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from shared.checkpoints.json_files import read_json
 from shared.errors import StartupError
-from shared.json_files import read_json
 
 # What only resuming a run needs. It is several times the size of the weights.
 _TRAINING_STATE = (

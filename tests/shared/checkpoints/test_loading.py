@@ -22,9 +22,9 @@ from transformers import (
 )
 
 from shared.audio.chunks import Chunk
+from shared.checkpoints.source import Source
 from shared.errors import StartupError
 from shared.finetunes.preparing import loadable
-from shared.finetunes.source import Source
 from shared.models.whisper.config import WhisperConfig
 from shared.models.whisper.rules import TokenRules, apply_rules
 from shared.speech.engine import Align, SpeechOptions
@@ -85,7 +85,7 @@ def test_an_adapter_with_added_tokens_needs_their_tokenizer_and_may_be_sharded(t
     tokenizer = gpt.byte_tokenizer()
     tokenizer.add_tokens(["<one>", "<two>"])
     tokenizer.save(str(tmp_path / "tokenizer.json"))
-    with mock.patch("shared.finetunes.writing._SHARD_BYTES", 200_000):
+    with mock.patch("shared.checkpoints.writing._SHARD_BYTES", 200_000):
         assert_scores_as(tmp_path / "adapter", model, TOKENIZER=str(tmp_path))
 
 
@@ -219,7 +219,7 @@ def test_an_adapter_beside_whole_weights_loads_as_in_transformers(tmp_path):
 
     hub = replace(Source.open(str(both)), root="me/both", revision="0" * 40)
     with (
-        mock.patch("shared.finetunes.source._on_the_hub", return_value=hub),
+        mock.patch("shared.checkpoints.source._on_the_hub", return_value=hub),
         mock.patch("huggingface_hub.hf_hub_download", lambda _, name, revision: both / name),
     ):
         assert_classifies_as("me/both", on_the_named_base, named)

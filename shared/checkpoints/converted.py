@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from shared.checkpoint import Tensors
+from shared.checkpoints.tensors import Tensors
 
 
 @dataclass(frozen=True)

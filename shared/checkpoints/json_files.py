@@ -1,4 +1,4 @@
-"""Read a checkpoint's JSON files. It is apart from `checkpoint`, which has to import torch."""
+"""Read a checkpoint's JSON files. It is apart from `tensors`, which has to import torch."""
 
 import json
 from pathlib import Path

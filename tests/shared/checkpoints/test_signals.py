@@ -26,8 +26,6 @@ def write(contents, out):
     return out
 
 preparing.prepare = write
-sys.modules["shared.checkpoint"] = type(sys)("checkpoint")  # which would import torch
-sys.modules["shared.checkpoint"].locate = None
 thread = threading.Thread(target=preparing.loadable, args=(sys.argv[1], "gpt"), daemon=True)
 thread.start()
 thread.join()

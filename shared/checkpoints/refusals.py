@@ -3,8 +3,8 @@
 import re
 from typing import Any, Literal, NoReturn
 
+from shared.checkpoints.source import Source
 from shared.errors import StartupError
-from shared.finetunes.source import Source
 
 Kind = Literal["whisper", "asr_llm", "classifier", "gpt"]
 

@@ -8,11 +8,11 @@ from typing import Any, Literal
 
 from loguru import logger
 
+from shared.checkpoints import refusals
+from shared.checkpoints.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, AdapterConfig
+from shared.checkpoints.refusals import WEIGHTS, Kind
+from shared.checkpoints.source import Source
 from shared.errors import StartupError
-from shared.finetunes import refusals
-from shared.finetunes.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, AdapterConfig
-from shared.finetunes.refusals import WEIGHTS, Kind
-from shared.finetunes.source import Source
 
 LLM_C_MAGIC = struct.pack("<i", 20240326)
 

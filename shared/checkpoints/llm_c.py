@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from shared.checkpoint import Tensors
+from shared.checkpoints.contents import LLM_C_MAGIC
+from shared.checkpoints.converted import Converted
+from shared.checkpoints.tensors import Tensors
 from shared.errors import StartupError
-from shared.finetunes.contents import LLM_C_MAGIC
-from shared.finetunes.converted import Converted
 
 _HEADER_BYTES = 1024
 _DTYPES = {1: torch.float32, 3: torch.float32, 5: torch.bfloat16}  # by the format's version

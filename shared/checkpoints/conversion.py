@@ -1,4 +1,4 @@
-"""`python -m shared.conversion FOLDER PICKLE...`: replace pickled weights with safetensors."""
+"""`python -m shared.checkpoints.conversion FOLDER PICKLE...`: turn pickles into safetensors."""
 
 import json
 import sys
@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
+from shared.checkpoints.json_files import read_json
+from shared.checkpoints.pickles import read_state_dict
 from shared.errors import StartupError
-from shared.json_files import read_json
-from shared.pickles import read_state_dict
 
 _PICKLE_INDEX = "pytorch_model.bin.index.json"
 _ADAPTER = "adapter_model.bin"

@@ -4,11 +4,11 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
-from shared.checkpoint import Tensors
+from shared.checkpoints import whisper_models
+from shared.checkpoints.converted import Converted
+from shared.checkpoints.pickles import read_torch_file
+from shared.checkpoints.tensors import Tensors
 from shared.errors import StartupError
-from shared.finetunes import whisper_models
-from shared.finetunes.converted import Converted
-from shared.pickles import read_torch_file
 
 _SIZES = {
     "num_mel_bins": "n_mels",

@@ -11,8 +11,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from shared import pickles
-from shared.checkpoint import Tensors
+from shared.checkpoints import pickles
+from shared.checkpoints.tensors import Tensors
 from shared.errors import StartupError
 from shared.finetunes.preparing import loadable
 from shared.runtime.device import choose_runtime
@@ -129,8 +129,8 @@ def test_nor_is_vllm(tmp_path):
     whisper.random_checkpoint(tmp_path / "plain")
     source = pickled_copy(tmp_path / "plain", tmp_path / "pickled")
     code = (
-        "import sys, handler, vllm_whisper.engine, shared.pickles\n"
-        "shared.pickles.torch = type('Old', (), {'__version__': '2.5.1'})\n"
+        "import sys, handler, vllm_whisper.engine, shared.checkpoints.pickles\n"
+        "shared.checkpoints.pickles.torch = type('Old', (), {'__version__': '2.5.1'})\n"
         "try: handler.EndpointHandler(sys.argv[1])\n"
         "except shared.errors.StartupError as error: print(error)"
     )

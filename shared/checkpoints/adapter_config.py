@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from shared.checkpoints.json_files import read_json
 from shared.errors import StartupError
-from shared.json_files import read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")

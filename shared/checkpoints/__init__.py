@@ -1,0 +1,1 @@
+"""What a path holds: formats of weights, adapters, tokenizers, and the refusals."""
