@@ -9,7 +9,8 @@ from torch import Tensor
 
 from shared.checkpoints.tensors import Tensors
 from shared.errors import StartupError
-from shared.models.spec import Affine, DecoderSpec, LayerWeights
+from shared.kernels.operators import Affine
+from shared.models.spec import DecoderSpec, LayerWeights
 from speech_llm.config import ConfigFile
 
 _DEFAULT_THETA = {"llama": 1e4, "qwen3": 1e4, "smollm3": 2e6}

@@ -7,12 +7,17 @@ import hashlib
 import json
 import os
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from advert_classifier.checkpoint import ClassifierCheckpoint
 from advert_classifier.graph_builder import CONTRIB, WEIGHTS_FILE, GraphBuilder
-from advert_classifier.weights import Affine, Layer, Weights
+from advert_classifier.weights import Weights
 from shared.checkpoints.json_files import read_json
 from shared.checkpoints.tensors import weight_files
+from shared.kernels.operators import Activation, Addition, Affine, Heads, Norm, Projection
+from shared.models.layer import Layer
 from shared.scratch import scratch_folder
 
 GRAPH_FILE = "classifier.graph"
@@ -35,7 +40,11 @@ def recorded_fingerprint(folder: Path) -> str | None:
     return read_json(folder / _RECORD_FILE).get("fingerprint")
 
 
-class _Description:
+class _Recording:
+    """The operators as nodes of a graph. A value is a name, or the inputs of a later fused node."""
+
+    device = torch.device("cpu")
+
     def __init__(self, graph: GraphBuilder, weights: Weights) -> None:
         self._graph, self._weights = graph, weights
         self._op, self._constant = graph.op, graph.constant
@@ -43,12 +52,35 @@ class _Description:
     def logits(self) -> str:
         op, weights = self._op, self._weights
         ids, mask = self._input("input_ids"), self._input("attention_mask")
-        x = self._embed(ids, mask)
-        mask = op("Cast", mask, to=_INT32)
-        for number, layer in enumerate(weights.layers(), 1):
-            x = self._layer(x, mask, layer, last=number == weights.depth)
-        pooled = op(weights.head_activation.capitalize(), self._linear(x, weights.pooler))
+        x, mask = self._embed(ids, mask), op("Cast", mask, to=_INT32)
+
+        def first_token(value: str) -> str:
+            return op("Gather", value, self._constant([0]), axis=1)
+
+        def attend(heads: Heads, inputs: tuple[str, ...]) -> str:
+            mixed = op("Attention", *inputs, mask, domain=CONTRIB, num_heads=heads.count)
+            return first_token(mixed) if heads.layer == weights.depth else mixed
+
+        for number, own in enumerate(weights.layers(scaled=False), 1):
+            keep = first_token if number == weights.depth else None  # only it reaches the head
+            x = Layer[Any](own, weights.spec, self, number)(x, attend, keep=keep)
+        normed = self._add_and_norm(x, weights.spec.norm_of(weights.last_norm))
+        pooled = op(weights.head_activation.capitalize(), self._linear(normed, weights.pooler))
         return op("Flatten", self._linear(pooled, weights.classifier))
+
+    def projection(
+        self, norm: Norm, layer: Affine, activation: Activation | None = None
+    ) -> Projection[Any]:
+        def project(terms: tuple[str, ...]) -> tuple[str, Any]:
+            x = self._add_and_norm(terms, norm)
+            if activation:
+                return x, self._op("BiasGelu", *self._product(x, layer), domain=CONTRIB)
+            return x, (x, *self._constants(layer))  # the Attention node does its own product
+
+        return project
+
+    def addition(self, layer: Affine) -> Addition[Any]:
+        return lambda x, y: (x, *self._product(y, layer))
 
     def _input(self, name: str) -> str:
         return self._graph.input(name, ["texts", "tokens"], "int64")
@@ -60,38 +92,30 @@ class _Description:
         counted = op("Cast", op("Not", op("Equal", ids, constant(pad))), to=_INT64)
         return op("Add", op("Mul", op("CumSum", counted, constant(1)), counted), constant(pad))
 
-    def _embed(self, ids: str, mask: str) -> str:
+    def _embed(self, ids: str, mask: str) -> tuple[str, ...]:
         op, constant, weights = self._op, self._constant, self._weights
         x = op("Gather", constant(weights.words), ids)
         if weights.types is not None:
             x = op("Add", x, op("Gather", constant(weights.types), self._input("token_type_ids")))
-        places = op("Gather", constant(weights.positions), self._positions(ids, mask))
-        return self._add_and_norm(x, places, weights.embedding_norm)
+        return x, op("Gather", constant(weights.positions), self._positions(ids, mask))
 
-    def _product(self, x: str, tensors: Affine) -> tuple[str, str]:
+    def _constants(self, tensors: Affine) -> tuple[str, str]:
+        weight, bias = tensors
+        assert bias is not None
+        return self._constant(weight.t()), self._constant(bias)
+
+    def _product(self, x: str, layer: Affine) -> tuple[str, str]:
         """The product, and the bias apart, for the next operator to add."""
-        product = self._op("MatMul", x, self._constant(tensors.weight.T))
-        return product, self._constant(tensors.bias)
+        weight, bias = self._constants(layer)
+        return self._op("MatMul", x, weight), bias
 
-    def _linear(self, x: str, tensors: Affine) -> str:
-        return self._op("Add", *self._product(x, tensors))
+    def _linear(self, x: str, layer: Affine) -> str:
+        return self._op("Add", *self._product(x, layer))
 
-    def _add_and_norm(self, x: str, y: str, norm: Affine, *bias: str) -> str:
-        inputs = (x, y, *map(self._constant, norm), *bias)
-        epsilon = self._weights.epsilon
-        return self._op("SkipLayerNormalization", *inputs, domain=CONTRIB, epsilon=epsilon)
-
-    def _layer(self, x: str, mask: str, layer: Layer, last: bool) -> str:
-        op, constant = self._op, self._constant
-        qkv = constant(layer.qkv.weight.T), constant(layer.qkv.bias)
-        mixed = op("Attention", x, *qkv, mask, domain=CONTRIB, num_heads=self._weights.heads)
-        if last:  # only the first token reaches the head
-            x, mixed = (op("Gather", value, constant([0]), axis=1) for value in (x, mixed))
-        change, bias = self._product(mixed, layer.attention_out)
-        x = self._add_and_norm(change, x, layer.attention_norm, bias)
-        inner = op("BiasGelu", *self._product(x, layer.up), domain=CONTRIB)
-        change, bias = self._product(inner, layer.down)
-        return self._add_and_norm(change, x, layer.norm, bias)
+    def _add_and_norm(self, terms: tuple[str, ...], norm: Norm) -> str:
+        """`terms` are two values, and may end in a bias."""
+        inputs = (*terms[:2], *self._constants(norm.weights), *terms[2:])
+        return self._op("SkipLayerNormalization", *inputs, domain=CONTRIB, epsilon=norm.epsilon)
 
 
 def export(checkpoint: ClassifierCheckpoint, folder: Path, source: str) -> None:
@@ -100,7 +124,7 @@ def export(checkpoint: ClassifierCheckpoint, folder: Path, source: str) -> None:
     with scratch_folder("draft-", folder) as draft:
         with (draft / WEIGHTS_FILE).open("wb") as tensors:
             graph = GraphBuilder(tensors)
-            graph.output(_Description(graph, Weights(checkpoint)).logits())
+            graph.output(_Recording(graph, Weights(checkpoint)).logits())
         (draft / GRAPH_FILE).write_bytes(graph.serialize())
         record = {"format": _FORMAT, "fingerprint": source}
         (draft / _RECORD_FILE).write_text(json.dumps(record) + "\n")

@@ -16,6 +16,7 @@ from advert_classifier.plan import SHORT_TOKENS
 from advert_classifier.tokens import Tokens
 from advert_classifier.weights import Weights
 from shared.kernels.cuda_graph import CapturedBatches
+from shared.kernels.operators import Heads
 from shared.runtime.device import Runtime
 
 GPU_TOKENS = 16_384  # in one replay
@@ -33,12 +34,14 @@ def place_in_rows(lengths: Sequence[int], width: int) -> np.ndarray:
 
 
 class _RowAttention:
+    lengths = None
+
     def __init__(self, owners: Tensor, dtype: torch.dtype) -> None:
         others = owners[:, None, :, None] != owners[:, None, None, :]
         self._mask = torch.zeros_like(others, dtype=dtype).masked_fill_(others, -torch.inf)
 
-    def attend(self, qkv: Tensor, heads: int) -> Tensor:
-        query, key, value = split_heads(qkv, heads)
+    def attend(self, heads: Heads, qkv: Tensor) -> Tensor:
+        query, key, value = split_heads(qkv, heads.count)
         mixed = F.scaled_dot_product_attention(query, key, value, self._mask, scale=1.0)
         return mixed.transpose(1, 2).flatten(2)
 

@@ -1,9 +1,9 @@
 """The tensors of BERT, DistilBERT, RoBERTa and XLM-RoBERTa classifiers, in one common form."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,34 +11,14 @@ from torch import Tensor
 from advert_classifier.checkpoint import ClassifierCheckpoint
 from shared.checkpoints.tensors import Tensors
 from shared.errors import StartupError
-
-
-class Affine(NamedTuple):
-    """A linear layer or a LayerNorm."""
-
-    weight: Tensor
-    bias: Tensor
-
-    @classmethod
-    def stacked(cls, layers: Sequence["Affine"]) -> "Affine":
-        """One linear layer that gives the outputs of them all."""
-        return cls(*(torch.cat(tensors) for tensors in zip(*layers, strict=True)))
-
-
-class Layer(NamedTuple):
-    qkv: Affine
-    attention_out: Affine
-    attention_norm: Affine
-    up: Affine
-    down: Affine
-    norm: Affine
+from shared.models.spec import Biased, LayerSpec, LayerWeights, stacked
 
 
 @dataclass(frozen=True)
 class _Names:
     base: str
     layers: str
-    parts: tuple[str, ...]  # query, key, value, then the rest of Layer's fields
+    parts: tuple[str, ...]  # query, key, value, output, its norm, the MLP's two layers, its norm
     head: tuple[str, str]
 
 
@@ -92,11 +72,16 @@ class Weights:
         self._tensors = Tensors.open(checkpoint.folder).renamed(_current_name)
         distilled = config.model_type == "distilbert"
         self.width: int = config.hidden_size
-        self.heads: int = config.num_attention_heads
-        if self.width % self.heads:
-            raise StartupError(f"config.json's {self.heads} heads do not divide its width")
+        heads: int = config.num_attention_heads
+        if self.width % heads:
+            raise StartupError(f"config.json's {heads} heads do not divide its width")
         self.depth: int = config.num_hidden_layers
-        self.epsilon: float = 1e-12 if distilled else config.layer_norm_eps
+        self.spec = LayerSpec(
+            *(self.width, heads, heads, self.width // heads),
+            post_norm=True,
+            epsilon=1e-12 if distilled else config.layer_norm_eps,
+            scaled_queries=True,
+        )
         self.head_activation = "relu" if distilled else "tanh"
         # RoBERTa numbers the tokens that are not padding, from just after the padding's id.
         self.position_pad: int | None = config.pad_token_id if names is _ROBERTA else None
@@ -109,24 +94,36 @@ class Weights:
         self.types = None if distilled else self._table("token_type", config.type_vocab_size)
         if self.types is not None and len(self.types) == 1:
             self.positions, self.types = self.positions + self.types, None
-        self.embedding_norm = self._affine(f"{names.base}.embeddings.LayerNorm", self.width)
+        self.last_norm = self._norm_before(self.depth)
 
     def _table(self, kind: str, rows: int) -> Tensor:
         name = f"{self._names.base}.embeddings.{kind}_embeddings.weight"
         return self._tensors.take(name, rows, self.width)
 
-    def _affine(self, name: str, *shape: int) -> Affine:
+    def _affine(self, name: str, *shape: int) -> Biased:
         take = self._tensors.take
-        return Affine(take(f"{name}.weight", *shape), take(f"{name}.bias", shape[0]))
+        return take(f"{name}.weight", *shape), take(f"{name}.bias", shape[0])
 
-    def layers(self) -> Iterator[Layer]:
-        width, inner = self.width, self._inner
-        shapes = [*[(width, width)] * 4, (width,), (inner, width), (width, inner), (width,)]
+    def _part(self, layer: int, part: str, *shape: int) -> Biased:
+        return self._affine(f"{self._names.base}.{self._names.layers}.{layer}.{part}", *shape)
+
+    def _norm_before(self, layer: int) -> Biased:
+        if layer:
+            return self._part(layer - 1, self._names.parts[-1], self.width)
+        return self._affine(f"{self._names.base}.embeddings.LayerNorm", self.width)
+
+    def layers(self, *, scaled: bool = True) -> Iterator[LayerWeights]:
+        """With `scaled`, the queries' weights hold attention's scale."""
+        width, inner, scale = self.width, self._inner, self.spec.head_dim**-0.5
+        shapes = [*[(width, width)] * 4, (width,), (inner, width), (width, inner)]
         for number in range(self.depth):
-            prefix = f"{self._names.base}.{self._names.layers}.{number}"
-            parts = [
-                self._affine(f"{prefix}.{part}", *shape)
-                for part, shape in zip(self._names.parts, shapes, strict=True)
-            ]
-            yield Layer(Affine.stacked(parts[:3]), *parts[3:])
+            parts = zip(self._names.parts, shapes, strict=False)
+            query, key, value, output, norm, up, down = (
+                self._part(number, part, *shape) for part, shape in parts
+            )
+            if scaled:
+                # A key's bias adds the same to all of a query's scores, and only costs precision.
+                query, key = (query[0] * scale, query[1] * scale), (key[0], torch.zeros(width))
+            qkv = stacked([query, key, value])
+            yield LayerWeights(self._norm_before(number), qkv, output, norm, up, down)
         self._tensors.refuse_leftovers()

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from gpt_serving.checkpoint import GPTCheckpoint
+from shared.kernels.operators import Affine
 from shared.models.decoder import Decoder, build_decoder
-from shared.models.spec import Affine, DecoderSpec, LayerWeights
+from shared.models.spec import DecoderSpec, LayerWeights
 from shared.runtime.device import Runtime
 
 _LAYER_PARTS = ("ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj")

@@ -1,1 +1,1 @@
-"""Tuned linear layers, the 8-bit ONNX Runtime graph, and CUDA graph capture."""
+"""The operators that models are written on, in torch and in 8 bits, and CUDA graph capture."""

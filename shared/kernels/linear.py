@@ -12,9 +12,8 @@ import torch.nn.functional as F
 from loguru import logger
 from torch import Tensor
 
-from shared.kernels.native.encoder import MANY_ROWS_BLOCK
 from shared.kernels.native.library import has_kernels
-from shared.kernels.native.matrix import Matrix
+from shared.kernels.native.matrix import MANY_ROWS_BLOCK, Matrix
 from shared.runtime.device import Runtime, has_amx
 
 Linear = Callable[[Tensor], Tensor]

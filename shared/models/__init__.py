@@ -1,1 +1,1 @@
-"""One transformer decoder, described by a spec, and Whisper's encoder and token rules."""
+"""A transformer's layer, the decoder and the encoder made of it, and Whisper's own parts."""

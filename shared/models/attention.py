@@ -1,10 +1,45 @@
-"""Self-attention in torch. Queries, keys and values are [rows, tokens or beams, heads, width]."""
+"""A decoder's attention in torch. Queries, keys and values are [rows, tokens, heads, width]."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shared.kernels.operators import Heads
+from shared.kernels.torch_operators import rms_norm
+
 QUERY_BLOCK = 128
+
+
+def split_qkv(heads: Heads, qkv: Tensor, rotary: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Queries, keys and values, with any norm and rotation applied to the first two."""
+    counts = [heads.count + heads.kv_count, heads.kv_count]
+    qk, value = qkv.unflatten(2, (-1, heads.width)).split(counts, 2)
+    if heads.qk_norm is not None:
+        qk = rms_norm(qk.float(), heads.qk_norm, heads.epsilon)
+    if heads.rotary and rotary is not None:
+        pairs = torch.view_as_complex(qk.float().unflatten(3, (-1, 2)))
+        qk = torch.view_as_real(pairs * rotary).flatten(3)
+    query, key = qk.to(value.dtype).split([heads.count, heads.kv_count], 2)
+    return query, key, value
+
+
+@dataclass(frozen=True)
+class CrossAttention:
+    cache: Tensor  # [2 * layers, slots, heads, encoder positions, head_dim]
+    mask: Tensor | None = None  # hides the padding after a short window
+    watch: Callable[[int, Tensor, Tensor], None] | None = None  # sees a layer's queries and keys
+
+    def __call__(self, heads: Heads, queries: Tensor) -> Tensor:
+        """A slot's beams attend as one row of several queries, so they share its keys."""
+        keys, values = self.cache[2 * heads.layer], self.cache[2 * heads.layer + 1]
+        query = queries.unflatten(2, (heads.count, -1)).transpose(1, 2)
+        if self.watch:
+            self.watch(heads.layer, query, keys)
+        mixed = F.scaled_dot_product_attention(query, keys, values, self.mask, scale=heads.scale)
+        return mixed.transpose(1, 2).flatten(2)
 
 
 def causal_attention(query: Tensor, cache: Tensor, scale: float) -> Tensor:

@@ -1,31 +1,51 @@
-"""What tells one decoder from another: GPT, Whisper's decoder and the Llama family."""
+"""What tells one model from another: GPT, Whisper, BERT and the Llama family."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Literal, Protocol
 
+import torch
 from torch import Tensor
 
-from shared.kernels.native.matrix import Affine as Affine
+from shared.kernels.operators import Activation, Affine, Norm
+
+Biased = tuple[Tensor, Tensor]  # an Affine that has a bias
+
+
+def stacked(layers: Sequence[Biased]) -> Biased:
+    """One linear layer that gives the outputs of them all."""
+    return torch.cat([weight for weight, _ in layers]), torch.cat([bias for _, bias in layers])
 
 
 @dataclass(frozen=True)
-class DecoderSpec:
-    layers: int
+class LayerSpec:
+    """All that describes an encoder."""
+
     width: int
     heads: int
     kv_heads: int
     head_dim: int
-    max_positions: int
-    encoder_positions: int = 0  # the most that cross-attention reads, or 0 without it
+    _: KW_ONLY
     norm: Literal["layer", "rms"] = "layer"
+    # A norm follows each sum. A layer then begins with the last norm of the one before it.
+    post_norm: bool = False
     epsilon: float = 1e-5
-    activation: Literal["exact", "tanh", "swiglu"] = "exact"  # the first two are kinds of GELU
+    activation: Activation = "exact"
     scaled_queries: bool = False  # the weights already hold attention's 1 / sqrt(head_dim)
 
     @property
     def attention_scale(self) -> float:
         return 1.0 if self.scaled_queries else self.head_dim**-0.5
+
+    def norm_of(self, weights: Affine) -> Norm:
+        return Norm(weights, self.norm, self.epsilon, self.post_norm)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecoderSpec(LayerSpec):
+    layers: int
+    max_positions: int
+    encoder_positions: int = 0  # the most that cross-attention reads, or 0 without it
 
     def cache_shape(self, rows: int, positions: int) -> tuple[int, ...]:
         """Each layer's keys, and then its values."""

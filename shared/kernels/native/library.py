@@ -24,51 +24,42 @@ class Before(enum.IntEnum):
     AS_IS, LAYER_NORM, RMS_NORM, GELU, GELU_TANH, SWIGLU = range(6)
 
 
+class Operator(enum.IntEnum):
+    MULTIPLY, NORMALIZE, CACHED_ATTENTION, CROSS_ATTENTION, PACKED_ATTENTION = range(5)
+
+
+class Buffer(enum.IntEnum):
+    INPUT, OUTPUT, QUERIES, SCRATCH = range(4)
+
+
 def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
     return [(name, kind) for kind, names in groups for name in names.split()]
 
 
 class MatrixStruct(ctypes.Structure):
-    _fields_ = _fields((c_int32, "outputs inputs block"), (c_void_p, "panels balance bias"))
-
-
-class EncoderLayerStruct(ctypes.Structure):
     _fields_ = _fields(
-        (MatrixStruct, "qkv_proj o_proj up_proj down_proj"),
-        (c_void_p, "attention_norm mlp_norm"),
-        (c_int32, "heads"),
-        (c_float, "epsilon"),
+        (c_int32, "outputs inputs block"), (c_void_p, "panels balance bias mean_row")
     )
 
 
-class DecoderLayerStruct(ctypes.Structure):
+class CallStruct(ctypes.Structure):
     _fields_ = _fields(
-        (MatrixStruct, "qkv_proj o_proj up_proj down_proj cross_q_proj cross_o_proj"),
-        (c_void_p, "qk_norm rotary"),
+        (c_int32, "kind source target before adds width heads kv_heads head_dim cache_index"),
+        (c_float, "epsilon scale"),
+        (c_void_p, "matrix gains rotary"),
     )
 
 
-class DecoderStruct(ctypes.Structure):
+class InputsStruct(ctypes.Structure):
     _fields_ = _fields(
-        (c_int32, "layer_count width heads kv_heads head_dim norm activation"),
-        (c_float, "epsilon attention_scale"),
-        (ctypes.POINTER(DecoderLayerStruct), "layers"),
-        (MatrixStruct, "head"),
-        (c_void_p, "mean_row"),
-    )
-
-
-class PassStruct(ctypes.Structure):
-    _fields_ = _fields(
-        (c_void_p, "x"),
-        (c_int32, "slots tokens beams"),
-        (c_void_p, "positions cache"),
-        (c_int64, "layer_stride capacity"),
+        (c_void_p * len(Buffer), "buffers"),
+        (c_int64 * len(Buffer), "strides"),
+        (c_int32, "rows in_blocks longest sequences tokens beams"),
+        (c_void_p, "starts cache"),
+        (c_int64, "cache_stride capacity"),
         (c_void_p, "ancestry"),
         (ctypes.POINTER(c_void_p), "cross"),
         (ctypes.POINTER(c_int32), "windows"),
-        (c_void_p, "logits"),
-        (c_int32, "scored"),
         (ctypes.POINTER(c_void_p), "watched"),
     )
 

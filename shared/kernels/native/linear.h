@@ -1,47 +1,50 @@
 // Products of 8-bit rows and an 8-bit matrix. A row's result never depends on the other rows.
 #pragma once
 
+#include "call.h"
 #include "team.h"
 #include "tile.h"
 
 typedef struct {
-    const float *x;
-    size_t x_stride;  // in floats. Rows may overlap, as a convolution's do
-    float *out;       // [rows][outputs]
-    int32_t rows;
-    Before before;
-    float epsilon;
-    int32_t adds;         // to what `out` holds
-    const float *levels;  // if given, one more bias for each row
-} Product;
+    float *first;
+    size_t stride;
+    int count;
+} Rows;
 
-// `codes` has room for every row, and is the team's.
-static void multiply(Team team, const Matrix *m, Product p, char *codes) {
+// `codes` has room for every row and one more float for each, and is the team's.
+static void multiply(Team team, const Call *call, Rows x, Rows y, char *codes) {
+    const Matrix *m = call->matrix;
     const size_t stride = row_bytes(m), bytes = panel_bytes(m);
-    FOR_SHARE (row, team, p.rows) {
+    const int adds = call->adds;
+    float *levels = m->mean_row ? (float *)(codes + x.count * stride) : 0;
+    FOR_SHARE (row, team, x.count) {
         _Alignas(64) float values[depth_of(m)];
-        prepare(p.x + row * p.x_stride, m->inputs, p.before, p.epsilon, values);
+        prepare(x.first + row * x.stride, m->inputs, call->before, call->epsilon, values);
+        Floats level = {0};
+        for (int i = 0; levels && i < m->inputs; i += LANES)
+            level += load(values + i) * load_some(m->mean_row + i, m->inputs - i);
+        if (levels) levels[row] = total(level);
         quantize_row(m, values, codes + row * stride);
     }
     barrier(team);
-    const int tiles = count_of(p.rows, TILE_ROWS);
+    const int tiles = count_of(x.count, TILE_ROWS);
     FOR_SHARE (number, team, count_of(m->outputs, PANEL)) {
         const char *panel = m->panels + number * bytes;
         const int first = number * PANEL, width = smaller(PANEL, m->outputs - first);
         for (int tile = 0; tile < tiles; tile++) {
             // Several tiles share out the next panel, so that reading and arithmetic overlap.
             Ahead ahead = {panel + bytes + bytes * tile / tiles, count_of(sizeof(Ints), tiles)};
-            int row = tile * TILE_ROWS, count = smaller(TILE_ROWS, p.rows - row);
+            int row = tile * TILE_ROWS, count = smaller(TILE_ROWS, x.count - row);
             _Alignas(64) float sums[TILE_ROWS][PANEL];
             multiply_tile(count, m, panel, codes + row * stride, *sums, PANEL,
                           tiles > 1 ? ahead : just_ahead(panel));
             for (int r = 0; r < count; r++) {
-                float *out = p.out + (size_t)(row + r) * m->outputs + first,
-                      level = p.levels ? p.levels[row + r] : 0;
+                float *out = y.first + (row + r) * y.stride + first,
+                      level = levels ? levels[row + r] : 0;
                 for (int c = 0; c < width; c += LANES) {
                     Floats v =
                         load(sums[r] + c) + load_some(m->bias + first + c, width - c) + level;
-                    store_some(out + c, p.adds ? v + load_some(out + c, width - c) : v, width - c);
+                    store_some(out + c, adds ? v + load_some(out + c, width - c) : v, width - c);
                 }
             }
         }
@@ -49,43 +52,23 @@ static void multiply(Team team, const Matrix *m, Product p, char *codes) {
     barrier(team);
 }
 
-// With many rows, a thread takes this many through a layer by itself, and they stay in its cache.
-#define ROW_BLOCK 96
-
-// The rows in a block, so that every member gets as many blocks.
-INLINE int block_rows(Team team, int rows) {
-    return round_up(count_of(rows, round_up(count_of(rows, ROW_BLOCK), team.size)), TILE_ROWS);
-}
-
-typedef struct {
-    const Matrix *matrix;
-    Product product;
-} LinearArguments;
-
-static void linear_work(Team team, const void *arguments, char *shared, char *own) {
-    const Matrix *m = ((const LinearArguments *)arguments)->matrix;
-    const Product whole = ((const LinearArguments *)arguments)->product;
-    if (whole.rows <= ROW_BLOCK) return multiply(team, m, whole, shared);
-    int size = block_rows(team, whole.rows);
-    FOR_CLAIMED (block, team, count_of(whole.rows, size)) {
-        Product part = whole;
-        part.x += block * size * whole.x_stride, part.out += (size_t)block * size * m->outputs;
-        part.rows = smaller(size, whole.rows - block * size);
-        multiply(ALONE, m, part, own);
+// A LayerNorm, in place.
+static void normalize_rows(Team team, const Call *call, Rows rows) {
+    const float *gain = call->gains, *bias = gain + call->width;
+    FOR_SHARE (row, team, rows.count) {
+        float *x = rows.first + row * rows.stride;
+        normalize(x, call->width, 1, call->epsilon, x);
+        for (int i = 0, left = call->width; left > 0; i += LANES, left -= LANES) {
+            Floats v = load_some(x + i, left);
+            store_some(x + i, v * load_some(gain + i, left) + load_some(bias + i, left), left);
+        }
     }
-}
-
-EXPORT int linear(const Matrix *m, const float *x, size_t x_stride, int rows, Before before,
-                  float *out, int threads) {
-    LinearArguments arguments = {m, {x, x_stride, out, rows, before}};
-    return run(linear_work, &arguments, threads, ROW_BLOCK * row_bytes(m),
-               ROW_BLOCK * row_bytes(m));
+    barrier(team);
 }
 
 typedef struct {
     const Matrix *matrix;
     const float *weights, *gain;
-    float *centre;
 } PackArguments;
 
 static void pack_work(Team team, const void *arguments, char *shared, char *own) {
@@ -104,7 +87,7 @@ static void pack_work(Team team, const void *arguments, char *shared, char *own)
             store(means + i, load(means + i) + v), store(scales + i, load(scales + i) + v * v);
         }
     for (int i = first; i < end; i++) {
-        means[i] = a->centre ? a->centre[i] = means[i] / m->outputs : 0;
+        means[i] = m->mean_row ? m->mean_row[i] = means[i] / m->outputs : 0;
         float variance = scales[i] / m->outputs - means[i] * means[i],
               floor = 1e-6f * means[i] * means[i] + 1e-24f;
         // After a norm, a channel's size is about its gain. Giving the inputs and the weights the
@@ -127,10 +110,8 @@ static void pack_work(Team team, const void *arguments, char *shared, char *own)
 }
 
 // Fill the panels and the balance from `weights` [outputs][inputs], times each input's `gain`.
-// If `centre` is given, the mean row is taken out of the weights, and written there.
-EXPORT int pack_matrix(const Matrix *m, const float *weights, const float *gain, float *centre,
-                       int threads) {
-    PackArguments arguments = {m, weights, gain, centre};
+EXPORT int pack_matrix(const Matrix *m, const float *weights, const float *gain, int threads) {
+    PackArguments arguments = {m, weights, gain};
     return run(pack_work, &arguments, threads, 2 * depth_of(m) * sizeof(float),
                depth_of(m) * sizeof(float));
 }

@@ -6,9 +6,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shared.kernels.native.library import Before, MatrixStruct, address, call, library
+from shared.kernels.native.library import (
+    Before,
+    Buffer,
+    CallStruct,
+    InputsStruct,
+    MatrixStruct,
+    address,
+    call,
+    library,
+)
+from shared.kernels.operators import Affine
 
-Affine = tuple[Tensor, Tensor | None]  # a linear layer's weight or a norm's gain, and its bias
+# With many rows the arithmetic is the limit, and each block of inputs adds some to it.
+MANY_ROWS_BLOCK = 256
 
 _ALIGNMENT = 64  # of memory, in bytes, and of a row's length
 
@@ -22,7 +33,8 @@ def aligned_bytes(size: int) -> Tensor:
 class Matrix:
     """`block` inputs share a scale. `norm` is the gain and bias of the norm before the layer.
 
-    With `centred`, the mean row is left out of the weights, and kept in `mean_row`.
+    With `centred`, the mean row is applied apart, in float32. That leaves less to round in an
+    output matrix, whose logits share a large level on which a repetition penalty depends.
     """
 
     def __init__(
@@ -34,23 +46,30 @@ class Matrix:
         if shift is not None:
             bias.addmv_(weight, shift)
         gain = None if gain is None else gain.contiguous()
-        self.struct = struct = MatrixStruct(self.outputs, self.inputs, block)
+        self._struct = struct = MatrixStruct(self.outputs, self.inputs, block)
         panels = aligned_bytes(library().matrix_bytes(ctypes.byref(struct)))
         balance = torch.empty(self.inputs + -self.inputs % _ALIGNMENT)
-        self._held = panels, balance, bias
+        mean_row = torch.empty(self.inputs) if centred else None
+        self._held, self.pointer = (panels, balance, bias, mean_row), ctypes.addressof(struct)
         struct.panels = address(panels, torch.uint8)
-        struct.balance, struct.bias = address(balance), address(bias)
-        self.mean_row = torch.empty(self.inputs) if centred else None
-        tensors = map(address, (weight, gain, self.mean_row))
-        call(library().pack_matrix, ctypes.byref(struct), *tensors)
-        if self.mean_row is not None and gain is not None:
-            self.mean_row *= gain
+        struct.balance, struct.bias, struct.mean_row = map(address, (balance, bias, mean_row))
+        call(library().pack_matrix, ctypes.byref(struct), address(weight), address(gain))
+        if mean_row is not None and gain is not None:
+            mean_row *= gain
 
-    def __call__(self, x: Tensor, before: Before = Before.AS_IS) -> Tensor:
+    def __call__(
+        self, x: Tensor, before: Before = Before.AS_IS, epsilon: float = 0, in_blocks: bool = True
+    ) -> Tensor:
         """Of float32 rows [..., inputs]. In two dimensions they may overlap, and are not copied."""
         rows = x.reshape(-1, self.inputs).float()
         rows = rows if rows.stride(1) == 1 else rows.contiguous()
         out = torch.empty(*x.shape[:-1], self.outputs)
-        place = ctypes.c_void_p(rows.data_ptr()), ctypes.c_size_t(rows.stride(0))
-        call(library().linear, ctypes.byref(self.struct), *place, len(rows), before, address(out))
+        product = CallStruct(
+            target=Buffer.OUTPUT, before=before, epsilon=epsilon, matrix=self.pointer
+        )
+        inputs = InputsStruct(
+            (rows.data_ptr(), out.data_ptr()), (rows.stride(0), self.outputs), len(rows), in_blocks
+        )
+        if len(rows):
+            call(library().replay, ctypes.byref(product), 1, ctypes.byref(inputs))
         return out

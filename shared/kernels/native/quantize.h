@@ -28,6 +28,8 @@ typedef struct {
     char *panels;
     float *balance;  // [depth], which the inputs are multiplied by and the weights divided by
     float *bias;     // [outputs]
+    // If not null, [inputs]: the mean row, which is left out of the panels and applied in float32.
+    float *mean_row;
 } Matrix;
 
 // In a row of activations, each block has this and then its codes.

@@ -7,10 +7,8 @@ import torch
 from torch import Tensor
 
 from shared.checkpoints.tensors import Tensors
-from shared.models.spec import CrossWeights, DecoderSpec, LayerWeights
+from shared.models.spec import Biased, CrossWeights, DecoderSpec, LayerWeights, stacked
 from shared.models.whisper.config import Stack, WhisperConfig
-
-Pair = tuple[Tensor, Tensor]  # a weight and its bias
 
 
 class WhisperWeights:
@@ -29,22 +27,22 @@ class WhisperWeights:
             scaled_queries=True,
         )
 
-    def pair(self, name: str, *shape: int) -> Pair:
+    def pair(self, name: str, *shape: int) -> Biased:
         take = self.tensors.take
         return take(f"{name}.weight", *shape), take(f"{name}.bias", shape[0])
 
-    def norm(self, name: str) -> Pair:
+    def norm(self, name: str) -> Biased:
         return self.pair(name, self.config.width)
 
-    def _square(self, name: str) -> Pair:
+    def _square(self, name: str) -> Biased:
         return self.pair(name, self.config.width, self.config.width)
 
-    def _query(self, attention: str, stack: Stack) -> Pair:
+    def _query(self, attention: str, stack: Stack) -> Biased:
         weight, bias = self._square(f"{attention}.q_proj")
         scale = (self.config.width // stack.heads) ** -0.5
         return weight * scale, bias * scale
 
-    def _keys_and_values(self, attention: str) -> list[Pair]:
+    def _keys_and_values(self, attention: str) -> list[Biased]:
         width = self.config.width
         keys = self.tensors.take(f"{attention}.k_proj.weight", width, width), torch.zeros(width)
         return [keys, self._square(f"{attention}.v_proj")]
@@ -56,7 +54,7 @@ class WhisperWeights:
             own = f"{layer}.self_attn"
             yield LayerWeights(
                 self.norm(f"{own}_layer_norm"),
-                _fuse([self._query(own, stack), *self._keys_and_values(own)]),
+                stacked([self._query(own, stack), *self._keys_and_values(own)]),
                 self._square(f"{own}.out_proj"),
                 self.norm(f"{layer}.final_layer_norm"),
                 self.pair(f"{layer}.fc1", stack.inner_width, width),
@@ -68,7 +66,7 @@ class WhisperWeights:
             cross = f"decoder.layers.{number}.encoder_attn"
             query = self._query(cross, self.config.decoder)
             norm, output = self.norm(f"{cross}_layer_norm"), self._square(f"{cross}.out_proj")
-            kv_proj = _fuse(self._keys_and_values(cross))
+            kv_proj = stacked(self._keys_and_values(cross))
             yield replace(layer, cross=CrossWeights(norm, query, kv_proj, output))
 
     def embeddings(self) -> tuple[Tensor, Tensor]:
@@ -82,11 +80,7 @@ class WhisperWeights:
     def rotary_angles(self) -> None:
         return None
 
-    def head(self) -> tuple[Pair, Tensor]:
+    def head(self) -> tuple[Biased, Tensor]:
         name = "proj_out" if "proj_out.weight" in self.tensors else "decoder.embed_tokens"
         matrix = self.tensors.take(f"{name}.weight", self.config.vocabulary, self.config.width)
         return self.norm("decoder.layer_norm"), matrix
-
-
-def _fuse(pairs: list[Pair]) -> Pair:
-    return torch.cat([weight for weight, _ in pairs]), torch.cat([bias for _, bias in pairs])

@@ -14,11 +14,13 @@ from shared.settings import Settings
 pytestmark = pytest.mark.usefixtures("instruction_set")
 
 TOKENS, POSITIONS = 101, 160
+DECODER = {"layers": 2, "max_positions": POSITIONS}
+WHISPER = DECODER | {"encoder_positions": 200, "scaled_queries": True}
 SPECS = {
-    "gpt": DecoderSpec(2, 60, 3, 3, 20, POSITIONS, activation="tanh"),
-    "whisper": DecoderSpec(2, 128, 2, 2, 64, POSITIONS, 200, scaled_queries=True),
-    "narrow whisper": DecoderSpec(1, 12, 2, 2, 6, POSITIONS, 200, scaled_queries=True),
-    "llama": DecoderSpec(2, 72, 4, 2, 128, POSITIONS, norm="rms", activation="swiglu"),
+    "gpt": DecoderSpec(60, 3, 3, 20, activation="tanh", **DECODER),
+    "whisper": DecoderSpec(128, 2, 2, 64, **WHISPER),
+    "narrow whisper": DecoderSpec(12, 2, 2, 6, **WHISPER | {"layers": 1}),
+    "llama": DecoderSpec(72, 4, 2, 128, norm="rms", activation="swiglu", **DECODER),
 }
 
 

@@ -1,14 +1,20 @@
 """The C kernels against their definitions in torch, on shapes that fill no vector or tile."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from shared.kernels.native.encoder import EncoderLayer
 from shared.kernels.native.library import Before
 from shared.kernels.native.matrix import Matrix
+from shared.kernels.torch_operators import TorchOperators
+from shared.models.encoder import build_encoder_layer
+from shared.models.spec import LayerSpec, LayerWeights
+from shared.runtime.device import choose_runtime
+from shared.settings import Settings
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
 
@@ -98,7 +104,7 @@ def test_a_channel_that_is_never_used_does_no_harm():
 def test_an_encoder_layer_matches_float32(lengths, shape, post_norm):
     torch.manual_seed(0)
     heads, width = shape[0], shape[0] * shape[1]
-    qkv, out, up, down = linears = [
+    qkv, out, up, down = [
         affine(*sizes) for sizes in ((3 * width, width), (width, width), (70, width), (width, 70))
     ]
     qkv[0][:width] *= shape[1] ** -0.5
@@ -113,11 +119,15 @@ def test_an_encoder_layer_matches_float32(lengths, shape, post_norm):
         return (normed if post_norm else x) + F.linear(F.gelu(F.linear(normed, *up)), *down)
 
     x = torch.randn(sum(lengths), width)
-    layer = EncoderLayer(linears, norms, heads, 1e-5, post_norm=post_norm)
+    layer = build_encoder_layer(
+        LayerWeights(norms[0], qkv, out, norms[1], up, down),
+        LayerSpec(width, heads, heads, shape[1], post_norm=post_norm, scaled_queries=True),
+        TorchOperators(choose_runtime(Settings(dtype="int8", threads=1))),
+    )
     found, alone = x.clone(), x[None, : lengths[0]].clone()
-    layer.add_to(found, torch.tensor(lengths))
-    layer.add_to(alone)
+    layer(found, SimpleNamespace(lengths=torch.tensor(lengths)))
+    layer(alone, SimpleNamespace(lengths=None))
     assert error(found - x, torch.cat([*map(expected, x.split(lengths))]) - x) < 0.03
     assert torch.equal(alone[0], found[: lengths[0]])
     with pytest.raises(ValueError, match="do not describe"):
-        layer.add_to(found, torch.tensor([len(found) + 1]))
+        layer(found, SimpleNamespace(lengths=torch.tensor([len(found) + 1])))

@@ -1,0 +1,58 @@
+"""What a back end supplies, so that a model's layer is written only once.
+
+`Rows` is the back end's own kind of value: a tensor, or a stand-in for one while it records.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+Rows = TypeVar("Rows")
+
+Affine = tuple[Tensor, Tensor | None]  # a linear layer's weight or a norm's gain, and its bias
+Activation = Literal["exact", "tanh", "swiglu"]  # the first two are kinds of GELU
+
+
+@dataclass(frozen=True)
+class Norm:
+    weights: Affine
+    kind: Literal["layer", "rms"]
+    epsilon: float
+    replaces_stream: bool = False  # the residual stream goes through it too, as in BERT
+
+
+@dataclass(frozen=True)
+class Heads:
+    """One layer's attention."""
+
+    layer: int  # whose part of the KV cache it uses
+    count: int
+    kv_count: int
+    width: int
+    scale: float
+    epsilon: float
+    rotary: bool
+    qk_norm: Tensor | None
+
+
+Projection = Callable[[Rows], tuple[Rows, Rows]]  # from the residual stream, to it and the result
+Addition = Callable[[Rows, Rows], Rows]  # from the stream and a layer's input, to the new stream
+Attention = Callable[[Heads, Rows], Rows]  # from queries, with any keys and values beside them
+
+
+class Operators(Protocol[Rows]):
+    """Each method prepares its weights, and gives the function that applies them."""
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def projection(
+        self, norm: Norm, layer: Affine, activation: Activation | None = None
+    ) -> Projection[Rows]:
+        """A linear layer, with a norm before it and an activation after it."""
+
+    def addition(self, layer: Affine) -> Addition[Rows]:
+        """A linear layer whose result is added to the residual stream, which it may overwrite."""

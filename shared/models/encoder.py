@@ -1,0 +1,52 @@
+"""An encoder's layer: on the 8-bit kernels where they run, and otherwise on torch."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from shared.kernels.native.library import InputsStruct, address, has_kernels
+from shared.kernels.native.matrix import MANY_ROWS_BLOCK
+from shared.kernels.native.program import STREAM, Program
+from shared.kernels.operators import Heads
+from shared.kernels.torch_operators import TorchOperators
+from shared.models.layer import Layer
+from shared.models.spec import LayerSpec, LayerWeights
+
+
+class Sequences(Protocol):
+    """Knows which rows belong together."""
+
+    @property
+    def lengths(self) -> Tensor | None:
+        """Of sequences that lie end to end. None is for rows of [sequences, length, width]."""
+
+    def attend(self, heads: Heads, qkv: Tensor) -> Tensor:
+        """Attention in torch."""
+
+
+EncoderLayer = Callable[[Tensor, Sequences], Tensor]  # which may overwrite its input
+
+
+def build_encoder_layer(
+    weights: LayerWeights, spec: LayerSpec, operators: TorchOperators
+) -> EncoderLayer:
+    if not (operators.runtime.int8 and has_kernels(operators.runtime)):
+        layer = Layer(weights, spec, operators)
+        return lambda x, sequences: layer(x, sequences.attend)
+    program = Program(MANY_ROWS_BLOCK)
+    Layer(weights, spec, program)(STREAM, program.packed_attention)
+
+    def replay(x: Tensor, sequences: Sequences) -> Tensor:
+        if (lengths := sequences.lengths) is None:
+            lengths = torch.full(x.shape[:1], x.shape[1])
+        starts = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+        if starts[-1] * spec.width != x.numel():
+            raise ValueError("The lengths and the layer's width do not describe these rows")
+        inputs = InputsStruct(in_blocks=True, sequences=len(lengths), longest=int(lengths.max()))
+        inputs.starts = address(starts, torch.int64)
+        program.replay(x, inputs)
+        return x
+
+    return replay
