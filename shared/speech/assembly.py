@@ -13,10 +13,10 @@ from shared.audio.recordings import Recording
 from shared.speakers.diarizer import Diarization
 from shared.speakers.turns import Turn, letters
 from shared.speech.engine import Abilities, SpeechOptions
-from shared.speech.languages import Channel, look_ahead
-from shared.speech.recovery import Outcome
 from shared.speech.segments import Segment, Transcript, split_at_pauses
 from shared.speech.speakers import cut_at_changes, label_segments, reletter
+from shared.speech.whisper.languages import Channel, look_ahead
+from shared.speech.whisper.recovery import Outcome
 
 _TURN_PAUSE_SECONDS = 0.8  # on one channel, in which the other side may have spoken
 

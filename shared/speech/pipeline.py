@@ -17,7 +17,9 @@ from shared.runtime.feed import Feed, WaveFeed
 from shared.speakers.diarizer import Diarization, Diarizer
 from shared.speech.assembly import Assembly, Piece
 from shared.speech.engine import Abilities, Align, Decoding, SpeechEngine, SpeechOptions, Task
-from shared.speech.languages import (
+from shared.speech.segments import Segment, Transcript
+from shared.speech.steps import Runner, Steps
+from shared.speech.whisper.languages import (
     Channel,
     detect,
     likeliest,
@@ -25,9 +27,7 @@ from shared.speech.languages import (
     split_at_changes,
     split_by_language,
 )
-from shared.speech.recovery import Outcome, Recovery
-from shared.speech.segments import Segment, Transcript
-from shared.speech.steps import Runner, Steps
+from shared.speech.whisper.recovery import Outcome, Recovery
 
 # Finished chunks wait for a slow one before them. This bounds how many, as a multiple of those in
 # flight.

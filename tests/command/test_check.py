@@ -49,7 +49,7 @@ BREAKS = [
     ("secrets", extend("handler.py", f"TOKEN = '{WRITE_TOKEN}'"), "holds a Hugging Face token"),
     ("secrets", extend("README.md", "AKIA" + "A" * 16), "README.md holds an AWS key"),
     ("imports", extend("handler.py", "from . import helper"), "has a relative import"),
-    ("imports", run_at(CALL, "import shared.speech.gaps"), "which is not vendored"),
+    ("imports", run_at(CALL, "import shared.speech.whisper.gaps"), "which is not vendored"),
     ("requirements", run_at(CALL, "import yaml"), "handler.py imports yaml"),
     ("requirements", change("requirements.txt", "loguru", "#"), "imports loguru"),
     (

@@ -22,7 +22,7 @@ from shared.speech.live.agreement import Agreement
 from shared.speech.live.config import ConfigReader, SessionConfig
 from shared.speech.live.stream import AudioStream, Frame
 from shared.speech.live.turns import Cut, Mark, Started, Stopped, Turns
-from shared.speech.recovery import Outcome
+from shared.speech.whisper.recovery import Outcome
 
 Event = dict[str, Any]
 

@@ -23,10 +23,10 @@ from shared.speech.engine import (
     SpeechOptions,
     Word,
 )
-from shared.speech.gaps import is_miscounted
-from shared.speech.languages import choose_languages
 from shared.speech.parameters import read_speech_options
 from shared.speech.pipeline import SpeechPipeline
+from shared.speech.whisper.gaps import is_miscounted
+from shared.speech.whisper.languages import choose_languages
 from support.audio import ENGLISH, joined, samples, silence
 from support.recordings import muxed
 

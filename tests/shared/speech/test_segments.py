@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from shared.speech import quality
 from shared.speech.engine import Decoding, Passage, Word
-from shared.speech.gaps import divide, find_gaps, looks_skipped
 from shared.speech.segments import build_segments, fit_to_speech
+from shared.speech.whisper.gaps import divide, find_gaps, looks_skipped
 
 TIMES = st.none() | st.floats(0, 30)
 

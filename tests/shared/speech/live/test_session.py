@@ -15,7 +15,7 @@ from shared.speech.live.agreement import Agreement
 from shared.speech.live.config import ConfigReader
 from shared.speech.live.session import Session
 from shared.speech.live.stream import AudioFormat
-from shared.speech.recovery import Outcome
+from shared.speech.whisper.recovery import Outcome
 from support import live
 from support.audio import ENGLISH, RATE, joined, noise, samples, silence
 from support.live import CLEAR, COMMIT, PCM_16K, append, encoded, kind, only, transcripts, update

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field, replace
 from shared.audio.chunks import Chunk
 from shared.speech import quality
 from shared.speech.engine import Abilities, Align, Decode, Decoding, SpeechOptions
-from shared.speech.gaps import (
+from shared.speech.segments import Segment, Span, build_segments, fit_to_speech, join_spans, length
+from shared.speech.steps import Steps
+from shared.speech.whisper.gaps import (
     SHORTEST_HOLE_SECONDS,
     Aligned,
     Gap,
@@ -17,9 +19,7 @@ from shared.speech.gaps import (
     overlap,
     utterances,
 )
-from shared.speech.keywords import respell
-from shared.speech.segments import Segment, Span, build_segments, fit_to_speech, join_spans, length
-from shared.speech.steps import Steps
+from shared.speech.whisper.keywords import respell
 
 _TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
 _RETRIES_WHEN_UNSURE = 2  # hotter samples than these are almost never the likelier

@@ -12,9 +12,9 @@ from shared.audio import SAMPLE_RATE
 from shared.audio.chunks import CHUNK_SECONDS, Chunk
 from shared.speech import quality
 from shared.speech.engine import Decode, Decoding, Detect, DetectSpans, SpeechOptions
-from shared.speech.gaps import looks_skipped
 from shared.speech.segments import Span, join_spans, length
 from shared.speech.steps import Steps
+from shared.speech.whisper.gaps import looks_skipped
 
 Chances = Mapping[str, float]  # of each language
 
