@@ -100,9 +100,9 @@ class ASRModel:
     def search(self, frames: Tensor, options: ASROptions, max_new_tokens: int) -> ClipRequest:
         """A request for `engine`, from what `encode` gave."""
         chunk = Chunk(0, np.zeros(0, np.float32))
-        chunk.encoded = frames
+        self.language_model.encodings[chunk] = frames
         request = ClipRequest(chunk, len(frames), options, max_new_tokens, self.vocabulary)
-        request.fit(self.language_model.plan.max_positions)
+        request.fit(frames, self.language_model.plan.max_positions)
         return request
 
     @torch.inference_mode()

@@ -1,6 +1,7 @@
 """The language model on the generation engine. Its prompts hold audio frames among the tokens."""
 
 import itertools
+import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -46,9 +47,9 @@ class ClipRequest(generation.Request):
         seen = (*self.before, -1, *self.after)
         super().__init__(options.sampling_params(new_tokens), length, seen)
 
-    def fit(self, positions: int) -> Prompt:
+    def fit(self, frames: Tensor, positions: int) -> Prompt:
         """The encoded chunk's prompt. The new tokens are cut to the positions that it leaves."""
-        prompt = Prompt(self.before, self.chunk.encoded, self.after)
+        prompt = Prompt(self.before, frames, self.after)
         if len(prompt) >= positions:
             raise TooLargeError(
                 f"The prompt and audio take {len(prompt)} positions, "
@@ -87,24 +88,24 @@ class LanguageModel(Model):
         self.runtime, self._vocabulary, self.vocabulary_size = runtime, vocabulary, vocabulary.audio
         stops = [token for token in vocabulary.stops if token < vocabulary.audio]
         pad = min(vocabulary.pad, vocabulary.audio - 1)
+        self.encodings = weakref.WeakKeyDictionary[Chunk, Tensor]()  # so a retry need not encode
         self.sampler = Sampler(stops, runtime.device, pad_token=pad)
         self.prefill_tokens = _GPU_PREFILL_TOKENS if runtime.host_bound else _CPU_PREFILL_TOKENS
 
     def request(self, task: Task) -> ClipRequest:
         chunk, options = task.chunk, task.options
         assert isinstance(options, ASROptions)
-        encoded = chunk.encoded
+        encoded = self.encodings.get(chunk)
         frames = self.count_frames(len(chunk.samples)) if encoded is None else len(encoded)
         new_tokens = options.token_budget(chunk.seconds)
         return ClipRequest(chunk, frames, options, new_tokens, self._vocabulary)
 
     def prefill(self, prompts: Prompts) -> Work[list[Prefilled | None]]:
         requests: list[ClipRequest] = [request for request, _ in prompts]
-        if chunks := [one.chunk for one in requests if one.chunk.encoded is None]:
+        if chunks := [one.chunk for one in requests if one.chunk not in self.encodings]:
             encoded = yield from self.encode([chunk.samples for chunk in chunks])
-            for chunk, frames in zip(chunks, encoded, strict=True):
-                chunk.encoded = frames
-        fitted = [request.fit(self.plan.max_positions) for request in requests]
+            self.encodings.update(zip(chunks, encoded, strict=True))
+        fitted = [one.fit(self.encodings[one.chunk], self.plan.max_positions) for one in requests]
         return [*(yield from self.prefill_prompts(fitted))]
 
     @abstractmethod

@@ -1,9 +1,8 @@
 """Walk a recording and give its speech as chunks that a model can take whole."""
 
 import contextlib
-from collections.abc import Generator, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -16,8 +15,6 @@ from shared.audio.recordings import Recording
 from shared.audio.silero import FRAME, Listener, load_model
 from shared.audio.windows import with_context
 
-CHUNK_SECONDS = 30
-_CHUNK_SAMPLES = CHUNK_SECONDS * SAMPLE_RATE
 _LISTENING_BLOCK = 128 * FRAME  # each gets a gain of its own, so a quiet speaker is heard too
 _BLOCKS_AHEAD = 8  # about a chunk, which is decoded while the voice detector works
 
@@ -31,7 +28,6 @@ class Chunk:
     start: int  # the sample of the recording at which it begins
     samples: Samples
     voice: Samples = field(default_factory=_nothing)  # each frame's probability of speech
-    encoded: Any = field(default=None, repr=False)  # an engine's, so that a retry need not encode
 
     @property
     def seconds(self) -> float:
@@ -61,9 +57,14 @@ class Chunk:
         frames = round(earliest / FRAME_SECONDS), round(latest / FRAME_SECONDS)
         return cuts.best_cut(self.voice, loudness(self.samples), *frames) * FRAME_SECONDS
 
-    def between(self, start: float, end: float = CHUNK_SECONDS + 1) -> "Chunk":
+    def between(self, start: float, end: float | None = None) -> "Chunk":
         """The part from one time to another, counted from the chunk's start."""
-        return self._frames(round(start / FRAME_SECONDS), round(end / FRAME_SECONDS))
+        first, last = (
+            round(start / FRAME_SECONDS),
+            None if end is None else round(end / FRAME_SECONDS),
+        )
+        samples = leveled(self.samples[first * FRAME : last and last * FRAME])
+        return Chunk(self.start + first * FRAME, samples, self.voice[first:last])
 
     def around(self, span: tuple[float, float], speech: list[tuple[float, float]]) -> "Chunk":
         """A span with a margin, which reaches at most halfway to the rest of the speech."""
@@ -72,53 +73,70 @@ class Chunk:
         after = [(end + a) / 2 for a, _ in speech if a >= end]
         return self.between(max(0, start - margin, *before), min([end + margin, *after]))
 
-    def _frames(self, start: int, end: int) -> "Chunk":
-        samples = leveled(self.samples[start * FRAME : end * FRAME])
-        return Chunk(self.start + start * FRAME, samples, self.voice[start:end])
+
+class Cutter:
+    """Cuts one channel's blocks into chunks as they come, holding little at a time."""
+
+    def __init__(self, chunk_seconds: int, cutting: Cutting = DEFAULT_CUTTING) -> None:
+        self._most_samples, self._cutting = chunk_seconds * SAMPLE_RATE, cutting
+        self._longest = self._most_samples // FRAME
+        self._start, self._samples, self._voice = 0, _nothing(), _nothing()
+
+    def push(self, samples: Samples, voice: Samples) -> Iterator[Chunk]:
+        """`voice` is each frame's probability of speech."""
+        self._samples = np.concatenate([self._samples, samples])
+        self._voice = np.concatenate([self._voice, voice])
+        return self._cut(while_over=cuts.lookahead(self._longest) - 1)
+
+    def finish(self, *, whole: bool = False) -> Iterator[Chunk]:
+        """With `whole`, only long silences are left out, in which a model loses its place."""
+        if not whole or self._start or cuts.has_long_silence(self._voice):
+            yield from self._cut(while_over=0)
+        elif cuts.speech_spans(self._voice):
+            yield Chunk(0, evened(self._samples[: self._most_samples], self._voice), self._voice)
+
+    def _cut(self, while_over: int) -> Iterator[Chunk]:
+        while len(voice := self._voice) > while_over:
+            samples, start = self._samples, self._start
+            frames, is_speech = cuts.next_chunk(
+                voice, loudness(samples), self._longest, self._cutting
+            )
+            self._start += frames * FRAME
+            self._samples, self._voice = samples[frames * FRAME :], voice[frames:]
+            if is_speech:
+                yield Chunk(
+                    start, evened(samples[: frames * FRAME], voice[:frames]), voice[:frames]
+                )
 
 
 class Chunker:
-    def __init__(self) -> None:
-        self.detector = load_model()
+    """By default a recording that fits stays whole, as a reference implementation takes it."""
 
-    def chunks(
+    def __init__(self, chunk_seconds: int = 30) -> None:
+        self.chunk_seconds, self.detector = chunk_seconds, load_model()
+
+    def chunks(self, recording: Recording, cutting: Cutting | None = None) -> Iterator[Chunk]:
+        """Of the mix of its channels."""
+        blocks = (samples[:, None] for samples in recording.blocks())
+        return (chunk for _, chunk in self._cut(blocks, 1, recording.seconds, cutting))
+
+    def channel_chunks(
         self, recording: Recording, cutting: Cutting | None = None
-    ) -> Generator[Chunk, None, None]:
-        """By default a recording that fits stays whole, as a reference implementation takes it.
+    ) -> Iterator[tuple[int, Chunk]]:
+        """Of each channel apart, with its number, from one pass over the recording."""
+        return self._cut(recording.channel_blocks(), recording.channels, recording.seconds, cutting)
 
-        Long silences are still left out, since Whisper loses its place in them.
-        """
-        listener = Listener(self.detector)
-        blocks = (held[own] for held, own in with_context(recording.blocks(), _LISTENING_BLOCK, 0))
-        rules = cutting or DEFAULT_CUTTING
-
-        def listen(block: Samples) -> tuple[Samples, Samples]:
-            return block, rules.rescaled(listener.listen(evened(block)))
-
-        if recording.seconds > CHUNK_SECONDS:
-            with contextlib.closing(prefetched(blocks, _BLOCKS_AHEAD)) as decoded:
-                yield from cut_stream(map(listen, decoded), rules)
-        elif parts := list(map(listen, blocks)):
-            samples, voice = map(np.concatenate, zip(*parts, strict=True))
-            if cutting or cuts.has_long_silence(voice):
-                yield from cut_stream(iter(parts), rules)
-            elif cuts.speech_spans(voice):
-                yield Chunk(0, evened(samples[:_CHUNK_SAMPLES], voice), voice)
-
-
-def cut_stream(
-    heard: Iterator[tuple[Samples, Samples]], cutting: Cutting = DEFAULT_CUTTING
-) -> Iterator[Chunk]:
-    """Cut blocks of samples, each with its probabilities of speech, holding little at a time."""
-    longest = _CHUNK_SAMPLES // FRAME
-    start, samples, voice = 0, _nothing(), _nothing()
-    while True:
-        while len(voice) < cuts.lookahead(longest) and (block := next(heard, None)):
-            samples, voice = np.concatenate([samples, block[0]]), np.concatenate([voice, block[1]])
-        if not len(voice):
-            return
-        frames, is_speech = cuts.next_chunk(voice, loudness(samples), longest, cutting)
-        if is_speech:
-            yield Chunk(start, evened(samples[: frames * FRAME], voice[:frames]), voice[:frames])
-        start += frames * FRAME
-        samples, voice = samples[frames * FRAME :], voice[frames:]
+    def _cut(
+        self, decoded: Iterable[Samples], channels: int, seconds: float, cutting: Cutting | None
+    ) -> Iterator[tuple[int, Chunk]]:
+        rules, fits = cutting or DEFAULT_CUTTING, seconds <= self.chunk_seconds
+        listeners = [Listener(self.detector) for _ in range(channels)]
+        cutters = [Cutter(self.chunk_seconds, rules) for _ in range(channels)]
+        blocks = (held[own] for held, own in with_context(decoded, _LISTENING_BLOCK, 0))
+        with contextlib.closing(blocks if fits else prefetched(blocks, _BLOCKS_AHEAD)) as ready:
+            for block in ready:
+                for number, samples in enumerate(block.T):
+                    voice = rules.rescaled(listeners[number].listen(evened(samples)))
+                    yield from ((number, chunk) for chunk in cutters[number].push(samples, voice))
+        for number, cutter in enumerate(cutters):
+            yield from ((number, chunk) for chunk in cutter.finish(whole=fits and not cutting))

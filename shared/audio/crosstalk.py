@@ -47,9 +47,9 @@ def _is_copy(own: Samples, others: Samples) -> np.ndarray:
 
 
 def without_crosstalk(blocks: Iterable[Samples]) -> Iterator[Samples]:
-    """Each block is [samples, 2] at 16 kHz: a channel, and the sum of the others."""
+    """Each block is [samples, channels] at 16 kHz."""
     for samples, core in with_context(blocks, _BLOCK, _CONTEXT):
-        own, others = samples.T
-        kept = ~_is_copy(own, others)
-        gains = np.interp(np.arange(len(own))[core] / _HOP, np.arange(len(kept)), kept)
-        yield own[core] * gains.astype(np.float32)
+        hops, everyone = np.arange(len(samples))[core] / _HOP, samples.sum(1)
+        kept = (~_is_copy(own, everyone - own) for own in samples.T)
+        gains = np.stack([np.interp(hops, np.arange(len(one)), one) for one in kept], 1)
+        yield samples[core] * gains.astype(np.float32)

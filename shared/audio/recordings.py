@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from shared import cancellation, values
-from shared.audio import SAMPLE_RATE, decode
+from shared.audio import decode
 from shared.audio.crosstalk import without_crosstalk
 from shared.audio.decode import AudioError, Block, EmptyAudioError, Samples
 from shared.audio.joined import split_joined
@@ -45,24 +45,23 @@ class Recording:
                 continue
             yield track
 
-    def split_channels(self) -> list["Recording"]:
+    def check_separable(self) -> None:
         if self.channels > _MOST_SEPARATE_CHANNELS:
             allowed = f"mix for audio of more than {_MOST_SEPARATE_CHANNELS} channels"
             raise values.refusal("channels", allowed, "separate")
 
-        def beside_the_rest(number: int) -> Iterator[Block]:
+    def channel_blocks(self) -> Iterator[Samples]:
+        """[samples, channels] at 16 kHz, each channel without the others' echo."""
+        self.check_separable()
+
+        def fitted(block: Block) -> Block:
             """A joined file's parts may have other counts. The last channel takes any extra."""
-            end = None if number == self.channels - 1 else number + 1
-            for frames, rate, _ in cancellation.checked(self.source()):
-                own = frames[:, number:end].sum(1)
-                yield Block(np.stack([own, frames.sum(1) - own], 1), rate)
+            if (count := block.frames.shape[1]) == self.channels:
+                return block
+            frames = np.pad(block.frames, ((0, 0), (0, max(0, self.channels - count))))
+            return Block(np.add.reduceat(frames, np.arange(self.channels), axis=1), block.rate)
 
-        def channel(number: int) -> Iterator[Block]:
-            for samples in without_crosstalk(to_16k(beside_the_rest(number))):
-                yield Block(samples[:, None], SAMPLE_RATE)
-
-        sources = (functools.partial(channel, number) for number in range(self.channels))
-        return [Recording(self.seconds, source) for source in sources]
+        return without_crosstalk(to_16k(map(fitted, cancellation.checked(self.source()))))
 
     def blocks(self) -> Iterator[Samples]:
         return to_mono_16k(cancellation.checked(self.source()))

@@ -32,9 +32,9 @@ from shared.serving.live_load import (
 )
 from shared.serving.metrics import LiveMetrics
 from shared.settings import MEBIBYTE
+from shared.speech.family import Outcome
 from shared.speech.live.session import Event, Job, Session, server_event
 from shared.speech.pipeline import SpeechPipeline
-from shared.speech.whisper.recovery import Outcome
 from shared.values import well_formed
 
 _MESSAGE_COST = 256  # bytes that a waiting message counts for, beyond its length

@@ -55,7 +55,9 @@ def add_realtime_route(app: FastAPI, handler: Transcriber, metrics: Metrics) -> 
         sockets.add(id(socket))
         try:
             read = functools.partial(reader.initial, _read_query(socket))
-            session = Session(reader, await on_thread(server.threads, read), pipeline.detector)
+            session = Session(
+                reader, await on_thread(server.threads, read), pipeline.chunker.detector
+            )
             # A browser that offers subprotocols needs one in return. The key is never that one.
             offered = socket.scope.get("subprotocols", ())
             await socket.accept(_SUBPROTOCOL if _SUBPROTOCOL in offered else None)

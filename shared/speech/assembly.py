@@ -1,6 +1,6 @@
 """How one recording is taken apart into chunks, and how its segments are put together."""
 
-import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field, replace
@@ -12,22 +12,14 @@ from shared.audio.decode import Block
 from shared.audio.recordings import Recording
 from shared.speakers.diarizer import Diarization
 from shared.speakers.turns import Turn, letters
+from shared.speech.channels import Channel, with_samples
+from shared.speech.driver import ChunkJob
 from shared.speech.engine import Abilities, SpeechOptions
+from shared.speech.family import Outcome
 from shared.speech.segments import Segment, Transcript, split_at_pauses
 from shared.speech.speakers import cut_at_changes, label_segments, reletter
-from shared.speech.whisper.languages import Channel, look_ahead
-from shared.speech.whisper.recovery import Outcome
 
 _TURN_PAUSE_SECONDS = 0.8  # on one channel, in which the other side may have spoken
-
-
-@dataclass(frozen=True)
-class Piece:
-    assembly: "Assembly"
-    channel: Channel
-    chunk: Chunk
-    speaker: str | None
-    progress: float  # the share of the recording that is done when this is
 
 
 @dataclass(eq=False)
@@ -40,35 +32,49 @@ class Assembly:
     abilities: Abilities
     chunker: Chunker
     start_diarization: Callable[[], Diarization] | None
+    progress: float = 0.0  # the share of the recording that is done
     _diarization: Diarization | None = None
     _turns: list[Turn] = field(default_factory=list)
+    _speakers: dict[int, str] = field(
+        default_factory=dict
+    )  # of chunks cut at turns, by their start
     _held: list[Segment] = field(default_factory=list)
 
-    def pieces(self) -> Generator[Piece, None, None]:
+    def jobs(self) -> Generator[ChunkJob["Assembly"], None, None]:
         """Those of the first track that has speech."""
         for number, track in enumerate(self.recording.tracks()):
-            spoken = False
-            for piece in self._track_pieces(track):
+            spoken, chunks = False, self._chunks(track)
+            if self.abilities.detection and not (
+                self.options.assumed_language or self.options.multilingual
+            ):
+                chunks = with_samples(chunks, self.chunker.chunk_seconds)
+            for channel, chunk in chunks:
                 spoken = True
-                yield piece
+                yield ChunkJob(channel, chunk, self)
             if spoken or not number:
                 self.transcript.seconds = track.seconds  # exact, now that all has been decoded
             if spoken:
                 return
 
-    def add(self, piece: Piece, outcome: Outcome) -> list[Segment]:
-        """Take a piece's outcome, and give the segments that are now final."""
+    def add(self, job: ChunkJob["Assembly"], outcome: Outcome) -> list[Segment]:
+        """Take a chunk's outcome, and give the segments that are now final."""
+        end = job.chunk.offset + job.chunk.seconds
+        self.progress = max(self.progress, end / max(end, self.transcript.seconds))
         self.transcript.truncated |= outcome.truncated
         if not (self.transcript.segments or self._held):
             self.transcript.language = outcome.language or self.transcript.language
         if not self.options.names_speakers:
             return outcome.segments
-        self._held += [replace(segment, speaker=piece.speaker) for segment in outcome.segments]
+        speaker = job.channel.speaker or self._speakers.get(job.chunk.start)
+        self._held += [replace(segment, speaker=speaker) for segment in outcome.segments]
         return []
 
     def finish(self) -> list[Segment]:
         """The segments that were held."""
         if self.options.separate_channels:
+            self._held.sort(key=lambda segment: str(segment.speaker))
+            if self._held:
+                self.transcript.language = self._held[0].language or self.transcript.language
             parts = (split_at_pauses(segment, _TURN_PAUSE_SECONDS) for segment in self._held)
             return sorted(itertools.chain(*parts), key=lambda segment: segment.start)
         if self._diarization and self.abilities.word_times:
@@ -79,43 +85,34 @@ class Assembly:
         if self._diarization:
             self._diarization.close()
 
-    def _track_pieces(self, track: Recording) -> Iterator[Piece]:
+    def _chunks(self, track: Recording) -> Iterator[tuple[Channel, Chunk]]:
         cutting, timed = self.options.cutting, self.abilities.word_times
+        language = self.options.assumed_language
         if self.options.separate_channels:
             if not timed:  # then only a chunk's edges can show where a turn ends
                 cutting = cutting or Cutting(silence=round(_TURN_PAUSE_SECONDS / FRAME_SECONDS))
-            channels = track.split_channels()
-            for number, (channel, speaker) in enumerate(zip(channels, letters(), strict=False)):
-                for piece in self._channel_pieces(self.chunker.chunks(channel, cutting), speaker):
-                    yield replace(piece, progress=(number + piece.progress) / len(channels))
+            channels = [
+                Channel(language, one) for one in itertools.islice(letters(), track.channels)
+            ]
+            for number, chunk in self.chunker.channel_chunks(track, cutting):
+                yield channels[number], chunk
             return
-        if self.start_diarization is None:
-            yield from self._channel_pieces(self.chunker.chunks(track, cutting))
-            return
-        diarization = self._diarization = self.start_diarization()
-        if timed:
-            overheard = Recording(track.seconds, lambda: _overheard(track, diarization))
-            yield from self._channel_pieces(self.chunker.chunks(overheard, cutting))
-            return
-        # With no word times, the turns must be known before the chunks are cut.
-        for block in track.blocks():
-            diarization.hear(block)
-        self._turns = diarization.turns()
-        for piece in self._channel_pieces(self.chunker.chunks(track, cutting)):
-            for part, speaker in cut_at_changes(piece.chunk, self._turns):
-                yield replace(piece, chunk=part, speaker=speaker)
-
-    def _channel_pieces(
-        self, chunks: Generator[Chunk, None, None], speaker: str | None = None
-    ) -> Iterator[Piece]:
-        options, first = self.options, list[Chunk]()
-        channel = Channel(options.assumed_language)
-        with contextlib.closing(chunks):
-            if self.abilities.detection and not (channel.language or options.multilingual):
-                first, channel.sample = look_ahead(chunks)
-            for chunk in itertools.chain(first, chunks):
-                end = chunk.offset + chunk.seconds
-                yield Piece(self, channel, chunk, speaker, end / max(end, self.transcript.seconds))
+        channel = Channel(language)
+        if self.start_diarization:
+            diarization = self._diarization = self.start_diarization()
+            if timed:
+                track = Recording(track.seconds, functools.partial(_overheard, track, diarization))
+            else:  # with no word times, the turns must be known before the chunks are cut
+                for block in track.blocks():
+                    diarization.hear(block)
+                self._turns = diarization.turns()
+        for chunk in self.chunker.chunks(track, cutting):
+            if self._diarization and not timed:
+                for part, speaker in cut_at_changes(chunk, self._turns):
+                    self._speakers[part.start] = speaker
+                    yield channel, part
+            else:
+                yield channel, chunk
 
 
 def _overheard(recording: Recording, diarization: Diarization) -> Iterator[Block]:

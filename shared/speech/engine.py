@@ -1,11 +1,12 @@
 """What the pipeline asks of a speech engine, and what it gets back."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Hashable, Sequence
 from concurrent.futures import Future
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple, Protocol
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from shared.audio.chunks import Chunk
 from shared.audio.cuts import Cutting
@@ -130,36 +131,33 @@ class Word:
 
 
 @dataclass(frozen=True)
-class Decode:
-    """Gives a Decoding. A sampling engine seeds its generator with `options.seed`."""
-
+class _Task:
     chunk: Chunk
     options: SpeechOptions
+    id: int = field(default_factory=itertools.count().__next__, init=False, compare=False)
 
 
 @dataclass(frozen=True)
-class Align:
+class Decode(_Task):
+    """Gives a Decoding. A sampling engine seeds its generator with `options.seed`."""
+
+
+@dataclass(frozen=True)
+class Align(_Task):
     """Gives a list of Words for each passage, timed from the chunk's start."""
 
-    chunk: Chunk
-    options: SpeechOptions
     decoding: Decoding
 
 
 @dataclass(frozen=True)
-class Detect:
+class Detect(_Task):
     """Gives the probability of each language, by its code."""
-
-    chunk: Chunk
-    options: SpeechOptions
 
 
 @dataclass(frozen=True)
-class DetectSpans:
+class DetectSpans(_Task):
     """Gives what Detect would for each span, roughly, from the chunk's one encoding."""
 
-    chunk: Chunk
-    options: SpeechOptions
     spans: Sequence[tuple[float, float]]  # in seconds from the chunk's start
 
 
@@ -167,8 +165,6 @@ Task = Decode | Align | Detect | DetectSpans
 
 
 class SpeechEngine(Protocol):
-    """An engine may also have `check_options(options)`, and `rewrite_text(text, options)`."""
-
     @property
     def abilities(self) -> Abilities: ...
 
@@ -177,3 +173,15 @@ class SpeechEngine(Protocol):
 
     def submit(self, tasks: Sequence[Task], owner: Hashable) -> list[Future[Any]]:
         """Start the tasks together. Cancelling a future drops its work."""
+
+
+@runtime_checkable
+class ChecksOptions(Protocol):
+    def check_options(self, options: SpeechOptions) -> None:
+        """Refuse, before any work, what `Abilities` cannot express."""
+
+
+@runtime_checkable
+class RewritesText(Protocol):
+    def rewrite_text(self, text: str, options: SpeechOptions) -> str:
+        """Called for each passage on the request's thread, so that the model's is free."""

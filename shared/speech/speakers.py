@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from shared.audio.chunks import CHUNK_SECONDS, Chunk
+from shared.audio.chunks import Chunk
 from shared.audio.cuts import FRAME_SECONDS
 from shared.speakers.turns import Turn, letters
 from shared.speech.engine import Word
@@ -139,5 +139,5 @@ def cut_at_changes(chunk: Chunk, turns: Sequence[Turn]) -> Iterator[tuple[Chunk,
         return
     middles = ((before.end + after.start) / 2 for before, after in itertools.pairwise(held))
     cuts = [0, *(round(middle / FRAME_SECONDS) * FRAME_SECONDS for middle in middles)]
-    for turn, first, last in zip(held, cuts, [*cuts[1:], CHUNK_SECONDS + 1], strict=True):
+    for turn, first, last in zip(held, cuts, [*cuts[1:], None], strict=True):
         yield chunk.between(first, last), turn.speaker

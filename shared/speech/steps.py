@@ -25,7 +25,7 @@ class Runner:
         return self._advance(self._steps, self._finish, None)
 
     def resume(self, task: Task, result: Any) -> list[Task]:
-        return self._waiting.pop(id(task))(result)
+        return self._waiting.pop(task.id)(result)
 
     @property
     def done(self) -> bool:
@@ -42,7 +42,7 @@ class Runner:
             return then(end.value)
         resume = functools.partial(self._advance, steps, then)
         if not isinstance(step, list):
-            self._waiting[id(step)] = resume
+            self._waiting[step.id] = resume
             return [step]
         if not (self._parallel and step):
             return self._advance(_in_turn(step), resume, None)

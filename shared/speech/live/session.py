@@ -17,12 +17,12 @@ from shared.audio.inputs import Base64Error, decode_base64
 from shared.errors import RequestError
 from shared.speech import quality
 from shared.speech.engine import SpeechOptions
+from shared.speech.family import Outcome
 from shared.speech.formats import logprobs_field
 from shared.speech.live.agreement import Agreement
 from shared.speech.live.config import ConfigReader, SessionConfig
 from shared.speech.live.stream import AudioStream, Frame
 from shared.speech.live.turns import Cut, Mark, Started, Stopped, Turns
-from shared.speech.whisper.recovery import Outcome
 
 Event = dict[str, Any]
 

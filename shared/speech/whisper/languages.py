@@ -1,16 +1,16 @@
-"""Find a recording's language from enough of its speech, and the stretches in other ones."""
+"""Find the language of a chunk, and the stretches in it that are in other ones."""
 
 import itertools
 import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import numpy as np
 
-from shared.audio import SAMPLE_RATE
-from shared.audio.chunks import CHUNK_SECONDS, Chunk
+from shared.audio.chunks import Chunk
 from shared.speech import quality
+from shared.speech.channels import ENOUGH_SECONDS, Channel
 from shared.speech.engine import Decode, Decoding, Detect, DetectSpans, SpeechOptions
 from shared.speech.segments import Span, join_spans, length
 from shared.speech.steps import Steps
@@ -18,8 +18,6 @@ from shared.speech.whisper.gaps import looks_skipped
 
 Chances = Mapping[str, float]  # of each language
 
-_ENOUGH_SECONDS = 8.0  # of speech, to tell a recording's language
-_MOST_CHUNKS_AHEAD = 16
 _PAUSE_SECONDS = 0.1  # at which the language may change
 _SHORTEST_UTTERANCE = 1.2  # seconds of speech. A shorter one joins its nearer neighbour
 _NEAR_SECONDS = 0.7
@@ -34,34 +32,6 @@ _CLEAR_SECONDS, _CLEAR_CHANCES = (1.2, 4.0), (0.85, 0.4)
 # Its decoding then needs this mean log-probability, and at most this much less than the usual's.
 _LEGIBLE, _SLACK = -0.9, 0.15
 _SURE_LANGUAGE, _SURE_LOG_PROBABILITY = 0.9, -0.5  # of a decoding that needs no check
-
-
-@dataclass(eq=False)
-class Channel:
-    """What is known of the languages in one run of audio."""
-
-    language: str | None  # that of the latest speech
-    sample: Chunk | None = None  # where to detect it, if the first chunk has too little speech
-    earlier: set[str] = field(default_factory=set)
-
-    @property
-    def known(self) -> set[str]:
-        return self.earlier | {self.language} if self.language else set()
-
-
-def look_ahead(chunks: Iterator[Chunk]) -> tuple[list[Chunk], Chunk | None]:
-    """A recording's first chunks, and where to detect its language if not in the very first."""
-    first: list[Chunk] = []
-    for chunk in itertools.islice(chunks, _MOST_CHUNKS_AHEAD):
-        first.append(chunk)
-        if chunk.speech_seconds() >= _ENOUGH_SECONDS:
-            return first, chunk if len(first) > 1 else None
-        if sum(one.seconds for one in first) >= CHUNK_SECONDS:
-            break
-    if len(first) < 2:
-        return first, None
-    samples = np.concatenate([chunk.samples for chunk in first])
-    return first, Chunk(first[0].start, samples[: CHUNK_SECONDS * SAMPLE_RATE])
 
 
 def detect(chunk: Chunk, options: SpeechOptions) -> Steps[Chances]:
@@ -147,7 +117,7 @@ def _reads_well(chunk: Chunk, code: str, usual: str, options: SpeechOptions) -> 
 
     new, old = yield [merit(code), merit(usual)]
     # No accent misleads for long, so a language that the model writes badly is accepted in time.
-    is_legible = new >= _LEGIBLE or chunk.speech_seconds() >= _ENOUGH_SECONDS
+    is_legible = new >= _LEGIBLE or chunk.speech_seconds() >= ENOUGH_SECONDS
     return bool(is_legible and new > old - _SLACK)
 
 

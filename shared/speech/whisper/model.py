@@ -1,11 +1,13 @@
 """Whisper on the generation engine: a chunk is encoded, and then decoded or aligned."""
 
 import functools
+import weakref
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from shared.audio.chunks import Chunk
 from shared.generation.model import Model, Prompts, cache_budget, plan_cache
 from shared.generation.pools import CachePlan
 from shared.generation.sampler import Sampler
@@ -104,6 +106,8 @@ class WhisperModel(Model):
         self.decoder = build_decoder(weights, runtime, embedding_dtype)
         self.encoder = Encoder(weights, runtime)
         weights.tensors.refuse_leftovers()
+        # Kept for as long as the pipeline holds the chunk, so that its later tasks need not encode.
+        self.encodings = weakref.WeakKeyDictionary[Chunk, torch.Tensor]()
         self.aligner = Aligner(self.decoder, config, vocabulary)
         rules = token_rules(SpeechOptions(), vocabulary, config)
         self.sampler = Sampler(
@@ -128,10 +132,13 @@ class WhisperModel(Model):
         ready: dict[ChunkRequest, Prefilled] = {}
         for window in sorted({request.encoder_positions for request in requests}):
             group = [request for request in requests if request.encoder_positions == window]
-            if chunks := [one.task.chunk for one in group if one.task.chunk.encoded is None]:
+            if chunks := [
+                *dict.fromkeys(
+                    one.task.chunk for one in group if one.task.chunk not in self.encodings
+                )
+            ]:
                 encoded = yield from self.encoder([chunk.samples for chunk in chunks], window)
-                for chunk, own in zip(chunks, encoded, strict=True):
-                    chunk.encoded = own
+                self.encodings.update(zip(chunks, encoded, strict=True))
             if aligned := {one: one.task for one in group if isinstance(one.task, Align)}:
                 cross = self._cross(list(aligned))
                 words = yield from self.aligner(list(aligned.values()), cross)
@@ -147,11 +154,11 @@ class WhisperModel(Model):
         return [ready.get(request) for request in requests]
 
     def _cross(self, requests: list[ChunkRequest]) -> Any:
-        return self.decoder.pack_cross([request.task.chunk.encoded for request in requests])
+        return self.decoder.pack_cross([self.encodings[request.task.chunk] for request in requests])
 
     def _detect_spans(self, task: DetectSpans) -> Work[list[dict[str, float]]]:
         """The decoder is shown only a span's own positions of the encoder's output."""
-        decoder, encoded = self.decoder, task.chunk.encoded
+        decoder, encoded = self.decoder, self.encodings[task.chunk]
         starts, ends = (torch.tensor(task.spans) / SECONDS_A_TIMESTAMP).split(1, 1)
         steps = torch.linspace(0, 1, _SPAN_POSITIONS)
         places = (starts - _SPAN_MARGIN).lerp(ends + _SPAN_MARGIN, steps).long()

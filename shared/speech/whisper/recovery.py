@@ -1,11 +1,12 @@
 """Get one chunk's whole text: retry a loop, resume what was left, and fill what was skipped."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from shared.audio.chunks import Chunk
 from shared.speech import quality
 from shared.speech.engine import Abilities, Align, Decode, Decoding, SpeechOptions
+from shared.speech.family import Outcome
 from shared.speech.segments import Segment, Span, build_segments, fit_to_speech, join_spans, length
 from shared.speech.steps import Steps
 from shared.speech.whisper.gaps import (
@@ -29,17 +30,6 @@ _SMALLEST_SPLIT_LIMIT = 100  # a lower token limit was meant to cut the text sho
 _LEAST_LEFTOVER_SECONDS = 0.7
 _TIMESTAMP_SLACK_SECONDS = 0.3
 _LEAST_PROGRESS_SECONDS = 1.0
-
-
-@dataclass
-class Outcome:
-    segments: list[Segment] = field(default_factory=list)
-    truncated: bool = False
-    language: str | None = None
-
-    def __add__(self, later: "Outcome") -> "Outcome":
-        truncated = self.truncated or later.truncated
-        return Outcome(self.segments + later.segments, truncated, self.language or later.language)
 
 
 class Recovery:

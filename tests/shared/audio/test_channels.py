@@ -58,15 +58,22 @@ def test_two_sides_that_take_turns_are_both_mixed_whole():
 def test_a_faint_copy_of_another_channel_is_not_speech(decibels, delay):
     dulled = np.convolve(ONE, [0.5, 0.3, 0.2])
     copy = np.concatenate([silence(delay), dulled])[: len(ONE)] * 10 ** (decibels / 20)
-    source, echo = read(wav(np.stack([ONE, copy], 1), 8000)).split_channels()
-    assert list(Chunker().chunks(source)) and not list(Chunker().chunks(echo))
+    recording = read(wav(np.stack([ONE, copy], 1), 8000))
+    assert {number for number, _ in Chunker().channel_chunks(recording)} == {0}
 
 
 @pytest.mark.parametrize("gain", [1, 0.03])
 def test_someone_who_speaks_at_the_same_time_is_kept_however_quiet(gain):
     sides = np.stack([ONE, gain * OTHER], 1)
-    first, second = read(sides + sides[:, ::-1] / 300).split_channels()
-    assert likeness(first.samples(), ONE) > 0.99 and likeness(second.samples(), OTHER) > 0.98
+    first, second = np.concatenate([*read(sides + sides[:, ::-1] / 300).channel_blocks()]).T
+    assert likeness(first, ONE) > 0.99 and likeness(second, OTHER) > 0.98
+
+
+def test_separate_channels_are_decoded_once():
+    recording, passes = read(np.stack([np.tile(ONE, 4), np.tile(OTHER, 4)], 1)), []
+    source, recording.source = recording.source, lambda: passes.append(1) or source()
+    numbers = [number for number, _ in Chunker().channel_chunks(recording)]
+    assert (sorted(numbers), len(passes)) == ([0, 0, 1, 1], 1)
 
 
 @given(st.lists(st.integers(0, 40)), st.integers(1, 30), st.integers(0, 30))

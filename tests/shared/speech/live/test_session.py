@@ -11,11 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shared.errors import RequestError
+from shared.speech.family import Outcome
 from shared.speech.live.agreement import Agreement
 from shared.speech.live.config import ConfigReader
 from shared.speech.live.session import Session
 from shared.speech.live.stream import AudioFormat
-from shared.speech.whisper.recovery import Outcome
 from support import live
 from support.audio import ENGLISH, RATE, joined, noise, samples, silence
 from support.live import CLEAR, COMMIT, PCM_16K, append, encoded, kind, only, transcripts, update
