@@ -165,16 +165,13 @@ class WhisperModel(Model):
         places = places.clamp(0, len(encoded) - 1).to(encoded.device, non_blocking=True)
         sinks = encoded.float().norm(dim=1).topk(_SINK_POSITIONS, largest=False).indices
         spans = encoded[torch.cat([places, sinks.expand(len(places), -1)], 1)]
-        start, opened = decoder.embed_prompt([self.vocabulary.start]), []
-        for batch in spans.split(len(spans) if self.runtime.host_bound else 1):
-            cross = decoder.pack_cross(batch.unbind())
-            opened += yield from decoder.prefill([start] * len(batch), cross=cross)
-        return [languages for _, languages in self._read_openings(opened)]
+        start, cross = decoder.embed_prompt([self.vocabulary.start]), decoder.pack_cross([*spans])
+        logits = yield from decoder.first_logits(start, cross)
+        return [languages for _, languages in self._read_openings(logits)]
 
-    def _read_openings(self, opened: list[Prefilled]) -> list[tuple[float, dict[str, float]]]:
+    def _read_openings(self, logits: torch.Tensor) -> list[tuple[float, dict[str, float]]]:
         """What follows start-of-transcript gives the chance of no speech, and of each language."""
         codes, ids = zip(*self.vocabulary.languages.items(), strict=True)
-        logits = torch.stack([one.logits for one in opened if one.logits is not None])
         rows = logits.softmax(-1)[:, [self.vocabulary.no_speech, *ids]].tolist()
         return [(no_speech, dict(zip(codes, rest, strict=True))) for no_speech, *rest in rows]
 
@@ -182,7 +179,8 @@ class WhisperModel(Model):
         decoder, cross = self.decoder, self._cross(requests)
         openings = [decoder.embed_prompt(request.opening) for request in requests]
         opened = yield from decoder.prefill(openings, cross=cross)
-        for request, read in zip(requests, self._read_openings(opened), strict=True):
+        logits = torch.stack([one.logits for one in opened if one.logits is not None])
+        for request, read in zip(requests, self._read_openings(logits), strict=True):
             request.no_speech_probability, request.answer = read
             options, chances = request.task.options, request.answer
             request.language = options.language or max(

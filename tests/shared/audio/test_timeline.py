@@ -22,7 +22,7 @@ def read(content, track=None, **limits):
 
 def tones(recording):
     """When each tone starts and ends."""
-    samples = recording.samples()
+    samples = recording if isinstance(recording, np.ndarray) else recording.samples()
     loud = np.abs(samples[: len(samples) // 160 * 160]).reshape(-1, 160).max(1) > 0.15
     return (np.flatnonzero(np.diff(loud, prepend=False, append=False)) / 100).tolist()
 
@@ -117,9 +117,9 @@ def test_the_default_track_comes_first_and_another_can_be_chosen(container):
 def test_channels_can_be_taken_apart():
     left, right = np.concatenate([TONE, silence(1)]), np.concatenate([silence(1), -TONE])
     recording = read(wav(np.stack([left, right], 1), 8000))
-    assert [tones(one) for one in recording.split_channels()] == [
+    assert [tones(one) for one in np.concatenate([*recording.channel_blocks()]).T] == [
         pytest.approx([0, 1], abs=0.02),
         pytest.approx([1, 2], abs=0.02),
     ]
     with pytest.raises(RequestError, match="channels must be mix"):
-        read(np.zeros((RATE, 17))).split_channels()
+        read(np.zeros((RATE, 17))).check_separable()

@@ -23,8 +23,10 @@ from shared.speech.engine import (
     SpeechOptions,
     Word,
 )
+from shared.speech.family import Family, Outcome
 from shared.speech.parameters import read_speech_options
 from shared.speech.pipeline import SpeechPipeline
+from shared.speech.segments import Segment
 from shared.speech.whisper.gaps import is_miscounted
 from shared.speech.whisper.languages import choose_languages
 from support.audio import ENGLISH, joined, samples, silence
@@ -46,7 +48,9 @@ def plenty(task):
 
 
 class Scripted:
-    abilities = Abilities(3, segment_times=True, languages=frozenset({"en", "fr"}))
+    """As our own engines do, it gets each task as soon as that is known."""
+
+    abilities = Abilities(3, segment_times=True, languages=frozenset({"en", "fr"}), continuous=True)
     alive = True
 
     def __init__(self, *answers):
@@ -64,6 +68,12 @@ class Scripted:
     @property
     def tasks(self):
         return [task for wave in self.waves for task in wave]
+
+
+class InWaves(Scripted):
+    """As a user's engine does by default."""
+
+    abilities = replace(Scripted.abilities, continuous=False)
 
 
 def run(engine, audio, **options):
@@ -137,18 +147,19 @@ def test_decoding_resumes_after_the_last_timestamp():
     assert first.end <= second.start == pytest.approx(10, abs=0.6)
 
 
-def test_segments_keep_their_order_and_the_first_chunk_sets_the_language():
-    engine = Scripted(replace(said(" x"), language="fr", finished=False))
+@pytest.mark.parametrize("kind", [Scripted, InWaves])
+def test_segments_keep_their_order_and_the_first_chunk_sets_the_language(kind):
+    engine = kind(replace(said(" x"), language="fr", finished=False))
     transcript = run(engine, np.tile(LONG, 6))
     starts = [segment.start for segment in transcript.segments]
     assert starts == sorted(starts) and len(starts) > 6
     assert [task.options.language for task in engine.waves[0]] == [None]
     assert engine.tasks[1].options.language == "fr"
-    assert max(map(len, engine.waves)) == 3
+    assert max(map(len, engine.waves)) == (3 if kind is InWaves else 2)
 
 
 def test_a_cancelled_request_submits_no_more():
-    engine, request = Scripted(), cancellation.Cancellation()
+    engine, request = InWaves(), cancellation.Cancellation()
     segments = iter(SpeechPipeline(engine, AudioLimits()).start(np.tile(LONG, 9), SpeechOptions()))
     request.run(lambda: next(segments))
     request.cancel()
@@ -160,8 +171,6 @@ def test_a_cancelled_request_submits_no_more():
 def test_a_continuous_engine_gets_a_retry_while_other_chunks_still_run():
     class FirstChunkOnly(Scripted):
         """Holds the other chunks until the first has been split, and its halves have come."""
-
-        abilities = replace(Scripted.abilities, continuous=True)
 
         def submit(self, tasks, owner):
             self.waves.append(tasks)
@@ -180,6 +189,18 @@ def test_a_continuous_engine_gets_a_retry_while_other_chunks_still_run():
     assert engine.waves[3][0].chunk.start == 0
     starts = [segment.start for segment in transcript.segments]
     assert starts == sorted(starts) and len(starts) == len(engine.tasks) - 1
+
+
+def test_a_family_sets_the_longest_chunk_and_what_is_done_with_each():
+    def transcribe(chunk, channel, options, abilities):
+        decoding = yield Decode(chunk, options)
+        return Outcome([Segment(decoding.text, chunk.offset, chunk.offset + chunk.seconds)])
+
+    engine = Scripted(said(" Cut short", finished=False))
+    pipeline = SpeechPipeline(engine, AudioLimits(), Family(60, transcribe))
+    (transcript,) = pipeline.start(np.tile(LONG, 4), SpeechOptions("en")).result()
+    assert [30 < task.chunk.seconds <= 60 for task in engine.tasks] == [True, True]
+    assert transcript.text.startswith("Cut short") and len(transcript.segments) == 2
 
 
 def test_the_transcript_grows_by_one_segment_at_a_time():

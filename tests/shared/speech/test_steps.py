@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -10,7 +12,7 @@ def doubled(tree):
     """Each number is a task, and each list runs its items together."""
     if isinstance(tree, list):
         return (yield [doubled(item) for item in tree])
-    return (yield {"number": tree})
+    return (yield SimpleNamespace(id=object(), number=tree))
 
 
 def expected(tree):
@@ -24,5 +26,5 @@ def test_results_keep_their_places_in_whatever_order_tasks_end(tree, parallel, r
     while tasks:
         assert not runner.done and (parallel or len(tasks) == 1)
         task = tasks.pop(random.randrange(len(tasks)))
-        tasks += runner.resume(task, 2 * task["number"])
+        tasks += runner.resume(task, 2 * task.number)
     assert runner.done and runner.result == expected(tree)

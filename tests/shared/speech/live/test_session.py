@@ -33,7 +33,7 @@ def said(text, language="en", truncated=False):
 class Client:
     def __init__(self, strict=False, **fields):
         reader = ConfigReader(live.read_options, pipeline(), strict)
-        self.session = Session(reader, reader.initial({}), pipeline().detector)
+        self.session = Session(reader, reader.initial({}), pipeline().chunker.detector)
         self.events, self.jobs = [self.session.created()], []
         self.send(update(**{"format": PCM_16K} | fields))
 
