@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from endpoint_handlers.bulk.journal import Result
-from endpoint_handlers.bulk.models import Model, Refused
+from endpoint_handlers.client.models import Model, Refused
 from endpoint_handlers.console import Failure
 
 Given = TypeVar("Given")

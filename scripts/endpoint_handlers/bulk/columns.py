@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from endpoint_handlers.bulk.header import folded
 from endpoint_handlers.bulk.journal import Result
+from endpoint_handlers.tables.header import folded
 
 
 def to_columns(reply: Any) -> Result:

@@ -5,12 +5,12 @@ import sys
 from pathlib import Path
 
 from endpoint_handlers.bulk.job import Job, carry_out
-from endpoint_handlers.bulk.models import LocalModel, Model
 from endpoint_handlers.bulk.notes import note
 from endpoint_handlers.bulk.options import BulkOptions
-from endpoint_handlers.bulk.signals import unwinding_on_signals
+from endpoint_handlers.client.models import LocalModel, Model
 from endpoint_handlers.console import Failure, complain
 from endpoint_handlers.project.folders import MANIFEST, Folder
+from endpoint_handlers.signals import unwinding_on_signals
 
 SOME_FAILED = 3
 _PIPE_CLOSED = 141  # as a shell reports SIGPIPE
@@ -60,7 +60,7 @@ def _job(folder: Folder, files: list[Path], options: BulkOptions) -> Job:
 def _model(folder: Folder, options: BulkOptions) -> Model:
     if options.url is None:
         return LocalModel(folder, options.weights)
-    from endpoint_handlers.bulk.remote import RemoteModel
+    from endpoint_handlers.client.remote import RemoteModel
 
     options.refuse("cannot go with --url: the endpoint has its own.", "weights")
     return RemoteModel(folder, options)

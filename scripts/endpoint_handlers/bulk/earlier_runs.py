@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from endpoint_handlers.bulk.blocks import Item
-from endpoint_handlers.bulk.header import DEFAULT_COLUMN, Cells, filled, matching, width
 from endpoint_handlers.bulk.journal import Result
+from endpoint_handlers.tables.header import DEFAULT_COLUMN, Cells, filled, matching, width
 
 
 class Run(NamedTuple):

@@ -10,11 +10,11 @@ from tqdm import tqdm
 from endpoint_handlers.bulk import earlier_runs
 from endpoint_handlers.bulk.blocks import Asker, Item, in_blocks, in_order
 from endpoint_handlers.bulk.journal import Journal, Result, open_journal
-from endpoint_handlers.bulk.models import Model
 from endpoint_handlers.bulk.notes import note
 from endpoint_handlers.bulk.options import Destination
-from endpoint_handlers.bulk.places import stdout_kept_clean
+from endpoint_handlers.client.models import Model
 from endpoint_handlers.console import complain
+from endpoint_handlers.outputs import stdout_kept_clean
 from endpoint_handlers.project.folders import Folder
 
 _SECONDS_BETWEEN_LOGGED_BARS = 10

@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from endpoint_handlers.bulk.places import naming_failures
 from endpoint_handlers.console import Failure
+from endpoint_handlers.outputs import naming_failures
 
 VERSION = 3
 

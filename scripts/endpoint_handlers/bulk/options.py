@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from endpoint_handlers.bulk.places import with_ending
 from endpoint_handlers.console import Failure, warn
+from endpoint_handlers.outputs import with_ending
 
 _OFF = ("none", "false", "0", "no", "off", "", "[]")
 

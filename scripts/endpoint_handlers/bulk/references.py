@@ -9,12 +9,12 @@ from pathlib import Path
 
 import jiwer
 
-from endpoint_handlers.bulk.header import matching
 from endpoint_handlers.bulk.notes import note
 from endpoint_handlers.bulk.options import BulkOptions
-from endpoint_handlers.bulk.reading import read_table
-from endpoint_handlers.bulk.text_files import TextFile
 from endpoint_handlers.console import Failure
+from endpoint_handlers.tables.formats import read_table
+from endpoint_handlers.tables.header import matching
+from endpoint_handlers.tables.text_files import TextFile
 
 _FILE_COLUMNS = ("file", "file_name", "path", "audio")
 _SPEAKER = re.compile(r"^([^:\n]{1,100}): ", re.MULTILINE)

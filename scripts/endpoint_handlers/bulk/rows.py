@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from endpoint_handlers.bulk.blocks import Item
-from endpoint_handlers.bulk.header import is_blank, matching
 from endpoint_handlers.bulk.journal import VERSION
 from endpoint_handlers.bulk.notes import note
 from endpoint_handlers.bulk.options import BulkOptions, kind_of
-from endpoint_handlers.bulk.places import distinct, short_names
-from endpoint_handlers.bulk.reading import read_table
-from endpoint_handlers.bulk.table import Table, listed
 from endpoint_handlers.console import Failure
+from endpoint_handlers.outputs import distinct, short_names
 from endpoint_handlers.project.folders import Folder
+from endpoint_handlers.tables.formats import read_table
+from endpoint_handlers.tables.header import is_blank, matching
+from endpoint_handlers.tables.table import Table, listed
 
 _PAIR = "text_pair"
 

@@ -10,7 +10,6 @@ from endpoint_handlers.bulk import earlier_runs, transcripts
 from endpoint_handlers.bulk.blocks import Item
 from endpoint_handlers.bulk.journal import Result
 from endpoint_handlers.bulk.options import BulkOptions, Destination
-from endpoint_handlers.bulk.places import fits, output_names, protect, short_names
 from endpoint_handlers.bulk.recordings import (
     OUTPUT_FORMATS,
     SUBTITLES,
@@ -18,9 +17,10 @@ from endpoint_handlers.bulk.recordings import (
     with_samples,
 )
 from endpoint_handlers.bulk.references import References
-from endpoint_handlers.bulk.writers import TABLE_FORMATS, ExcelCsv, to_json, write_table, write_text
 from endpoint_handlers.console import Failure, warn
+from endpoint_handlers.outputs import fits, output_names, protect, short_names
 from endpoint_handlers.project.folders import Folder
+from endpoint_handlers.tables.cells import TABLE_FORMATS, ExcelCsv, to_json, write_table, write_text
 
 _SEGMENT_COLUMNS = ("segment_number", "start", "end", "speaker", "language")
 _LABELS = ("speaker", "language")  # only where the reply has them

@@ -12,13 +12,13 @@ from endpoint_handlers.bulk.columns import new_names, to_columns
 from endpoint_handlers.bulk.journal import Result
 from endpoint_handlers.bulk.notes import note
 from endpoint_handlers.bulk.options import BulkOptions, Destination, kind_of
-from endpoint_handlers.bulk.places import output_names, protect
 from endpoint_handlers.bulk.rows import Column, Rows
-from endpoint_handlers.bulk.table import Table
 from endpoint_handlers.bulk.truth import Truth
-from endpoint_handlers.bulk.writers import TABLE_FORMATS, ExcelCsv, write_table
 from endpoint_handlers.console import Failure
+from endpoint_handlers.outputs import output_names, protect
 from endpoint_handlers.project.folders import Folder
+from endpoint_handlers.tables.cells import TABLE_FORMATS, ExcelCsv, write_table
+from endpoint_handlers.tables.table import Table
 
 _SENTENCE_COLUMNS = ("sentence_number", "sentence", "start", "end")
 _LAST_COLUMNS = ("correct", "plain_text", "error")

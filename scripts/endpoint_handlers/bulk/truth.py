@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from endpoint_handlers.bulk.header import folded
 from endpoint_handlers.bulk.journal import Result
 from endpoint_handlers.bulk.metrics import Confusion, best_threshold
-from endpoint_handlers.bulk.table import listed
 from endpoint_handlers.console import Failure, aligned
+from endpoint_handlers.tables.header import folded
+from endpoint_handlers.tables.table import listed
 
 _SCORE = "score_"
 _WHOLE_NUMBER = re.compile(r"([+-]?\d{1,18})(?:[.,]0+)?")

@@ -10,7 +10,7 @@ from typing import Any
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 from websockets.sync.client import ClientConnection, connect
 
-from endpoint_handlers.bulk.remote import choose_token, parse_url
+from endpoint_handlers.client.remote import choose_token, parse_url
 from endpoint_handlers.console import Failure
 from endpoint_handlers.live.sources import Source
 

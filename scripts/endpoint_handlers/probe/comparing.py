@@ -11,17 +11,17 @@ from tqdm import tqdm
 
 from endpoint_handlers.bulk.blocks import in_order
 from endpoint_handlers.bulk.command import takes_audio
-from endpoint_handlers.bulk.models import LocalModel, Refused
 from endpoint_handlers.bulk.options import BulkOptions
-from endpoint_handlers.bulk.places import stdout_kept_clean
-from endpoint_handlers.bulk.remote import Answer, Endpoint, may_share_token, parse_url
-from endpoint_handlers.bulk.signals import unwinding_on_signals
+from endpoint_handlers.client.models import LocalModel, Refused
+from endpoint_handlers.client.remote import Answer, Endpoint, may_share_token, parse_url
 from endpoint_handlers.console import Failure, aligned, printable, say
+from endpoint_handlers.outputs import stdout_kept_clean
 from endpoint_handlers.probe.differences import Difference, Span, find_differences
 from endpoint_handlers.probe.inputs import Input, Inputs
 from endpoint_handlers.probe.latency import Latency, milliseconds
 from endpoint_handlers.probe.reports import check_reports, write_reports
 from endpoint_handlers.project.folders import Folder
+from endpoint_handlers.signals import unwinding_on_signals
 
 BEYOND_TOLERANCE = 3
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import jiwer
 
 from endpoint_handlers.bulk.references import plain_words
-from endpoint_handlers.bulk.remote import Answer
 from endpoint_handlers.bulk.transcripts import spoken_text
+from endpoint_handlers.client.remote import Answer
 
 KINDS = ("status", "shape", "label", "sentence", "words", "score")  # worst first
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from endpoint_handlers.bulk.command import takes_audio
-from endpoint_handlers.bulk.remote import Answer, Endpoint
+from endpoint_handlers.client.remote import Answer, Endpoint
 from endpoint_handlers.console import Failure
 from endpoint_handlers.probe.differences import is_transcript
 from endpoint_handlers.project.folders import Folder, all_folders

@@ -8,10 +8,10 @@ from typing import Any
 from endpoint_handlers.bulk.blocks import Item
 from endpoint_handlers.bulk.command import prepare, refuse_other_kind, takes_audio
 from endpoint_handlers.bulk.options import BulkOptions
-from endpoint_handlers.bulk.places import short_names
 from endpoint_handlers.bulk.recordings import find_recordings, with_samples
 from endpoint_handlers.bulk.rows import Rows
 from endpoint_handlers.console import warn
+from endpoint_handlers.outputs import short_names
 from endpoint_handlers.project.folders import Folder
 
 

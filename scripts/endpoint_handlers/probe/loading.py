@@ -10,8 +10,7 @@ from typing import Any
 from endpoint_handlers.bulk.blocks import in_order
 from endpoint_handlers.bulk.command import takes_audio
 from endpoint_handlers.bulk.options import BulkOptions
-from endpoint_handlers.bulk.remote import Answer, Endpoint, parse_url
-from endpoint_handlers.bulk.signals import unwinding_on_signals
+from endpoint_handlers.client.remote import Answer, Endpoint, parse_url
 from endpoint_handlers.console import Failure, printable, say, warn
 from endpoint_handlers.probe import workload
 from endpoint_handlers.probe.identity import refuse_another_model
@@ -21,6 +20,7 @@ from endpoint_handlers.probe.reports import check_reports, write_reports
 from endpoint_handlers.probe.steps import MOST_ERRORS, Plan, Step, best_step, climb, reason_to_stop
 from endpoint_handlers.probe.workload import AUDIO, TEXTS, TOKENS, Unit, Work
 from endpoint_handlers.project.folders import Folder
+from endpoint_handlers.signals import unwinding_on_signals
 
 _MOST_COUNTED = 32  # requests whose tokens are counted
 _COUNTING_CLIENTS = 4

@@ -9,9 +9,9 @@ import jinja2
 
 from endpoint_handlers.bulk.notes import note
 from endpoint_handlers.bulk.options import kind_of
-from endpoint_handlers.bulk.places import protect
-from endpoint_handlers.bulk.writers import write_text
 from endpoint_handlers.console import Failure
+from endpoint_handlers.outputs import protect
+from endpoint_handlers.tables.cells import write_text
 
 
 def check_reports(files: list[Path], inputs: list[Path]) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
 
-from endpoint_handlers.bulk.remote import Answer
+from endpoint_handlers.client.remote import Answer
 from endpoint_handlers.probe.latency import Latency
 
 # Sends the request with this number, and gives its answer and its amount of work.

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from endpoint_handlers import cli
-from endpoint_handlers.bulk import remote
+from endpoint_handlers.client import remote
 from endpoint_handlers.project.scaffold import scaffold
 from support.bulk import ears_folder, lists_folder, rows_of
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from endpoint_handlers.bulk.remote import Answer
+from endpoint_handlers.client.remote import Answer
 from endpoint_handlers.probe.differences import find_differences
 from support import classifier
 from support.bulk import Container, Hfendpoints, handler_of

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
-from endpoint_handlers.bulk.remote import Answer
+from endpoint_handlers.client.remote import Answer
 from endpoint_handlers.probe.latency import Latency
 from endpoint_handlers.probe.steps import Plan, Step, best_step, reason_to_stop, run_step
 from support.audio import clip_file, samples

@@ -8,7 +8,7 @@ import pysubs2
 import pytest
 
 from endpoint_handlers.bulk import blocks
-from endpoint_handlers.bulk.models import LocalModel
+from endpoint_handlers.client.models import LocalModel
 from endpoint_handlers.project.folders import all_folders
 from support import classifier, gpt
 from support.audio import clip_file

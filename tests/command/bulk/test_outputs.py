@@ -14,13 +14,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from openpyxl.utils.escape import unescape
 
-from endpoint_handlers.bulk import workbook_writer
 from endpoint_handlers.bulk.blocks import BLOCK_SIZE, Item, in_blocks
 from endpoint_handlers.bulk.columns import to_columns
 from endpoint_handlers.bulk.options import parse_parameters
-from endpoint_handlers.bulk.places import output_names
-from endpoint_handlers.bulk.writers import write_table, write_text
 from endpoint_handlers.console import Failure
+from endpoint_handlers.outputs import output_names
+from endpoint_handlers.tables.cells import write_table, write_text
+from endpoint_handlers.tables.xlsx import workbook_writer
 from support.bulk import COMMAND, numbered, rows_of, sheet_rows
 from support.toy import read, write
 

@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
 
 from endpoint_handlers.bulk.options import BulkOptions
-from endpoint_handlers.bulk.reading import read_table
-from endpoint_handlers.bulk.writers import write_table
 from endpoint_handlers.console import Failure
+from endpoint_handlers.tables.cells import write_table
+from endpoint_handlers.tables.formats import read_table
 from support.bulk import Container, handler_of, lists_folder, workbook
 from support.toy import write
 

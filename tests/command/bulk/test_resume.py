@@ -149,7 +149,7 @@ def test_a_change_to_what_the_weights_load_with_is_refused(
 # It starts an engine's process and a temporary folder, and waits where the test tells it to.
 SLOW = """
 import multiprocessing, pathlib, tempfile
-from endpoint_handlers.bulk import workbook_writer
+from endpoint_handlers.tables.xlsx import workbook_writer
 
 def wait(*arguments):
     pathlib.Path("engine").write_text(f"{engine.pid}\\n")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from endpoint_handlers.bulk import remote
+from endpoint_handlers.client import remote
 from support.audio import clip_file
 from support.bulk import Container
 from support.toy import write

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from endpoint_handlers.bulk import remote
+from endpoint_handlers.client import remote
 from support.bulk import Container, Hfendpoints, handler_of, numbered, rows_of
 from support.handlers import ROOT
 from support.server import serving

@@ -10,7 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from endpoint_handlers.bulk import earlier_runs
-from endpoint_handlers.bulk.header import (
+from endpoint_handlers.bulk.journal import VERSION
+from endpoint_handlers.bulk.notes import note
+from endpoint_handlers.console import Failure
+from endpoint_handlers.tables.header import (
     DEFAULT_COLUMN,
     HEAD_ROWS,
     Cells,
@@ -22,9 +25,6 @@ from endpoint_handlers.bulk.header import (
     matching,
     width,
 )
-from endpoint_handlers.bulk.journal import VERSION
-from endpoint_handlers.bulk.notes import note
-from endpoint_handlers.console import Failure
 
 # Its line or row in the file, its values, its text, and what is wrong with it.
 Row = tuple[int, dict[str, Any], Any, str | None]

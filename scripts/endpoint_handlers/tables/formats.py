@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from endpoint_handlers.bulk.delimited import SEPARATORS, find_layout, read_delimited
-from endpoint_handlers.bulk.header import DEFAULT_COLUMN, filled, matching
 from endpoint_handlers.bulk.journal import VERSION
 from endpoint_handlers.bulk.options import BulkOptions, kind_of
-from endpoint_handlers.bulk.table import Reading, Row, Table, no_such_column
-from endpoint_handlers.bulk.text_files import TextFile
 from endpoint_handlers.console import Failure
+from endpoint_handlers.tables.delimited import SEPARATORS, find_layout, read_delimited
+from endpoint_handlers.tables.header import DEFAULT_COLUMN, filled, matching
+from endpoint_handlers.tables.table import Reading, Row, Table, no_such_column
+from endpoint_handlers.tables.text_files import TextFile
 
 FORMATS = ("txt", "csv", "tsv", "jsonl", "xlsx")
 
@@ -80,7 +80,7 @@ def _json_lines(file: TextFile, reading: Reading) -> Table:
 def _read(path: Path, reading: Reading, options: BulkOptions) -> Table:
     kind = kind_of(path)
     if kind == "xlsx":
-        from endpoint_handlers.bulk.workbooks import read_workbook
+        from endpoint_handlers.tables.xlsx.workbook import read_workbook
 
         return read_workbook(path, reading, options.sheet)
     file = TextFile.open(path, options.encoding)

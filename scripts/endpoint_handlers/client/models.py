@@ -58,7 +58,7 @@ class LocalModel:
         self._folder, self._weights = folder, _choose_weights(folder, weights)
 
     def describe(self, earlier: dict[str, Any] | None) -> dict[str, Any]:
-        from endpoint_handlers.bulk.provenance import describe_weights
+        from endpoint_handlers.client.provenance import describe_weights
 
         names = (*_SETTINGS, *self._folder.table("run").get("settings", ()))
         settings = {name: os.environ[name] for name in names if os.environ.get(name)}

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from endpoint_handlers.bulk.places import writing
 from endpoint_handlers.console import warn
+from endpoint_handlers.outputs import writing
 
 TABLE_FORMATS = ("csv", "tsv", "jsonl", "xlsx")
 
@@ -100,7 +100,7 @@ def write_table(
         if excel:
             excel.write(stream, grid)
         elif kind == "xlsx":
-            from endpoint_handlers.bulk.workbook_writer import write_workbook
+            from endpoint_handlers.tables.xlsx.workbook_writer import write_workbook
 
             write_workbook(stream, grid)
         elif kind == "jsonl":

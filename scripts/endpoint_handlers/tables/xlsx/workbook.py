@@ -15,11 +15,11 @@ from openpyxl.utils.escape import unescape
 from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
 from openpyxl.xml.functions import iterparse
 
-from endpoint_handlers.bulk.header import Cells, filled, matching
-from endpoint_handlers.bulk.merged_cells import filled_down, find_merged
-from endpoint_handlers.bulk.number_formats import as_code
-from endpoint_handlers.bulk.table import Reading, Table, from_grid, no_header
 from endpoint_handlers.console import Failure
+from endpoint_handlers.tables.header import Cells, filled, matching
+from endpoint_handlers.tables.table import Reading, Table, from_grid, no_header
+from endpoint_handlers.tables.xlsx.merged_cells import filled_down, find_merged
+from endpoint_handlers.tables.xlsx.number_formats import as_code
 
 # Of an underscore, a control code, a surrogate or a noncharacter. No program escapes a letter,
 # so `_x0041_` is text, from a writer such as pandas that leaves its underscore as it is.

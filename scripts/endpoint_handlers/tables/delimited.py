@@ -5,10 +5,10 @@ import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from endpoint_handlers.bulk.header import Cells, filled, likely_header
-from endpoint_handlers.bulk.table import Reading, Table, from_grid, no_header
-from endpoint_handlers.bulk.text_files import TextFile
 from endpoint_handlers.console import Failure, warn
+from endpoint_handlers.tables.header import Cells, filled, likely_header
+from endpoint_handlers.tables.table import Reading, Table, from_grid, no_header
+from endpoint_handlers.tables.text_files import TextFile
 
 SEPARATORS = ",;\t|"
 

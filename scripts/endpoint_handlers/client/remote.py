@@ -10,9 +10,9 @@ from typing import Any
 import httpx2 as httpx
 from tenacity import RetryCallState, Retrying, retry_if_result, wait_random_exponential
 
-from endpoint_handlers.bulk.models import Refused, checked
 from endpoint_handlers.bulk.notes import note
 from endpoint_handlers.bulk.options import BulkOptions
+from endpoint_handlers.client.models import Refused, checked
 from endpoint_handlers.console import Failure, redacted, warn
 from endpoint_handlers.project.folders import Folder
 

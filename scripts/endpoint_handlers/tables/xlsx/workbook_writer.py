@@ -9,8 +9,8 @@ import openpyxl
 from openpyxl.cell import WriteOnlyCell
 from openpyxl.utils import get_column_letter
 
-from endpoint_handlers.bulk.writers import EXCEL_CELL
 from endpoint_handlers.console import warn
+from endpoint_handlers.tables.cells import EXCEL_CELL
 
 _EXCEL_ROWS = 1_048_575  # below a header
 _EXACT_INTEGERS = 10**15

@@ -7,7 +7,7 @@ from xml.parsers import expat
 
 from openpyxl.worksheet.cell_range import CellRange
 
-from endpoint_handlers.bulk.header import Cells, filled
+from endpoint_handlers.tables.header import Cells, filled
 
 
 def find_merged(sheet_xml: BinaryIO) -> list[CellRange]:
