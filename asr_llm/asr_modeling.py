@@ -10,12 +10,12 @@ import torch
 from speech_llm.checkpoint import ASRCheckpoint
 from speech_llm.config import ConfigFile
 from speech_llm.encoders import WINDOW_FRAMES, load_encoder
-from speech_llm.generation import ClipRequest, LanguageModel, Llama
+from speech_llm.generation import ClipRequest, LanguageModel, LlamaLanguageModel
 from speech_llm.llama_weights import LlamaWeights, is_plain_llama
 from speech_llm.options import ASROptions, OptionReader
 from speech_llm.projector import Projector
-from speech_llm.tokens import Prompt, Vocabulary
-from speech_llm.transformers_language import TransformersModel
+from speech_llm.tokens import AudioPrompt, ChatTokenizer
+from speech_llm.transformers_language import TransformersLanguageModel
 from speech_llm.tuning import tuned_tensors
 from torch import Tensor
 
@@ -38,7 +38,7 @@ class ASRModel:
         self.read_options = OptionReader(self.config.generation)
         self.encoder = load_encoder(checkpoint.base_model("encoder"), checkpoint.folder, runtime)
         base = checkpoint.base_model("language_model")
-        self.vocabulary = Vocabulary(self.config, checkpoint.folder, base)
+        self.tokenizer = ChatTokenizer(self.config, checkpoint.folder, base)
         self.language_model = self._load_language_model(base, tuned_tensors(checkpoint, base))
         widths = self.encoder.width, self.language_model.width
         self.projector = Projector(checkpoint.tensors, self.config, widths, runtime)
@@ -64,11 +64,13 @@ class ASRModel:
         return cls(checkpoint, runtime)
 
     def _load_language_model(self, folder: Path, tuned: Tensors | None) -> LanguageModel:
-        config, size = ConfigFile(folder), self.vocabulary.audio
+        config, size = ConfigFile(folder), self.tokenizer.audio
         if not is_plain_llama(config):
-            return TransformersModel(folder, tuned, self.vocabulary, self.runtime)
+            return TransformersLanguageModel(folder, tuned, self.tokenizer, self.runtime)
         weights = LlamaWeights(config, tuned or Tensors.open(folder), size)
-        return Llama(weights, self.vocabulary, self.runtime, self.read_options.beam_widths)
+        return LlamaLanguageModel(
+            weights, self.tokenizer, self.runtime, self.read_options.beam_widths
+        )
 
     @torch.inference_mode()
     def encode(self, clips: Sequence[Samples]) -> list[Tensor]:
@@ -93,15 +95,15 @@ class ASRModel:
             count = (count + 2 * padding - kernel) // stride + 1
         return count
 
-    def prompt(self, frames: Tensor, instruction: str = "") -> Prompt:
-        before, after = self.vocabulary.around_audio(instruction)
-        return Prompt(before, frames, after)
+    def prompt(self, frames: Tensor, instruction: str = "") -> AudioPrompt:
+        before, after = self.tokenizer.around_audio(instruction)
+        return AudioPrompt(before, frames, after)
 
     def search(self, frames: Tensor, options: ASROptions, max_new_tokens: int) -> ClipRequest:
         """A request for `engine`, from what `encode` gave."""
         chunk = Chunk(0, np.zeros(0, np.float32))
         self.language_model.encodings[chunk] = frames
-        request = ClipRequest(chunk, len(frames), options, max_new_tokens, self.vocabulary)
+        request = ClipRequest(chunk, len(frames), options, max_new_tokens, self.tokenizer)
         request.fit(frames, self.language_model.plan.max_positions)
         return request
 

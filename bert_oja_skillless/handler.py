@@ -15,11 +15,16 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from advert_classifier.checkpoint import ClassifierCheckpoint
-from advert_classifier.engine import BACKENDS, Engine
+from advert_classifier.engine import BACKENDS, Classifier
 from advert_classifier.plan import memory_groups
 from advert_classifier.reply import Scores, format_adverts, format_scores, with_lists
-from advert_classifier.request import ClassificationOptions, Limits, read_html, read_texts
-from advert_classifier.scoring import Scorer
+from advert_classifier.request import (
+    ClassificationLimits,
+    ClassificationOptions,
+    read_html,
+    read_texts,
+)
+from advert_classifier.scoring import TextScorer
 from advert_classifier.sentences import split_adverts
 from advert_classifier.tokens import Text
 
@@ -36,15 +41,15 @@ class EndpointHandler:
     def __init__(self, path: str = "") -> None:
         configure_logging()
         settings = self._settings = Settings.from_env()
-        self._limits = Limits.from_env()
+        self._limits = ClassificationLimits.from_env()
         self._label_names = env_flag("LABEL_NAMES")
         backend = env_choice("BACKEND", "auto", BACKENDS)
         checkpoint = self._checkpoint = ClassifierCheckpoint.open(
             path, with_graph=backend == "onnx"
         )
-        self._worker = Worker(lambda: Engine(checkpoint, settings, backend))
-        assert isinstance(self._worker.model, Engine)
-        self._scorer = Scorer(checkpoint, self._worker, self._worker.model.token_budget)
+        self._worker = Worker(lambda: Classifier(checkpoint, settings, backend))
+        assert isinstance(self._worker.model, Classifier)
+        self._scorer = TextScorer(checkpoint, self._worker, self._worker.model.token_budget)
 
     @property
     def alive(self) -> bool:

@@ -16,7 +16,13 @@ from dataclasses import replace
 from typing import Any, cast
 
 from gpt_serving.engine import GPTModel, start_engine
-from gpt_serving.options import GenerationOptions, Limits, Prompt, parse_prompts, read_options
+from gpt_serving.options import (
+    GenerationLimits,
+    GenerationOptions,
+    TextPrompt,
+    parse_prompts,
+    read_options,
+)
 from gpt_serving.replies import format_reply
 from gpt_serving.request import TextRequest, make_requests
 from gpt_serving.tokenizing import RequestTokenizer
@@ -43,7 +49,7 @@ class EndpointHandler:
         settings = Settings.from_env()
         if device is not None:
             settings = replace(settings, device=str(device).lower())
-        self._settings, self._limits = settings, Limits.from_env()
+        self._settings, self._limits = settings, GenerationLimits.from_env()
         self._thread = EngineThread(lambda: start_engine(model_dir or path, settings))
         model = cast(GPTModel, self._thread.engine.model)
         self._tokenizer, self._block_size = model.tokenizer, model.plan.max_positions
@@ -99,11 +105,11 @@ class EndpointHandler:
         parameters.finish(strict=self._settings.strict_parameters)
         return options
 
-    def _prompts(self, inputs: Any, options: GenerationOptions) -> list[Prompt]:
+    def _prompts(self, inputs: Any, options: GenerationOptions) -> list[TextPrompt]:
         return parse_prompts(inputs, options, self._tokenizer, self._limits, self._block_size)
 
     def _requests(
-        self, prompts: list[Prompt], options: GenerationOptions, emit: Emit | None = None
+        self, prompts: list[TextPrompt], options: GenerationOptions, emit: Emit | None = None
     ) -> list[TextRequest]:
         if options.scores_prompt:
             self._scoring_decoder.get()

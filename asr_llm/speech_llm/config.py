@@ -9,11 +9,11 @@ from shared.audio import SAMPLE_RATE
 from shared.checkpoints.json_files import read_json
 from shared.errors import StartupError
 
-Layout = Literal["swiglu", "mlp"]
+ProjectorLayout = Literal["swiglu", "mlp"]
 
 AUDIO = "<audio>"
 
-_DEFAULTS: dict[Layout, dict[str, Any]] = {
+_DEFAULTS: dict[ProjectorLayout, dict[str, Any]] = {
     "swiglu": {
         "audio_model_id": "openai/whisper-large-v3-turbo",
         "text_model_id": "HuggingFaceTB/SmolLM3-3B",
@@ -63,7 +63,7 @@ class ConfigFile:
 
 @dataclass(frozen=True)
 class ASRConfig:
-    layout: Layout
+    layout: ProjectorLayout
     audio_model_id: str
     text_model_id: str
     projector_pool_stride: int
@@ -79,7 +79,7 @@ class ASRConfig:
     generation: Mapping[str, Any]  # what a request's parameters default to
 
     @classmethod
-    def read(cls, folder: Path, layout: Layout) -> "ASRConfig":
+    def read(cls, folder: Path, layout: ProjectorLayout) -> "ASRConfig":
         """The layout comes from the tensors, since `projector_type` values were reused."""
         file = ConfigFile(folder, _DEFAULTS[layout])
         values = file.values
@@ -109,7 +109,7 @@ class ASRConfig:
         )
 
 
-def _generation_defaults(values: Mapping[str, Any], layout: Layout) -> dict[str, Any]:
+def _generation_defaults(values: Mapping[str, Any], layout: ProjectorLayout) -> dict[str, Any]:
     common = {"diversity_penalty": values.get("inference_diversity_penalty", 0.0)}
     if layout == "swiglu":  # its generation values in config.json never took effect
         return common | {"max_new_tokens": 200, "min_new_tokens": 1, "normalize": True}

@@ -22,7 +22,7 @@ from shared.speech.engine import Decoding, Passage, Task
 from shared.speech.quality import loop_start
 from speech_llm.llama_weights import LlamaWeights
 from speech_llm.options import ASROptions
-from speech_llm.tokens import Prompt, Vocabulary
+from speech_llm.tokens import AudioPrompt, ChatTokenizer
 
 _CPU_SEQUENCES, _GPU_SEQUENCES = 20, 40
 _CPU_PREFILL_TOKENS, _GPU_PREFILL_TOKENS = 512, 8192
@@ -39,17 +39,17 @@ class ClipRequest(generation.Request):
         frames: int,
         options: ASROptions,
         new_tokens: int,
-        vocabulary: Vocabulary,
+        tokenizer: ChatTokenizer,
     ) -> None:
-        self.chunk, self._options, self._vocabulary = chunk, options, vocabulary
-        self.before, self.after = vocabulary.around_audio(options.prompt)
+        self.chunk, self._options, self._tokenizer = chunk, options, tokenizer
+        self.before, self.after = tokenizer.around_audio(options.prompt)
         length = len(self.before) + frames + len(self.after)
         seen = (*self.before, -1, *self.after)
         super().__init__(options.sampling_params(new_tokens), length, seen)
 
-    def fit(self, frames: Tensor, positions: int) -> Prompt:
+    def fit(self, frames: Tensor, positions: int) -> AudioPrompt:
         """The encoded chunk's prompt. The new tokens are cut to the positions that it leaves."""
-        prompt = Prompt(self.before, frames, self.after)
+        prompt = AudioPrompt(self.before, frames, self.after)
         if len(prompt) >= positions:
             raise TooLargeError(
                 f"The prompt and audio take {len(prompt)} positions, "
@@ -73,7 +73,7 @@ class ClipRequest(generation.Request):
     def result(self) -> Decoding:
         (best,) = self.sequences
         mean, tokens = sum(best.logprobs) / max(1, len(best.logprobs)), tuple(best.text_tokens)
-        return Decoding((Passage(self._vocabulary.text(tokens), tokens, mean),), best.stopped, mean)
+        return Decoding((Passage(self._tokenizer.text(tokens), tokens, mean),), best.stopped, mean)
 
 
 class LanguageModel(Model):
@@ -84,10 +84,10 @@ class LanguageModel(Model):
     encode: Callable[[Sequence[Samples]], Work[list[Tensor]]]
     count_frames: Callable[[int], int]
 
-    def __init__(self, vocabulary: Vocabulary, runtime: Runtime) -> None:
-        self.runtime, self._vocabulary, self.vocabulary_size = runtime, vocabulary, vocabulary.audio
-        stops = [token for token in vocabulary.stops if token < vocabulary.audio]
-        pad = min(vocabulary.pad, vocabulary.audio - 1)
+    def __init__(self, tokenizer: ChatTokenizer, runtime: Runtime) -> None:
+        self.runtime, self._tokenizer, self.vocabulary_size = runtime, tokenizer, tokenizer.audio
+        stops = [token for token in tokenizer.stops if token < tokenizer.audio]
+        pad = min(tokenizer.pad, tokenizer.audio - 1)
         self.encodings = weakref.WeakKeyDictionary[Chunk, Tensor]()  # so a retry need not encode
         self.sampler = Sampler(stops, runtime.device, pad_token=pad)
         self.prefill_tokens = _GPU_PREFILL_TOKENS if runtime.host_bound else _CPU_PREFILL_TOKENS
@@ -98,7 +98,7 @@ class LanguageModel(Model):
         encoded = self.encodings.get(chunk)
         frames = self.count_frames(len(chunk.samples)) if encoded is None else len(encoded)
         new_tokens = options.token_budget(chunk.seconds)
-        return ClipRequest(chunk, frames, options, new_tokens, self._vocabulary)
+        return ClipRequest(chunk, frames, options, new_tokens, self._tokenizer)
 
     def prefill(self, prompts: Prompts) -> Work[list[Prefilled | None]]:
         requests: list[ClipRequest] = [request for request, _ in prompts]
@@ -109,33 +109,33 @@ class LanguageModel(Model):
         return [*(yield from self.prefill_prompts(fitted))]
 
     @abstractmethod
-    def prefill_prompts(self, prompts: Sequence[Prompt]) -> Work[list[Prefilled]]: ...
+    def prefill_prompts(self, prompts: Sequence[AudioPrompt]) -> Work[list[Prefilled]]: ...
 
 
-class Llama(LanguageModel):
+class LlamaLanguageModel(LanguageModel):
     """The tokens that prompts usually begin with are prefilled only once."""
 
     def __init__(
         self,
         weights: LlamaWeights,
-        vocabulary: Vocabulary,
+        tokenizer: ChatTokenizer,
         runtime: Runtime,
         beam_widths: tuple[int, ...],
     ) -> None:
-        super().__init__(vocabulary, runtime)
+        super().__init__(tokenizer, runtime)
         self.decoder = build_decoder(weights, runtime, runtime.dtype)
         weights.tensors.refuse_leftovers()
         self.width, self.description = weights.spec.width, self.decoder.description
         sequences = _GPU_SEQUENCES if runtime.host_bound else _CPU_SEQUENCES
         self.plan = plan_cache(self.decoder, cache_budget(runtime, 2048), sequences, beam_widths)
-        self._prefix, self._prefix_cache = vocabulary.around_audio()[0], None
+        self._prefix, self._prefix_cache = tokenizer.around_audio()[0], None
         if self._prefix:
             (prefilled,) = run_to_end(
                 self.decoder.prefill([self.decoder.embed_prompt(self._prefix)])
             )
             self._prefix_cache = prefilled.cache
 
-    def prefill_prompts(self, prompts: Sequence[Prompt]) -> Work[list[Prefilled]]:
+    def prefill_prompts(self, prompts: Sequence[AudioPrompt]) -> Work[list[Prefilled]]:
         embed = self.decoder.embed_prompt
         columns = zip(self._prefix, *(prompt.before for prompt in prompts), strict=False)
         known = sum(1 for _ in itertools.takewhile(lambda ids: len(set(ids)) == 1, columns))

@@ -10,11 +10,11 @@ from shared.checkpoints.tensors import Tensors
 from shared.errors import StartupError
 from shared.kernels.linear import Linear, make_linear
 from shared.runtime.device import Runtime
-from speech_llm.config import ASRConfig, Layout
+from speech_llm.config import ASRConfig, ProjectorLayout
 
 _PREFIX = "projector."
 _EPSILON = 1e-6
-_PARTS: dict[Layout, set[str]] = {
+_PARTS: dict[ProjectorLayout, set[str]] = {
     "swiglu": {"ln_pre", "proj.w1", "proj.w2", "proj.w3", "ln_post"},
     "mlp": {"linear_1", "norm", "linear_2", "norm_2"},
 }
@@ -31,7 +31,7 @@ _OTHER_KINDS = {
 }
 
 
-def identify_layout(tensors: Tensors) -> Layout:
+def identify_layout(tensors: Tensors) -> ProjectorLayout:
     """A layout that only lacks a tensor is recognised, so that loading can name the tensor."""
     names = {name.removeprefix(_PREFIX) for name in tensors.names if name.startswith(_PREFIX)}
     if not names:

@@ -10,7 +10,7 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 
 from shared.checkpoints.conversion import convert_pickles
-from shared.checkpoints.source import Source
+from shared.checkpoints.source import ModelFiles
 from shared.checkpoints.tensors import weight_files
 from shared.errors import StartupError
 from speech_llm.checkpoint import ASRCheckpoint
@@ -29,7 +29,7 @@ def _current_revision(name: str) -> str:
 
 
 def _is_pickled(name: str, revision: str) -> bool:
-    source = Source.open(name, revision)
+    source = ModelFiles.open(name, revision)
     return bool(source.find("pytorch_model.bin*")) and not source.find("model.safetensors*")
 
 

@@ -14,7 +14,7 @@ from shared.checkpoints.json_files import read_json
 from shared.errors import StartupError
 from speech_llm.config import AUDIO, ASRConfig, ConfigFile
 
-Ids = tuple[int, ...]
+TokenIds = tuple[int, ...]
 
 _END_OF_TURN, _END_OF_TEXT = "<|im_end|>", "<|endoftext|>"
 _SPARE_PAD = "<|finetune_right_pad_id|>"
@@ -22,16 +22,16 @@ _THOUGHT = re.compile(r"<think>.*?</think>", re.DOTALL)
 
 
 @dataclass(frozen=True)
-class Prompt:
-    before: Ids
+class AudioPrompt:
+    before: TokenIds
     frames: Tensor  # [frames, width], standing where the <audio> tokens' embeddings would
-    after: Ids
+    after: TokenIds
 
     def __len__(self) -> int:
         return len(self.before) + len(self.frames) + len(self.after)
 
 
-class Vocabulary:
+class ChatTokenizer:
     def __init__(self, config: ASRConfig, checkpoint: Path, language_model: Path) -> None:
         own = config.layout == "swiglu" and (checkpoint / "tokenizer.json").exists()
         folder = checkpoint if own else language_model
@@ -71,7 +71,7 @@ class Vocabulary:
             raise StartupError(f"{language_model} has neither {_END_OF_TURN} nor an eos_token")
         return frozenset(stops)
 
-    def _render(self, chat: Any, system: str, user: str) -> tuple[Ids, Ids]:
+    def _render(self, chat: Any, system: str, user: str) -> tuple[TokenIds, TokenIds]:
         """The ids before the first <audio>, and those after the last."""
         messages = [{"role": "system", "content": system}] if system else []
         try:
@@ -89,10 +89,10 @@ class Vocabulary:
             raise StartupError(f"The chat template must give {AUDIO} once, and more after it")
         return ids[: places[0]], ids[places[-1] + 1 :]
 
-    def _encode(self, text: str) -> Ids:
+    def _encode(self, text: str) -> TokenIds:
         return tuple(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
-    def around_audio(self, instruction: str = "") -> tuple[Ids, Ids]:
+    def around_audio(self, instruction: str = "") -> tuple[TokenIds, TokenIds]:
         """An instruction replaces the checkpoint's own, on the same side of the audio."""
         if not instruction:
             return self._default

@@ -17,17 +17,17 @@ from shared.models.decoder import Prefilled
 from shared.runtime.device import Runtime
 from shared.runtime.work import Work
 from speech_llm.generation import LanguageModel
-from speech_llm.tokens import Prompt, Vocabulary
+from speech_llm.tokens import AudioPrompt, ChatTokenizer
 from speech_llm.transformers_models import load_pretrained, pretrained_config
 
 _UNSTATED_POSITIONS = 8192
 
 
-class TransformersModel(LanguageModel):
+class TransformersLanguageModel(LanguageModel):
     def __init__(
-        self, folder: Path, tuned: Tensors | None, vocabulary: Vocabulary, runtime: Runtime
+        self, folder: Path, tuned: Tensors | None, tokenizer: ChatTokenizer, runtime: Runtime
     ) -> None:
-        super().__init__(vocabulary, replace(runtime, int8=False))
+        super().__init__(tokenizer, replace(runtime, int8=False))
         config = pretrained_config(folder).get_text_config()
         self._model = load_pretrained(transformers.AutoModelForCausalLM, folder, runtime)
         if tuned is not None:
@@ -49,7 +49,7 @@ class TransformersModel(LanguageModel):
             output, self._cache_name
         )
 
-    def prefill_prompts(self, prompts: Sequence[Prompt]) -> Work[list[Prefilled]]:
+    def prefill_prompts(self, prompts: Sequence[AudioPrompt]) -> Work[list[Prefilled]]:
         (prompt,) = prompts
         before, after = (
             self.embed(torch.tensor(ids, dtype=torch.int64, device=self.runtime.device))
@@ -85,7 +85,7 @@ def _overwrite(model: Any, tuned: Tensors, vocabulary: int) -> None:
 class _TransformersCache:
     """A pool of one slot. It starts with one row, which the first reordering gives every beam."""
 
-    def __init__(self, model: TransformersModel) -> None:
+    def __init__(self, model: TransformersLanguageModel) -> None:
         self._model = model
         self._cache: Any = None
 

@@ -9,14 +9,14 @@ from huggingface_hub import snapshot_download
 from loguru import logger
 from transformers import AutoConfig
 
-from advert_classifier.tokens import Text, Tokenizer, Tokens
+from advert_classifier.tokens import ClassifierTokenizer, Text, Tokens
 from shared.checkpoints.json_files import read_json
 from shared.errors import StartupError
 from shared.finetunes.preparing import loadable
 
 FUNCTIONS = ("softmax", "sigmoid", "none")
 # Where Optimum puts its graphs, the most exact first.
-FOREIGN_GRAPHS = tuple(
+OPTIMUM_GRAPHS = tuple(
     f"{folder}model{variant}.onnx"
     for variant in ("", "_optimized", "_quantized")
     for folder in ("", "onnx/")
@@ -64,7 +64,7 @@ def _default_function(config: Any) -> str:
     return "sigmoid" if independent else "softmax"
 
 
-def _longest(config: Any, tokenizer: Tokenizer) -> int:
+def _longest(config: Any, tokenizer: ClassifierTokenizer) -> int:
     positions = getattr(config, "max_position_embeddings", 0)
     if "roberta" in config.model_type or config.model_type in _LIKE_ROBERTA:
         positions -= config.pad_token_id + 1
@@ -77,7 +77,7 @@ def _longest(config: Any, tokenizer: Tokenizer) -> int:
 class ClassifierCheckpoint:
     folder: Path
     config: Any
-    tokenizer: Tokenizer
+    tokenizer: ClassifierTokenizer
     labels: tuple[str, ...]
     function: str  # that turns logits into scores, unless a request names another
     longest: int  # tokens in one pass
@@ -89,19 +89,19 @@ class ClassifierCheckpoint:
         if downloaded and (with_graph or not _holds_weights(folder)):
             _download_graphs(source, revision=folder.name)
         config = _read_config(folder)
-        tokenizer = Tokenizer(folder, getattr(config, "vocab_size", None))
+        tokenizer = ClassifierTokenizer(folder, getattr(config, "vocab_size", None))
         labels = tuple(str(name) for _, name in sorted(config.id2label.items()))
         function, longest = _default_function(config), _longest(config, tokenizer)
         return cls(folder, config, tokenizer, labels, function, longest)
 
     @property
-    def foreign_graphs(self) -> list[Path]:
-        return [self.folder / name for name in FOREIGN_GRAPHS if (self.folder / name).exists()]
+    def optimum_graphs(self) -> list[Path]:
+        return [self.folder / name for name in OPTIMUM_GRAPHS if (self.folder / name).exists()]
 
     @property
     def is_graph_only(self) -> bool:
         """Optimum's exports come without the weights."""
-        return bool(self.foreign_graphs) and not _holds_weights(self.folder)
+        return bool(self.optimum_graphs) and not _holds_weights(self.folder)
 
     @property
     def pad_id(self) -> int:

@@ -13,7 +13,7 @@ import torch
 
 from advert_classifier.checkpoint import ClassifierCheckpoint
 from advert_classifier.graph_builder import CONTRIB, WEIGHTS_FILE, GraphBuilder
-from advert_classifier.weights import Weights
+from advert_classifier.weights import BertWeights
 from shared.checkpoints.json_files import read_json
 from shared.checkpoints.tensors import weight_files
 from shared.kernels.operators import Activation, Addition, Affine, Heads, Norm, Projection
@@ -45,7 +45,7 @@ class _Recording:
 
     device = torch.device("cpu")
 
-    def __init__(self, graph: GraphBuilder, weights: Weights) -> None:
+    def __init__(self, graph: GraphBuilder, weights: BertWeights) -> None:
         self._graph, self._weights = graph, weights
         self._op, self._constant = graph.op, graph.constant
 
@@ -124,7 +124,7 @@ def export(checkpoint: ClassifierCheckpoint, folder: Path, source: str) -> None:
     with scratch_folder("draft-", folder) as draft:
         with (draft / WEIGHTS_FILE).open("wb") as tensors:
             graph = GraphBuilder(tensors)
-            graph.output(_Recording(graph, Weights(checkpoint)).logits())
+            graph.output(_Recording(graph, BertWeights(checkpoint)).logits())
         (draft / GRAPH_FILE).write_bytes(graph.serialize())
         record = {"format": _FORMAT, "fingerprint": source}
         (draft / _RECORD_FILE).write_text(json.dumps(record) + "\n")

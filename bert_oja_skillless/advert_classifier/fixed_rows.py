@@ -14,7 +14,7 @@ from torch import Tensor
 from advert_classifier.packed import PackedModel, split_heads
 from advert_classifier.plan import SHORT_TOKENS
 from advert_classifier.tokens import Tokens
-from advert_classifier.weights import Weights
+from advert_classifier.weights import BertWeights
 from shared.kernels.cuda_graph import CapturedBatches
 from shared.kernels.operators import Heads
 from shared.runtime.device import Runtime
@@ -47,7 +47,7 @@ class _RowAttention:
 
 
 class FixedRowsModel:
-    def __init__(self, weights: Weights, runtime: Runtime, longest: int) -> None:
+    def __init__(self, weights: BertWeights, runtime: Runtime, longest: int) -> None:
         self._model = PackedModel(weights, runtime, first_token_only=False)
         self._runtime = runtime
         blank = functools.partial(torch.zeros, dtype=torch.int64, device=runtime.device)

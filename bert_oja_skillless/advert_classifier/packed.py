@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from advert_classifier.tokens import Tokens, joined
-from advert_classifier.weights import Weights
+from advert_classifier.weights import BertWeights
 from shared.kernels.linear import make_linear
 from shared.kernels.operators import Heads
 from shared.kernels.torch_operators import TorchOperators
@@ -106,7 +106,7 @@ def _positions(ids: np.ndarray, lengths: np.ndarray, pad: int | None) -> np.ndar
 
 class PackedModel:
     def __init__(
-        self, weights: Weights, runtime: Runtime, *, first_token_only: bool = True
+        self, weights: BertWeights, runtime: Runtime, *, first_token_only: bool = True
     ) -> None:
         device = runtime.device
         self._position_pad = weights.position_pad

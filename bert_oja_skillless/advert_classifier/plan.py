@@ -9,7 +9,7 @@ import numpy as np
 from advert_classifier.tokens import Text, Tokens, runs_within
 
 # Logits [texts, labels] in float32, for texts in order of length.
-Model = Callable[[Sequence[Tokens]], np.ndarray]
+LogitsFunction = Callable[[Sequence[Tokens]], np.ndarray]
 
 # Longer texts get batches of their own, since a part of a batch's cost goes by its longest text.
 SHORT_TOKENS = 128

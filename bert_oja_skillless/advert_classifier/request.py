@@ -17,14 +17,14 @@ _ZERO_SHOT = ("candidate_labels", "hypothesis_template", "multi_label")
 
 
 @dataclass(frozen=True)
-class Limits:
+class ClassificationLimits:
     texts: int = 100_000
     characters: int = 50_000_000
     sentences: int = 1_000_000  # after splitting
     html_characters: int = 2_000_000  # of one advert
 
     @classmethod
-    def from_env(cls) -> "Limits":
+    def from_env(cls) -> "ClassificationLimits":
         return cls(
             texts=env_integer("MAX_TEXTS", cls.texts),
             characters=env_integer("MAX_CHARACTERS", cls.characters),
@@ -101,7 +101,7 @@ def _wrong_type(name: str, allowed: str, value: Any) -> RequestError:
     return RequestError(f"{name} must be {allowed}, got {kind}", parameter=name)
 
 
-def read_texts(data: Mapping[str, Any], limits: Limits, *, pairs: bool) -> list[Text]:
+def read_texts(data: Mapping[str, Any], limits: ClassificationLimits, *, pairs: bool) -> list[Text]:
     inputs = data.get("inputs")
     if inputs is None:
         inputs = data.get("input")
@@ -117,7 +117,7 @@ def read_texts(data: Mapping[str, Any], limits: Limits, *, pairs: bool) -> list[
     return texts
 
 
-def read_html(adverts: Sequence[str], limits: Limits) -> list[str]:
+def read_html(adverts: Sequence[str], limits: ClassificationLimits) -> list[str]:
     for index, advert in enumerate(adverts):
         if len(advert) > limits.html_characters:
             raise TooLargeError(

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from advert_classifier.checkpoint import ClassifierCheckpoint
-from advert_classifier.engine import Piece
+from advert_classifier.engine import TokenBatch
 from advert_classifier.plan import Planner
 from advert_classifier.request import ClassificationOptions
 from advert_classifier.tokens import Text, Tokens, runs_within
@@ -19,9 +19,12 @@ _LONGEST_WINDOW = 8192
 _WINDOW_TOKENS_HELD = 262_144
 
 
-class Scorer:
+class TextScorer:
     def __init__(
-        self, checkpoint: ClassifierCheckpoint, worker: Worker[Piece, np.ndarray], token_budget: int
+        self,
+        checkpoint: ClassifierCheckpoint,
+        worker: Worker[TokenBatch, np.ndarray],
+        token_budget: int,
     ) -> None:
         self._checkpoint, self._worker, self._token_budget = checkpoint, worker, token_budget
         self._window = min(checkpoint.longest, _LONGEST_WINDOW)
@@ -58,7 +61,7 @@ class Scorer:
         try:
             for tokens, last in runs:
                 batches = planner.add(tokens, last=last)
-                futures += self._worker.submit((Piece(one, exact) for one in batches), planner)
+                futures += self._worker.submit((TokenBatch(one, exact) for one in batches), planner)
             return np.concatenate([none, *(one.result() for one in futures)])[planner.places()]
         finally:
             for future in futures:
@@ -80,12 +83,12 @@ class Scorer:
         runs = runs_within(every_window(), _WINDOW_TOKENS_HELD, lambda window: window.length)
         logits = np.concatenate([self._run([(run, True)], options) for run in runs])
         for text, rows in zip(texts, map(slice, [0, *ends], ends), strict=True):
-            if self._detects(text):
+            if self._takes_maximum(text):
                 yield logits[rows].max(0)
             else:
                 yield mean_logits(logits[rows], np.array(lengths[rows]), options.function)
 
-    def _detects(self, text: Text) -> bool:
+    def _takes_maximum(self, text: Text) -> bool:
         """Whether a score says that something is anywhere in the text, which a mean would dilute.
 
         That is so for a multi-label head, and for a reranker: one label, and a pair.

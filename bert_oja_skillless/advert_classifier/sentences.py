@@ -51,7 +51,7 @@ _WRAPPED_WIDTH = 32  # a shorter line ended because its author ended it
 _WINDOW = 4000  # the segmenter is quadratic on some punctuation
 _CONTEXT = LONGEST_PAIR + 50  # so that a window sees both marks of a pair, and their neighbours
 
-Span = tuple[int, int]
+CharacterSpan = tuple[int, int]
 
 
 class Sentence(NamedTuple):
@@ -75,7 +75,7 @@ def _before_spaces(advert: str, start: int, end: int) -> int:
     return end
 
 
-def _continues(advert: str, line: Span, following: Span) -> bool:
+def _continues(advert: str, line: CharacterSpan, following: CharacterSpan) -> bool:
     """Whether what is between two lines is a line break that only wraps a sentence."""
     if not _ONE_BREAK.fullmatch(advert, line[1], following[0]):
         return False
@@ -90,7 +90,7 @@ def _continues(advert: str, line: Span, following: Span) -> bool:
     return end - start >= _WRAPPED_WIDTH and not ended and head[0].islower()
 
 
-def _paragraphs(advert: str) -> Iterator[Span]:
+def _paragraphs(advert: str) -> Iterator[CharacterSpan]:
     start, last = 0, (0, 0)
     while (left := _skip(_BETWEEN_LINES, advert, last[1], len(advert))) < len(advert):
         line = left, _skip(_LINE, advert, left, len(advert))
@@ -120,7 +120,7 @@ def _sentence_ends(advert: str, start: int, end: int, language: str) -> Iterator
     yield end
 
 
-def _spans(advert: str) -> Iterator[Span]:
+def _spans(advert: str) -> Iterator[CharacterSpan]:
     """Only spaces and bullet marks are left out."""
     language = _language(advert[:_WINDOW], "en")
     for left, right in _paragraphs(advert):

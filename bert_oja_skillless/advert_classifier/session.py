@@ -16,7 +16,7 @@ from advert_classifier.export import GRAPH_FILE, export, fingerprint, recorded_f
 from advert_classifier.plan import padding_groups
 from advert_classifier.tokens import Tokens, padded
 from advert_classifier.torch_models import in_float32, load_torch
-from advert_classifier.weights import is_known
+from advert_classifier.weights import is_bert_family
 from shared.errors import StartupError
 from shared.runtime.device import Runtime
 
@@ -86,12 +86,12 @@ def _new_graph(checkpoint: ClassifierCheckpoint, folder: Path, source: str) -> P
 
 def _candidates(checkpoint: ClassifierCheckpoint) -> Iterator[tuple[Path, Callable[[], Path]]]:
     """Places to look, best first, each with a function that gives its graph or raises."""
-    ours = not checkpoint.is_graph_only and is_known(checkpoint.config)
+    ours = not checkpoint.is_graph_only and is_bert_family(checkpoint.config)
     source = fingerprint(checkpoint) if ours else ""
     staged = checkpoint.folder / GRAPH_FOLDER
     if ours and (staged / GRAPH_FILE).exists():
         yield staged, functools.partial(_recorded_graph, staged, source)
-    for file in checkpoint.foreign_graphs:
+    for file in checkpoint.optimum_graphs:
         yield file, file.absolute
     if ours:
         cached = _cache_folder() / source

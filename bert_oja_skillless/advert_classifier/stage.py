@@ -6,7 +6,7 @@ from pathlib import Path
 from advert_classifier.checkpoint import GRAPH_FOLDER, ClassifierCheckpoint
 from advert_classifier.export import GRAPH_FILE, export, fingerprint
 from advert_classifier.session import GraphModel, check_graph, probe_logits
-from advert_classifier.weights import is_known
+from advert_classifier.weights import is_bert_family
 from shared.errors import StartupError
 from shared.runtime.device import choose_runtime
 from shared.settings import Settings
@@ -15,7 +15,7 @@ from shared.telemetry import turn_off_telemetry
 
 def add_graph(out: Path) -> None:
     checkpoint = ClassifierCheckpoint.open(str(out))
-    if checkpoint.is_graph_only or not is_known(checkpoint.config):
+    if checkpoint.is_graph_only or not is_bert_family(checkpoint.config):
         return
     runtime = choose_runtime(Settings(device="cpu", dtype="float32"))
     expected = probe_logits(checkpoint, runtime)

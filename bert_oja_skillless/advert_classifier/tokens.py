@@ -82,18 +82,18 @@ def padded(batch: Sequence[Tokens], pad_id: int) -> dict[str, np.ndarray]:
     return {"input_ids": all_ids, "attention_mask": mask, "token_type_ids": all_types}
 
 
-class _Read(NamedTuple):
+class _Tokenized(NamedTuple):
     ids: list[int]  # no more than can be used
     total: int  # of the whole text: an estimate, if it has far more than can be used
 
 
-class _Slot(NamedTuple):
+class _TemplatePart(NamedTuple):
     side: int | None  # the text that goes here, or None for the special token `id`
     id: int
     type: bytes
 
 
-def _share(budget: int, first: int, second: int) -> list[int]:
+def _split_budget(budget: int, first: int, second: int) -> list[int]:
     """Divide the budget between a pair. The longer text loses tokens first."""
     shorter = min(first, second, budget // 2)
     return [budget - shorter, shorter] if first > second else [shorter, budget - shorter]
@@ -108,7 +108,7 @@ def _blocks(text: str) -> list[slice]:
     return list(map(slice, [0, *ends], [*ends, len(text)]))
 
 
-class Tokenizer:
+class ClassifierTokenizer:
     def __init__(self, folder: Path, vocabulary: int | None) -> None:
         try:
             self.pretrained = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -130,17 +130,17 @@ class Tokenizer:
         # With no special tokens, as in GPT-2, an empty text would give the model nothing to read.
         self._blank = [self.pretrained.eos_token_id or 0]
 
-    def _template(self, *sides: str) -> list[_Slot]:
+    def _template(self, *sides: str) -> list[_TemplatePart]:
         """Where the tokenizer puts special tokens around one text or two, read from a sample."""
         sample = self.pretrained(*sides, return_special_tokens_mask=True)
         ids = sample["input_ids"]
         types = sample.get("token_type_ids", [0] * len(ids))
         owners = iter([side for side, part in enumerate(self._ids(sides)) for _ in part])
-        slots: list[_Slot] = []
+        slots: list[_TemplatePart] = []
         for id_, kind, special in zip(ids, types, sample["special_tokens_mask"], strict=True):
             side = None if special else next(owners)
             if special or not slots or slots[-1].side != side:
-                slots.append(_Slot(side, id_, bytes([kind])))
+                slots.append(_TemplatePart(side, id_, bytes([kind])))
         return slots
 
     def _ids(self, texts: Sequence[str]) -> list[list[int]]:
@@ -207,33 +207,33 @@ class Tokenizer:
                 before.types + kind * len(ids) + after.types,
             )
             if 0 < len(ids) <= budget
-            else self._assemble([_Read(ids, len(ids))], max_length)
+            else self._assemble([_Tokenized(ids, len(ids))], max_length)
             for some in runs_within(texts, _CHARACTERS_PER_CALL, len)
             for ids in self._ids(some)
         ]
 
-    def _read(self, texts: set[str], size: int, max_length: int) -> dict[str, _Read]:
+    def _read(self, texts: set[str], size: int, max_length: int) -> dict[str, _Tokenized]:
         """Tokenize a part of each text, and more of those whose part gave too few tokens.
 
         No fixed size will do: any number of spaces or control characters can give no token.
         """
-        read: dict[str, _Read] = {}
+        read: dict[str, _Tokenized] = {}
         for some in runs_within(texts, _CHARACTERS_PER_CALL, lambda text: min(len(text), size)):
             for text, ids in zip(some, self._ids([self._keep(t, size) for t in some]), strict=True):
                 read[text] = self._read_enough(text, ids, size, max_length)
         return read
 
-    def _read_enough(self, text: str, ids: list[int], size: int, max_length: int) -> _Read:
+    def _read_enough(self, text: str, ids: list[int], size: int, max_length: int) -> _Tokenized:
         """`ids` are the tokens of the `size` characters that were read first."""
         enough = max_length + _SPARE_TOKENS
         if len(text) <= size or len(ids) >= enough:
-            return _Read(self._keep(ids, max_length), len(ids) * max(len(text), size) // size)
+            return _Tokenized(self._keep(ids, max_length), len(ids) * max(len(text), size) // size)
         ids = []
         for block in self.in_blocks(text, backwards=self._keeps_end):
             ids = block + ids if self._keeps_end else ids + block
             if len(ids) >= enough:
                 break
-        return _Read(self._keep(ids, max_length), len(ids))
+        return _Tokenized(self._keep(ids, max_length), len(ids))
 
     def in_blocks(self, text: str, *, backwards: bool = False) -> Iterator[list[int]]:
         """All of a text's tokens, in blocks that are not empty."""
@@ -255,12 +255,16 @@ class Tokenizer:
         """What the special tokens leave of `length`, for one text or for two."""
         return length - len(self._templates[sides]) + sides
 
-    def _assemble(self, sides: list[_Read], max_length: int) -> Tokens:
+    def _assemble(self, sides: list[_Tokenized], max_length: int) -> Tokens:
         budget = self.room(len(sides), max_length)
-        counts = [budget] if len(sides) == 1 else _share(budget, sides[0].total, sides[1].total)
-        return self.framed([self._keep(s.ids, n) for s, n in zip(sides, counts, strict=True)])
+        counts = (
+            [budget] if len(sides) == 1 else _split_budget(budget, sides[0].total, sides[1].total)
+        )
+        return self.with_special_tokens(
+            [self._keep(s.ids, n) for s, n in zip(sides, counts, strict=True)]
+        )
 
-    def framed(self, sides: list[list[int]]) -> Tokens:
+    def with_special_tokens(self, sides: list[list[int]]) -> Tokens:
         """One text's tokens, or a pair's, among the special ones."""
         ids: list[int] = []
         types = b""

@@ -9,15 +9,15 @@ import torch
 from advert_classifier.checkpoint import ClassifierCheckpoint
 from advert_classifier.fixed_rows import FixedRowsModel
 from advert_classifier.packed import PackedModel
-from advert_classifier.plan import Model, padding_groups
+from advert_classifier.plan import LogitsFunction, padding_groups
 from advert_classifier.tokens import Tokens, padded
-from advert_classifier.weights import Weights, is_known
+from advert_classifier.weights import BertWeights, is_bert_family
 from shared.checkpoints.tensors import guard_pickles, weight_files
 from shared.errors import StartupError
 from shared.runtime.device import Runtime
 
 
-class TransformersModel:
+class TransformersClassifier:
     """Any sequence classifier that transformers has."""
 
     def __init__(self, checkpoint: ClassifierCheckpoint, runtime: Runtime) -> None:
@@ -60,9 +60,9 @@ def in_float32(runtime: Runtime) -> Runtime:
     return replace(runtime, dtype=torch.float32, int8=False)
 
 
-def load_torch(checkpoint: ClassifierCheckpoint, runtime: Runtime) -> Model:
-    if is_known(checkpoint.config) and runtime.host_bound:
-        return FixedRowsModel(Weights(checkpoint), runtime, checkpoint.longest)
-    if is_known(checkpoint.config):
-        return PackedModel(Weights(checkpoint), runtime)
-    return TransformersModel(checkpoint, runtime)
+def load_torch(checkpoint: ClassifierCheckpoint, runtime: Runtime) -> LogitsFunction:
+    if is_bert_family(checkpoint.config) and runtime.host_bound:
+        return FixedRowsModel(BertWeights(checkpoint), runtime, checkpoint.longest)
+    if is_bert_family(checkpoint.config):
+        return PackedModel(BertWeights(checkpoint), runtime)
+    return TransformersClassifier(checkpoint, runtime)

@@ -5,7 +5,7 @@ from itertools import compress
 
 import numpy as np
 
-from advert_classifier.plan import Model
+from advert_classifier.plan import LogitsFunction
 from advert_classifier.tokens import Tokens
 
 # In log-odds. Beyond it (a score of 0.92), 8-bit rounding's error of up to 0.6 moves a score 0.04.
@@ -24,14 +24,16 @@ def uncertain(logits: np.ndarray, function: str) -> np.ndarray:
     return ~(margins >= _SURE_MARGIN)
 
 
-def in_two_passes(batch: Sequence[Tokens], draft: Model, model: Model, function: str) -> np.ndarray:
+def in_two_passes(
+    batch: Sequence[Tokens], draft: LogitsFunction, model: LogitsFunction, function: str
+) -> np.ndarray:
     """Logits [texts, labels]. `function` is what turns them into scores."""
     stride = _SAMPLE_STRIDE if len(batch) >= _LARGE_BATCH else 1
     sample, sampled = draft(batch[::stride]), np.arange(len(batch)) % stride == 0
     logits = np.zeros((len(batch), sample.shape[1]), sample.dtype)  # which are uncertain
     logits[sampled] = sample
 
-    def score(scorer: Model, chosen: np.ndarray) -> None:
+    def score(scorer: LogitsFunction, chosen: np.ndarray) -> None:
         if chosen.any():
             logits[chosen] = scorer(list(compress(batch, chosen)))
 

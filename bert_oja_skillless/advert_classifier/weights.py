@@ -46,7 +46,7 @@ _NAMES = {
 _UNUSED = re.compile(r"(cls\.|lm_head\.|vocab_|roberta\.pooler\.).*|.*\.(position|token_type)_ids")
 
 
-def is_known(config: Any) -> bool:
+def is_bert_family(config: Any) -> bool:
     """Whether the config describes the maths that our own back ends implement."""
     activation = "activation" if config.model_type == "distilbert" else "hidden_act"
     return (
@@ -63,7 +63,7 @@ def _current_name(name: str) -> str | None:
     return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 
 
-class Weights:
+class BertWeights:
     """Float32 tensors. Layers are read one at a time, so that only their converted form stays."""
 
     def __init__(self, checkpoint: ClassifierCheckpoint) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from advert_classifier.tokens import Text, Tokenizer, Tokens
+from advert_classifier.tokens import ClassifierTokenizer, Text, Tokens
 
 
 def _parts(ids: list[int], count: int) -> list[list[int]]:
@@ -30,7 +30,7 @@ def cut(sides: list[list[int]], room: int) -> list[list[list[int]]]:
     return [pair[::-1] if swapped else pair for pair in pairs]
 
 
-def windows(tokenizer: Tokenizer, text: Text, length: int) -> Iterator[Tokens]:
+def windows(tokenizer: ClassifierTokenizer, text: Text, length: int) -> Iterator[Tokens]:
     """At least one window of up to `length` tokens. Only one block of the text is held at once."""
     room = tokenizer.room(len(text.sides), length)
     blocks = itertools.zip_longest(*map(tokenizer.in_blocks, text.sides))
@@ -38,7 +38,7 @@ def windows(tokenizer: Tokenizer, text: Text, length: int) -> Iterator[Tokens]:
     for latest in itertools.chain([next(blocks, sides)], blocks):
         # When one text of a pair ends, its last block stays beside the rest of the other.
         sides = [new or old for new, old in zip(latest, sides, strict=True)]
-        yield from map(tokenizer.framed, cut(sides, room))
+        yield from map(tokenizer.with_special_tokens, cut(sides, room))
 
 
 def mean_logits(logits: np.ndarray, lengths: np.ndarray, function: str) -> np.ndarray:

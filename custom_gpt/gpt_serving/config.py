@@ -76,7 +76,7 @@ class GPTConfig:
 def read_config(origin: str, stated: Mapping[str, Any], seen: Mapping[str, Any]) -> GPTConfig:
     """`stated` is what the files say, and `seen` what the tensors show, which fills the gaps."""
     try:
-        settings = {**seen, **_type_defaults(stated), **_understood(stated)}
+        settings = {**seen, **_type_defaults(stated), **_parse_stated(stated)}
         if "n_head" not in settings:
             raise StartupError(
                 f"{origin} does not say how many attention heads it has, and its tensors cannot "
@@ -99,7 +99,7 @@ def _type_defaults(stated: Mapping[str, Any]) -> dict[str, Any]:
     return {"vocab_size": 50257, "n_layer": 12, "n_head": 12, "n_embd": 768, "gelu": gelu}
 
 
-def _understood(stated: Mapping[str, Any]) -> dict[str, Any]:
+def _parse_stated(stated: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in stated.items() if value is not None}
     settings: dict[str, Any] = {}
     for name, spellings in SPELLINGS.items():

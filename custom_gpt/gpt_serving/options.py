@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from gpt_serving import windows
-from gpt_serving.tokenizer import Tokenizer
+from gpt_serving.tokenizer import GPTTokenizer
 from shared import values
 from shared.errors import RequestError, TooLargeError
 from shared.generation.sequence import (
@@ -34,7 +34,7 @@ _BIAS_SCHEMA = {
 
 
 @dataclass(frozen=True)
-class Limits:
+class GenerationLimits:
     sequences: int = 64  # a prompt
     new_tokens: int = 8192  # a sequence
     prompts: int = 1024
@@ -43,7 +43,7 @@ class Limits:
     logprobs: int = 2_500_000  # a reply
 
     @classmethod
-    def from_env(cls) -> "Limits":
+    def from_env(cls) -> "GenerationLimits":
         return cls(
             env_integer("MAX_SEQUENCES", cls.sequences),
             env_integer("MAX_NEW_TOKENS", cls.new_tokens),
@@ -85,10 +85,10 @@ class GenerationOptions:
 
 
 @dataclass(frozen=True)
-class Prompt:
+class TextPrompt:
     index: int
     tokens: "array[int]"
-    shown: str  # what each reply's text starts with
+    echoed: str  # what each reply's text starts with
     stopping: Stopping
     characters: int = 0  # counted only for details, whose offsets follow the prompt
 
@@ -100,7 +100,7 @@ class Prompt:
         return list(seen)
 
 
-def read_options(given: Parameters, limits: Limits) -> GenerationOptions:
+def read_options(given: Parameters, limits: GenerationLimits) -> GenerationOptions:
     temperature = given.number("temperature", 1.0, 0, 100)
     details = given.flag("details", False)
     scores_prompt = given.flag("decoder_input_details", False)
@@ -155,8 +155,12 @@ def _stop_strings(value: Any) -> tuple[str, ...]:
 
 
 def parse_prompts(
-    inputs: Any, options: GenerationOptions, tokenizer: Tokenizer, limits: Limits, block_size: int
-) -> list[Prompt]:
+    inputs: Any,
+    options: GenerationOptions,
+    tokenizer: GPTTokenizer,
+    limits: GenerationLimits,
+    block_size: int,
+) -> list[TextPrompt]:
     """`inputs` is a list, of texts or of lists of token ids."""
     if not isinstance(inputs, list | tuple) or not all(
         isinstance(one, str | list | tuple | None) for one in inputs
@@ -170,24 +174,24 @@ def parse_prompts(
     if options.max_new_tokens == 0 and not (options.return_full_text or options.scores_prompt):
         raise values.refusal("max_new_tokens", "at least 1, unless the prompt is echoed", 0)
     check_ids([token for token, _ in options.sampling.logit_bias], tokenizer, "logit_bias")
-    within("prompts", len(inputs), limits.prompts, "inputs")
-    within("characters of prompt", sum(map(len, inputs)), limits.prompt_characters, "inputs")
+    check_limit("prompts", len(inputs), limits.prompts, "inputs")
+    check_limit("characters of prompt", sum(map(len, inputs)), limits.prompt_characters, "inputs")
     prompts = [
         _prompt(n, _tokens(one, tokenizer), options, tokenizer) for n, one in enumerate(inputs)
     ]
     lengths = [prompt.stopping.max_new_tokens for prompt in prompts]
     name = "max_length" if options.max_new_tokens is None else "max_new_tokens"
-    within("new tokens in a sequence", max(lengths), limits.new_tokens, name)
-    within("new tokens in all", sum(lengths) * options.sequences, limits.total_tokens, name)
+    check_limit("new tokens in a sequence", max(lengths), limits.new_tokens, name)
+    check_limit("new tokens in all", sum(lengths) * options.sequences, limits.total_tokens, name)
     if options.scores_prompt:
         lengths += [_scored_length(prompt, block_size) for prompt in prompts]
     if options.details:
         count = sum(lengths) * options.sequences * (1 + options.sampling.top_logprobs)
-        within("log-probabilities", count, limits.logprobs, "inputs")
+        check_limit("log-probabilities", count, limits.logprobs, "inputs")
     return prompts
 
 
-def _scored_length(prompt: Prompt, block_size: int) -> int:
+def _scored_length(prompt: TextPrompt, block_size: int) -> int:
     if len(prompt.tokens) > block_size:
         raise TooLargeError(
             f"inputs has {len(prompt.tokens):,} tokens at index {prompt.index}, and the model "
@@ -198,13 +202,13 @@ def _scored_length(prompt: Prompt, block_size: int) -> int:
     return len(prompt.tokens)
 
 
-def within(what: str, count: int, limit: int, parameter: str) -> None:
+def check_limit(what: str, count: int, limit: int, parameter: str) -> None:
     if count > limit:
         message = f"{parameter} gives {count:,} {what}, and the limit is {limit:,}"
         raise TooLargeError(message, parameter=parameter)
 
 
-def _tokens(prompt: str | list[Any], tokenizer: Tokenizer) -> "array[int]":
+def _tokens(prompt: str | list[Any], tokenizer: GPTTokenizer) -> "array[int]":
     if isinstance(prompt, str):
         if tokens := tokenizer.encode(values.well_formed(prompt)):
             return tokens
@@ -213,7 +217,7 @@ def _tokens(prompt: str | list[Any], tokenizer: Tokenizer) -> "array[int]":
     return array("i", prompt)
 
 
-def check_ids(tokens: Sequence[Any], tokenizer: Tokenizer, parameter: str) -> None:
+def check_ids(tokens: Sequence[Any], tokenizer: GPTTokenizer, parameter: str) -> None:
     if not all(type(token) is int and 0 <= token < tokenizer.size for token in tokens):
         raise RequestError(
             f"{parameter} must have token ids that are whole numbers between 0 and "
@@ -223,12 +227,12 @@ def check_ids(tokens: Sequence[Any], tokenizer: Tokenizer, parameter: str) -> No
 
 
 def _prompt(
-    index: int, tokens: "array[int]", options: GenerationOptions, tokenizer: Tokenizer
-) -> Prompt:
+    index: int, tokens: "array[int]", options: GenerationOptions, tokenizer: GPTTokenizer
+) -> TextPrompt:
     end = None if options.sampling.ignore_eos else tokenizer.end_of_text
     stopping = Stopping(
         options.new_tokens(len(tokens)), () if end is None else (end,), options.stop
     )
     needs_text = options.return_full_text or options.details
     text = windows.decode(tokenizer.decode, tokens) if needs_text else ""
-    return Prompt(index, tokens, text if options.return_full_text else "", stopping, len(text))
+    return TextPrompt(index, tokens, text if options.return_full_text else "", stopping, len(text))

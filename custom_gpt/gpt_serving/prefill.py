@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gpt_serving.request import PromptGroup, TextRequest
-from gpt_serving.scoring import Scorer
+from gpt_serving.scoring import PromptScorer
 from gpt_serving.scoring_decoder import ScoringDecoder
 from shared.generation.model import Prompts
 from shared.models.decoder import Decoder, Prefilled
@@ -102,6 +102,6 @@ class Prefiller:
         # A context's last position has no target. It takes a stand-in, whose row is dropped.
         targets = [*itertools.chain.from_iterable([*context[1:], 0] for context in contexts)]
         top = max(request.params.top_logprobs for request in requests)
-        scorer = Scorer(targets, top, decoder.runtime.device)
+        scorer = PromptScorer(targets, top, decoder.runtime.device)
         prefilled = yield from decoder.prefill(embedded, past, watch_logits=scorer)
         return prefilled, [own[:-1] for own in scorer.scores().split([*map(len, contexts)])]

@@ -12,7 +12,7 @@ def format_reply(request: TextRequest) -> Iterator[dict[str, Any]]:
     """One object for each sequence, made at its turn, since each repeats the prompt."""
     for sequence in request.sequences:
         text = request.continuation(sequence).text
-        reply: dict[str, Any] = {"generated_text": request.prompt.shown + text}
+        reply: dict[str, Any] = {"generated_text": request.prompt.echoed + text}
         if request.options.details:
             reply["details"] = _details(request, sequence)
         yield reply

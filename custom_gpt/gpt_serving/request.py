@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from gpt_serving.options import GenerationOptions, Prompt
+from gpt_serving.options import GenerationOptions, TextPrompt
 from gpt_serving.original_draw import OriginalDraw
 from gpt_serving.scoring import ScoredPrompt, TokenDescriber
-from gpt_serving.tokenizer import Tokenizer
+from gpt_serving.tokenizer import GPTTokenizer
 from shared.completion import Emit, Piece, Token
 from shared.generation.sequence import Request, Sequence
 from shared.generation.stopping import Continuation
@@ -27,9 +27,9 @@ class TextRequest(Request):
 
     def __init__(
         self,
-        prompt: Prompt,
+        prompt: TextPrompt,
         options: GenerationOptions,
-        tokenizer: Tokenizer,
+        tokenizer: GPTTokenizer,
         emit: Emit | None,
         group: PromptGroup | None = None,
     ) -> None:
@@ -48,7 +48,7 @@ class TextRequest(Request):
         self._describers = [self._describer() for _ in self.sequences if emit and options.details]
         if not options.scores_prompt:
             for sequence in self.sequences:
-                self._send(sequence, prompt.shown)
+                self._send(sequence, prompt.echoed)
 
     @property
     def needs_scores(self) -> bool:
@@ -58,7 +58,7 @@ class TextRequest(Request):
         top = self.params.top_logprobs
         self.scored_prompt = ScoredPrompt(self._tokenizer, self.prompt.tokens, scores, top)
         for sequence in self.sequences:
-            self._send(sequence, self.prompt.shown, self.scored_prompt)
+            self._send(sequence, self.prompt.echoed, self.scored_prompt)
 
     def watch(self, sequence: Sequence) -> bool:
         continuation = self._continuations[sequence.index]
@@ -100,7 +100,10 @@ def _describe(describer: TokenDescriber, sequence: Sequence, place: int, *, last
 
 
 def make_requests(
-    prompts: list[Prompt], options: GenerationOptions, tokenizer: Tokenizer, emit: Emit | None
+    prompts: list[TextPrompt],
+    options: GenerationOptions,
+    tokenizer: GPTTokenizer,
+    emit: Emit | None,
 ) -> list[TextRequest]:
     """In the order of their tokens, so that prompts which start alike follow each other."""
     group = PromptGroup(len(prompts))

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gpt_serving.tokenizer import Tokenizer
+from gpt_serving.tokenizer import GPTTokenizer
 from shared.completion import Candidate, Token
 from shared.generation.sampler import largest
 from shared.generation.stopping import TextDecoder
 
 
-class Scorer:
+class PromptScorer:
     """Reduces each block of logits to a few numbers a position, so that no more are ever held.
 
     A position's row of scores is the log-probability of its target, then the ids of the `top`
@@ -44,7 +44,9 @@ class Scorer:
 class TokenDescriber:
     """Takes a text's tokens in order, and works out what each adds to the text, and where."""
 
-    def __init__(self, tokenizer: Tokenizer, before: Sequence[int] = (), offset: int = 0) -> None:
+    def __init__(
+        self, tokenizer: GPTTokenizer, before: Sequence[int] = (), offset: int = 0
+    ) -> None:
         self._tokenizer, self._offset = tokenizer, offset
         self._decoder = TextDecoder(tokenizer.decode, before)
 
@@ -69,9 +71,9 @@ class TokenDescriber:
 class ScoredPrompt:
     """Its tokens are described as they are read, which keeps that work off the model's thread."""
 
-    tokenizer: Tokenizer
+    tokenizer: GPTTokenizer
     tokens: Sequence[int]
-    scores: Tensor  # a Scorer's row for each token after the first
+    scores: Tensor  # a PromptScorer's row for each token after the first
     top: int
 
     def __iter__(self) -> Iterator[Token]:

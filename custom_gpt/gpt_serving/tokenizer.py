@@ -23,7 +23,7 @@ _CHARACTERS_FILE = "characters.json"
 _CHARACTERS_VERSION = 1
 
 
-class Tokenizer(Protocol):
+class GPTTokenizer(Protocol):
     size: int  # ids from here on pad the vocabulary, and have no text
     end_of_text: int | None
     special: frozenset[int]
@@ -41,7 +41,7 @@ class Tokenizer(Protocol):
     def save(self, folder: Path) -> None: ...
 
 
-class Characters:
+class CharacterTokenizer:
     end_of_text: int | None = None
     special: frozenset[int] = frozenset()
 
@@ -78,7 +78,7 @@ class Characters:
         (folder / _CHARACTERS_FILE).write_text(json.dumps(content))
 
 
-class Subwords:
+class SubwordTokenizer:
     def __init__(self, tokenizer: tokenizers.Tokenizer, end_of_text: str = _END_OF_TEXT) -> None:
         tokenizer.no_truncation()
         tokenizer.no_padding()
@@ -118,7 +118,7 @@ class Subwords:
         (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2))
 
 
-def load_tokenizer(checkpoint: GPTCheckpoint) -> Tokenizer:
+def load_tokenizer(checkpoint: GPTCheckpoint) -> GPTTokenizer:
     vocab_size = checkpoint.config.vocab_size
     file = next((file for file in _candidates(checkpoint) if file.is_file()), None)
     if file is None and vocab_size < _FALLBACK_SIZE:
@@ -150,32 +150,36 @@ def _candidates(checkpoint: GPTCheckpoint) -> list[Path]:
     return files
 
 
-def _fallback() -> Tokenizer:
-    return Subwords(tokenizers.Tokenizer.from_file(hf_hub_download(_FALLBACK, "tokenizer.json")))
+def _fallback() -> GPTTokenizer:
+    return SubwordTokenizer(
+        tokenizers.Tokenizer.from_file(hf_hub_download(_FALLBACK, "tokenizer.json"))
+    )
 
 
-def _read(file: Path) -> Tokenizer:
+def _read(file: Path) -> GPTTokenizer:
     if file.name == _CHARACTERS_FILE:
         content = read_json(file)
         if content.get("version") != _CHARACTERS_VERSION:
             raise StartupError(
                 f"{file} is not version {_CHARACTERS_VERSION}: stage the weights again"
             )
-        return Characters(file, content.get("characters"))
+        return CharacterTokenizer(file, content.get("characters"))
     if file.name == "meta.pkl":
         meta = read_plain_pickle(file)
         table = meta.get("itos") if isinstance(meta, dict) else None
         if isinstance(table, dict):
             table = [table.get(number) for number in range(len(table))]
-        return Characters(file, table)
+        return CharacterTokenizer(file, table)
     if file.name == "tokenizer.model":
         raise StartupError(f"{file} is a SentencePiece model: convert it to tokenizer.json")
     if file.name == "tokenizer.json":
-        return Subwords(tokenizers.Tokenizer.from_file(str(file)), _end_of_text(file.parent))
+        return SubwordTokenizer(
+            tokenizers.Tokenizer.from_file(str(file)), _end_of_text(file.parent)
+        )
     from transformers import GPT2TokenizerFast  # only here, since importing it takes seconds
 
     merged = GPT2TokenizerFast.from_pretrained(file.parent).backend_tokenizer
-    return Subwords(merged, _end_of_text(file.parent))
+    return SubwordTokenizer(merged, _end_of_text(file.parent))
 
 
 def _end_of_text(folder: Path) -> str:

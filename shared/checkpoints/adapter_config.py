@@ -18,7 +18,7 @@ _VARIANTS = (
     *("use_bdlora", "use_qalora"),
 )
 # The others, such as PiSSA and LoftQ, also change the base's weights before training.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_PLAIN_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal")
 _ADVICE = "Merge it with peft's merge_and_unload(), and give the folder that save_pretrained writes"
 
 
@@ -33,7 +33,7 @@ class AdapterConfig:
             self.settings.get("init_lora_weights"),
         )
         unsupported = [name for name in _VARIANTS if self.settings.get(name)]
-        if start is not None and start not in _PLAIN_STARTS:
+        if start is not None and start not in _PLAIN_INITIALIZATIONS:
             unsupported.append(f"init_lora_weights={start}")
         if method != "LORA":
             raise StartupError(

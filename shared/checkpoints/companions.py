@@ -6,7 +6,7 @@ from typing import Any
 from loguru import logger
 
 from shared.checkpoints.contents import Contents
-from shared.checkpoints.source import Source
+from shared.checkpoints.source import ModelFiles
 from shared.checkpoints.whisper_models import TOKENIZER_REPOS
 from shared.errors import StartupError
 
@@ -21,11 +21,11 @@ TOKENIZER_FILES = (
 )
 
 
-def has_tokenizer(source: Source | None) -> bool:
+def has_tokenizer(source: ModelFiles | None) -> bool:
     return bool(source and source.find(*_VOCABULARIES))
 
 
-def find_tokenizer(contents: Contents, config: dict[str, Any]) -> Source | None:
+def find_tokenizer(contents: Contents, config: dict[str, Any]) -> ModelFiles | None:
     """Where to take it from. None leaves it to the endpoint's loader, which has a fallback.
 
     `config` is that of the finished model, whose vocabulary may have grown from its base's.
@@ -34,7 +34,7 @@ def find_tokenizer(contents: Contents, config: dict[str, Any]) -> Source | None:
     if has_tokenizer(source):
         return source
     if given := os.environ.get("TOKENIZER", "").strip():
-        found: Source | None = _given(given)
+        found: ModelFiles | None = _given(given)
     elif has_tokenizer(contents.run):
         found = contents.run
     elif contents.kind == "asr_llm":
@@ -52,9 +52,9 @@ def find_tokenizer(contents: Contents, config: dict[str, Any]) -> Source | None:
     return found
 
 
-def _given(name: str) -> Source:
+def _given(name: str) -> ModelFiles:
     try:
-        source = Source.open(name)
+        source = ModelFiles.open(name)
     except StartupError as error:
         raise StartupError(f"TOKENIZER cannot be found: {error}") from error
     if not has_tokenizer(source):
@@ -62,13 +62,13 @@ def _given(name: str) -> Source:
     return source
 
 
-def _of_the_base_model(contents: Contents, config: dict[str, Any]) -> Source | None:
+def _of_the_base_model(contents: Contents, config: dict[str, Any]) -> ModelFiles | None:
     """Only where it is certain: the model is named, and its vocabulary has not changed."""
     size = config.get("vocab_size")
     try:
         base = contents.base
         if base is None and (name := config.get("_name_or_path")):
-            base = Source.open(str(name))
+            base = ModelFiles.open(str(name))
         if base and has_tokenizer(base):
             own = base.json("config.json")
             if (own.get("vocab_size"), own.get("model_type")) == (size, config.get("model_type")):
@@ -78,7 +78,7 @@ def _of_the_base_model(contents: Contents, config: dict[str, Any]) -> Source | N
     # Whisper has three vocabularies, each of its own size.
     if contents.kind == "whisper" and size in TOKENIZER_REPOS:
         try:
-            return Source.open(TOKENIZER_REPOS[size])
+            return ModelFiles.open(TOKENIZER_REPOS[size])
         except StartupError as error:
             logger.info("Whisper's tokenizer is out of reach: {}", error)
     return None

@@ -10,8 +10,8 @@ from loguru import logger
 
 from shared.checkpoints import refusals
 from shared.checkpoints.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, AdapterConfig
-from shared.checkpoints.refusals import WEIGHTS, Kind
-from shared.checkpoints.source import Source
+from shared.checkpoints.refusals import WEIGHTS, ModelKind
+from shared.checkpoints.source import ModelFiles
 from shared.errors import StartupError
 
 LLM_C_MAGIC = struct.pack("<i", 20240326)
@@ -23,19 +23,19 @@ _OTHER_WEIGHTS = ("*.safetensors", "*.pt", "*.pth", "*.bin", "*.onnx")
 
 @dataclass(frozen=True)
 class Contents:
-    kind: Kind
-    source: Source  # the folder with the weights
-    run: Source | None  # the Trainer's output folder, if the weights are one of its checkpoints
+    kind: ModelKind
+    source: ModelFiles  # the folder with the weights
+    run: ModelFiles | None  # the Trainer's output folder, if the weights are one of its checkpoints
     config: dict[str, Any]  # empty where no config.json says
     # "saved" is whatever the endpoint's own loader reads.
     format: Literal["saved", "adapter", "openai", "llm.c"] = "saved"
     file: str = ""  # the weights, in the formats that have just one
-    base: Source | None = None  # of an adapter
+    base: ModelFiles | None = None  # of an adapter
 
 
-def identify(name: str, kind: Kind, revision: str | None = None) -> Contents:
+def identify(name: str, kind: ModelKind, revision: str | None = None) -> Contents:
     """Raises StartupError for a model that this kind of endpoint cannot serve."""
-    source, run = _choose_checkpoint(Source.open(name, revision))
+    source, run = _choose_checkpoint(ModelFiles.open(name, revision))
     refusals.check_format(source, kind)
     saved = source.find_weights(*WEIGHTS)
     if kind != "asr_llm" and source.find(ADAPTER_CONFIG):  # tiny-audio merges its own adapter
@@ -57,7 +57,7 @@ def identify(name: str, kind: Kind, revision: str | None = None) -> Contents:
     return Contents(kind, source, run, config)
 
 
-def _only(source: Source, files: list[str]) -> str:
+def _only(source: ModelFiles, files: list[str]) -> str:
     if len(files) > 1:
         names = ", ".join(files[:5])
         raise StartupError(
@@ -66,7 +66,7 @@ def _only(source: Source, files: list[str]) -> str:
     return files[0]
 
 
-def _llm_c_files(source: Source) -> list[str]:
+def _llm_c_files(source: ModelFiles) -> list[str]:
     """Training writes one for each step. An export writes the same model in two precisions."""
     if source.find_weights("*.pt", "*.pth", "*.safetensors"):
         return []
@@ -80,10 +80,12 @@ def _llm_c_files(source: Source) -> list[str]:
     return steps[-1:] or [name for name in found if name not in rounded]
 
 
-def _choose_checkpoint(source: Source) -> tuple[Source, Source | None]:
+def _choose_checkpoint(
+    source: ModelFiles,
+) -> tuple[ModelFiles, ModelFiles | None]:
     """Weights at the top win. Next comes the Trainer's best checkpoint, or else its last."""
     if source.revision is None and _CHECKPOINT.match(f"{Path(source.root).name}/"):
-        return source, Source.open(str(Path(source.root).parent))
+        return source, ModelFiles.open(str(Path(source.root).parent))
     if source.lone_file or source.find(*WEIGHTS, *_OTHER_WEIGHTS):
         return source, None
     names = {match[1] for path in source.paths if (match := _CHECKPOINT.fullmatch(path))}
@@ -105,7 +107,7 @@ def _choose_checkpoint(source: Source) -> tuple[Source, Source | None]:
     return usable[last], source
 
 
-def _base_model(source: Source, settings: dict[str, Any]) -> Source:
+def _base_model(source: ModelFiles, settings: dict[str, Any]) -> ModelFiles:
     """As in transformers, a whole model beside the adapter counts in a folder, not on the Hub."""
     if source.revision is None and source.find("config.json") and source.find(*WEIGHTS):
         return replace(source, lone_file=None)
@@ -113,7 +115,7 @@ def _base_model(source: Source, settings: dict[str, Any]) -> Source:
     try:
         if not name:
             raise StartupError("none is named")
-        base = Source.open(str(name), settings.get("revision"))
+        base = ModelFiles.open(str(name), settings.get("revision"))
         if not base.find("config.json"):
             raise StartupError(f"{base} has no config.json")
     except StartupError as error:
@@ -124,7 +126,7 @@ def _base_model(source: Source, settings: dict[str, Any]) -> Source:
     return base
 
 
-def _adapter(source: Source, run: Source | None, kind: Kind) -> Contents:
+def _adapter(source: ModelFiles, run: ModelFiles | None, kind: ModelKind) -> Contents:
     settings = AdapterConfig(source.file(ADAPTER_CONFIG)).settings
     refusals.check_adapter_task(source, settings, kind)
     base = _base_model(source, settings)

@@ -46,7 +46,7 @@ def merge_adapter(base: Tensors, file: Path, *, model_type: str | None = None) -
         if weight not in readers:
             raise StartupError(f"{file} adapts {module}, which {base.origin} lacks")
         transposed = model_type == "gpt2" and module.endswith(_CONV1D)
-        layer = _Layer(stored, module, config, transposed)
+        layer = _LoraLayer(stored, module, config, transposed)
         readers[weight] = functools.partial(layer.weight, readers[weight])
         # Whisper's keys have no bias, since it would add the same to all of a query's scores.
         cancels_out = model_type == "whisper" and module.endswith(".k_proj")
@@ -77,7 +77,7 @@ def _named_as_the_adapter(base: Tensors, modules: set[str]) -> Readers:
     }
 
 
-class _Layer:
+class _LoraLayer:
     def __init__(
         self, stored: Tensors, module: str, config: AdapterConfig, transposed: bool
     ) -> None:

@@ -3,10 +3,10 @@
 import re
 from typing import Any, Literal, NoReturn
 
-from shared.checkpoints.source import Source
+from shared.checkpoints.source import ModelFiles
 from shared.errors import StartupError
 
-Kind = Literal["whisper", "asr_llm", "classifier", "gpt"]
+ModelKind = Literal["whisper", "asr_llm", "classifier", "gpt"]
 
 WEIGHTS = ("model.safetensors*", "pytorch_model.bin*")  # whole, or the index of shards
 
@@ -38,11 +38,11 @@ _BARE = (
 _ADAPTER_TASKS = {"TOKEN_CLS": _TAGGER, "FEATURE_EXTRACTION": _EMBEDDER, "QUESTION_ANS": _READER}
 
 
-def refuse(source: object, kind: Kind, what: str, advice: str) -> NoReturn:
+def refuse(source: object, kind: ModelKind, what: str, advice: str) -> NoReturn:
     raise StartupError(f"{source} is {what}. This endpoint serves {_SERVES[kind]}. {advice}")
 
 
-def check_format(source: Source, kind: Kind) -> None:
+def check_format(source: ModelFiles, kind: ModelKind) -> None:
     """Conversions for other engines, and formats that have no config.json."""
     if source.find_weights(*WEIGHTS):
         return
@@ -64,7 +64,7 @@ def check_format(source: Source, kind: Kind) -> None:
         _refuse_nanochat(source, kind)
 
 
-def _use_the_original(source: Source, name: str) -> str:
+def _use_the_original(source: ModelFiles, name: str) -> str:
     card = source.file("README.md").read_text(errors="replace") if source.find("README.md") else ""
     if stated := re.search(r"(?:--model|^base_model:[\s-]*) ?([\w.-]+/[\w.-]+)", card, re.M):
         original = stated[1]
@@ -77,12 +77,12 @@ def _use_the_original(source: Source, name: str) -> str:
     return f"Give the original instead, {original}"
 
 
-def _refuse_nanochat(source: object, kind: Kind) -> NoReturn:
+def _refuse_nanochat(source: object, kind: ModelKind) -> NoReturn:
     what = "a nanochat model, whose rotary attention and layers are not GPT-2's"
     refuse(source, kind, what, "Serve it with nanochat's own scripts")
 
 
-def check_family(source: object, config: dict[str, Any], kind: Kind) -> None:
+def check_family(source: object, config: dict[str, Any], kind: ModelKind) -> None:
     """Models that people take for one of ours."""
     found = str(config.get("model_type"))
     speech = _STOCK_ENDPOINT.format("automatic-speech-recognition")
@@ -94,7 +94,7 @@ def check_family(source: object, config: dict[str, Any], kind: Kind) -> None:
         _refuse_nanochat(source, kind)
 
 
-def check_head(source: Source, config: dict[str, Any]) -> None:
+def check_head(source: ModelFiles, config: dict[str, Any]) -> None:
     """A classifier's config must not describe another task, whose scores would mean nothing."""
     architecture = " ".join(map(str, config.get("architectures") or ()))
     if "ForSequenceClassification" in architecture:
@@ -112,7 +112,7 @@ def check_head(source: Source, config: dict[str, Any]) -> None:
         refuse(source, "classifier", *_BARE)
 
 
-def check_adapter_task(source: Source, settings: dict[str, Any], kind: Kind) -> None:
+def check_adapter_task(source: ModelFiles, settings: dict[str, Any], kind: ModelKind) -> None:
     task = settings.get("task_type")
     if kind == "classifier" and task in _ADAPTER_TASKS:
         what, advice = _ADAPTER_TASKS[task]
@@ -121,7 +121,9 @@ def check_adapter_task(source: Source, settings: dict[str, Any], kind: Kind) -> 
         refuse(source, kind, f"an adapter for the task {task}", "Choose the classifier's folder")
 
 
-def check_base(source: Source, base: Source, config: dict[str, Any], kind: Kind) -> None:
+def check_base(
+    source: ModelFiles, base: ModelFiles, config: dict[str, Any], kind: ModelKind
+) -> None:
     check_family(f"{base}, the base model of {source},", config, kind)
     found = config.get("model_type")
     if kind in _MODEL_TYPES and found not in _MODEL_TYPES[kind]:

@@ -24,7 +24,7 @@ def matching(names: Iterable[str], *patterns: str) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelFiles:
     """One folder's files. Nothing is downloaded or read until it is asked for."""
 
     root: str  # an absolute path, or a Hub id
@@ -34,7 +34,7 @@ class Source:
     lone_file: str | None = None  # the weights, where the user named a file
 
     @classmethod
-    def open(cls, name: str, revision: str | None = None) -> "Source":
+    def open(cls, name: str, revision: str | None = None) -> "ModelFiles":
         if not os.path.exists(name or "."):
             return _on_the_hub(name, revision)
         path = Path(os.path.abspath(name))
@@ -60,7 +60,7 @@ class Source:
         """As `find`, except that the file that the user named is the only candidate."""
         return matching([self.lone_file] if self.lone_file else self.names, *patterns)
 
-    def inside(self, folder: str) -> "Source":
+    def inside(self, folder: str) -> "ModelFiles":
         return replace(self, prefix=f"{folder}/")
 
     def file(self, name: str) -> Path:
@@ -85,7 +85,7 @@ class Source:
             return content.read(_HEAD_BYTES)
 
 
-def _on_the_hub(repo: str, revision: str | None) -> Source:
+def _on_the_hub(repo: str, revision: str | None) -> ModelFiles:
     # An endpoint's weights are local, and it starts sooner without these imports.
     from huggingface_hub import list_repo_files, model_info
     from huggingface_hub.utils import HFValidationError, validate_repo_id
@@ -96,10 +96,10 @@ def _on_the_hub(repo: str, revision: str | None) -> Source:
         raise StartupError(f"{repo} is neither a folder nor a Hub repo id") from None
     try:
         commit = str(model_info(repo, revision=revision).sha)
-        return Source(repo, frozenset(list_repo_files(repo, revision=commit)), commit)
+        return ModelFiles(repo, frozenset(list_repo_files(repo, revision=commit)), commit)
     except Exception as error:
         if cached := _cached_snapshot(repo, revision):
-            return Source(repo, Source.open(str(cached)).paths, cached.name)
+            return ModelFiles(repo, ModelFiles.open(str(cached)).paths, cached.name)
         raise StartupError(
             f"{repo} is not a folder, and the Hub did not give it: {error}"
         ) from error

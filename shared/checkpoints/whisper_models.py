@@ -9,12 +9,12 @@ TOKENIZER_REPOS = {
     51866: "openai/whisper-large-v3",
 }
 
-Heads = dict[int, tuple[int, ...]]  # by decoder layer
+HeadsByLayer = dict[int, tuple[int, ...]]  # by decoder layer
 
 # The cross-attention heads that follow the words, as the openai-whisper package (MIT) lists them,
 # by width, decoder layers and vocabulary.
 # fmt: off
-_ALIGNMENT_HEADS: dict[tuple[int, int, int], Heads] = {
+_ALIGNMENT_HEADS: dict[tuple[int, int, int], HeadsByLayer] = {
     (384, 4, 51864): {1: (0,), 2: (0, 5), 3: (0, 1, 2, 3, 4)},
     (384, 4, 51865): {2: (2,), 3: (0, 2, 3, 4, 5)},
     (512, 6, 51864): {3: (3,), 4: (7,), 5: (1, 5, 7)},
@@ -37,7 +37,7 @@ _ALIGNMENT_HEADS: dict[tuple[int, int, int], Heads] = {
 TURBO_SIZES = (1280, 4, 51866)
 # large-v1 and large-v2 have the same sizes, so only the start of a file's SHA-256 tells them apart.
 LARGE_SIZES = (1280, 32, 51865)
-LARGE_HEADS: dict[str, Heads] = {
+LARGE_HEADS: dict[str, HeadsByLayer] = {
     "e4b87e7e": {9: (19,), 11: (2, 4, 17), 22: (7, 11, 17), 23: (2, 15)},
     "81f7c96c": {
         10: (12,), 13: (17,), 16: (11, 12, 13), 17: (15, 16), 18: (4, 11, 19), 19: (11,),
@@ -51,7 +51,7 @@ def sizes_of(config: dict[str, Any]) -> tuple[int, int, int]:
     return config["d_model"], config["decoder_layers"], config["vocab_size"]
 
 
-def as_pairs(heads: Heads) -> list[list[int]]:
+def as_pairs(heads: HeadsByLayer) -> list[list[int]]:
     return [[layer, head] for layer, own in heads.items() for head in own]
 
 

@@ -17,8 +17,8 @@ from shared.checkpoints.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from shared.checkpoints.companions import TOKENIZER_FILES, find_tokenizer
 from shared.checkpoints.contents import Contents, identify
 from shared.checkpoints.locating import locate
-from shared.checkpoints.refusals import WEIGHTS, Kind
-from shared.checkpoints.source import Source
+from shared.checkpoints.refusals import WEIGHTS, ModelKind
+from shared.checkpoints.source import ModelFiles
 from shared.errors import StartupError
 from shared.scratch import scratch_folder
 
@@ -30,7 +30,7 @@ _SAVED = ("*.json", "*.jinja", "*.safetensors", "*.onnx", "*.onnx_data")
 _PICKLES = ("*.bin", "*.pt", "*.pth")
 
 
-def loadable(name: str, kind: Kind, revision: str | None = None) -> Path:
+def loadable(name: str, kind: ModelKind, revision: str | None = None) -> Path:
     """The path itself, or its download, if it loads as it is. Otherwise a temporary folder."""
     with contextlib.ExitStack() as cleanup:
         out = cleanup.enter_context(scratch_folder("weights-"))
@@ -84,7 +84,7 @@ def prepare(contents: Contents, out: Path) -> Path | None:
     return out / source.lone_file if kind == "gpt" and source.lone_file and not converted else out
 
 
-def _saved_files(source: Source, kind: Kind) -> list[str]:
+def _saved_files(source: ModelFiles, kind: ModelKind) -> list[str]:
     """A tokenizer's files come together from one place, so none is among these."""
     whole = source.find_weights(WEIGHTS[0])
     names = [*source.find(*_SAVED), *([] if whole else source.find_weights(*_PICKLES))]
@@ -94,7 +94,7 @@ def _saved_files(source: Source, kind: Kind) -> list[str]:
     return sorted({*names} - {*source.find(*TOKENIZER_FILES, *adapter)})
 
 
-def _link(source: Source, names: list[str], out: Path) -> None:
+def _link(source: ModelFiles, names: list[str], out: Path) -> None:
     """The first file of a name stays."""
     for name in names:
         if not (out / name).is_symlink():
@@ -109,8 +109,8 @@ def _write(file: Path, content: dict[str, Any]) -> None:
 
 def _main(kind: Any, name: str, out: Path, revision: str | None = None) -> None:
     """Leaves a report beside `out`, with the path to stage and the base model that was merged."""
-    if kind not in get_args(Kind):
-        raise StartupError(f"[weights] kind must be one of {', '.join(get_args(Kind))}")
+    if kind not in get_args(ModelKind):
+        raise StartupError(f"[weights] kind must be one of {', '.join(get_args(ModelKind))}")
     contents = identify(name, kind, revision)
     prepared, base = prepare(contents, out), contents.base
     report = {

@@ -6,13 +6,13 @@ import sys
 from pathlib import Path
 
 from shared.settings import Settings
-from shared.speakers.models import Models
+from shared.speakers.models import SpeakerModels
 from shared.speakers.sources import (
     BUNDLE_FOLDER,
     EMBEDDING,
     SEGMENTATION,
-    ModelSource,
     SpeakerModelError,
+    SpeakerModelSource,
 )
 
 _HERE = Path(__file__).parent
@@ -23,7 +23,7 @@ _DEFAULTS = {
 }
 
 
-def _credit(source: ModelSource, model: Path) -> tuple[str, Path | None]:
+def _credit(source: SpeakerModelSource, model: Path) -> tuple[str, Path | None]:
     """What the model is, and its licence's file. A local path is nobody else's business."""
     if source.chosen in ("", source.default):
         title, licence = _DEFAULTS[source]
@@ -38,7 +38,7 @@ def _credit(source: ModelSource, model: Path) -> tuple[str, Path | None]:
 
 
 def bundle(repo: Path) -> None:
-    Models(Settings(device="cpu"), 1)  # so that a file which does not run is refused now
+    SpeakerModels(Settings(device="cpu"), 1)  # so that a file which does not run is refused now
     folder, notice = repo / BUNDLE_FOLDER, ""
     folder.mkdir()
     for source in (SEGMENTATION, EMBEDDING):

@@ -1,4 +1,4 @@
-"""Find how many people speak, and which of them speaks each piece."""
+"""Find how many people speak, and which of them speaks each subsegment."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from scipy.sparse import csr_matrix
 from scipy.spatial.distance import squareform
 from scipy.special import softmax
 
-from shared.speakers.pieces import SHORTEST_EMBEDDED_SECONDS, Piece
+from shared.speakers.subsegments import SHORTEST_EMBEDDED_SECONDS, Subsegment
 from shared.speakers.voices import Voices, reliability
 
 # Thresholds on Voices.similarity. Two clusters are one speaker above _SAME_SPEAKER less the doubt
@@ -17,16 +17,16 @@ _SEED_SIMILARITY, _SAME_SPEAKER = 0.8, 0.85
 _DOUBT, _ENOUGH_SECONDS = 0.4, 12
 _INDISTINGUISHABLE = 0.9  # such clusters are joined even if the request asks for more speakers
 
-# A piece that was cut from longer speech must be longer to found a speaker, because the cuts go
-# to quiet moments, and so can leave a piece that is mostly breath or noise.
+# One that was cut from longer speech must be longer to start a cluster, because the cuts go to
+# quiet moments, and so can leave a subsegment that is mostly breath or noise.
 _SHORTEST_SEED, _SHORTEST_CUT_SEED = 0.6, 1.1
-_REPEAT_COSINE = 0.9  # two different pieces of one voice seldom come this close
+_REPEAT_COSINE = 0.9  # two different subsegments of one voice seldom come this close
 # Coughs and laughter add up in a long recording. So a speaker needs this many seconds, times the
 # root of all the seconds of speech: 1 s in a minute, and 7 s in an hour.
 _SMALLEST_SPEAKER = 0.12
 _BLOCK, _MOST_SEEDS = 2000, 400  # these keep time and memory about linear in the recording's length
 
-# What a piece's own embedding and its neighbours say of its speaker, in log-odds.
+# What a subsegment's own embedding and its neighbours say of its speaker, in log-odds.
 _EVIDENCE = 20.0  # for a cosine of 1
 _SAME_TRACK, _OTHER_TRACK, _OVERLAP = 1.5, -0.5, -6.0
 _FADE_SECONDS = 0.7  # a track says less across a pause
@@ -35,7 +35,7 @@ _NEIGHBOURS, _ROUNDS = 4, 6
 
 
 def _seeds(voices: Voices) -> Voices:
-    """Tight groups of pieces, by average linkage. One speaker usually has several."""
+    """Tight groups of subsegments, by average linkage. One speaker usually has several."""
     labels = np.zeros(len(voices), int)
     for rows in np.array_split(np.arange(len(voices)), -(-len(voices) // _BLOCK)):
         if len(rows) > 1:
@@ -86,22 +86,22 @@ def _speakers(clusters: Voices, fewest: int, most: int) -> Voices:
     return _merge_down_to(clusters[np.argsort(-clusters.seconds, kind="stable")[:count]], most)
 
 
-def _links(pieces: Sequence[Piece]) -> csr_matrix:
-    """The log-odds, from the segmentation model alone, that two nearby pieces share a speaker."""
-    starts, ends, tracks = np.array([(one.start, one.end, one.track) for one in pieces]).T
-    first = np.repeat(np.arange(len(pieces)), _NEIGHBOURS)
-    second = first + np.tile(np.arange(1, _NEIGHBOURS + 1), len(pieces))
-    first, second = first[second < len(pieces)], second[second < len(pieces)]
+def _links(subsegments: Sequence[Subsegment]) -> csr_matrix:
+    """The log-odds, from the segmentation model alone, that two neighbours share a speaker."""
+    starts, ends, tracks = np.array([(one.start, one.end, one.track) for one in subsegments]).T
+    first = np.repeat(np.arange(len(subsegments)), _NEIGHBOURS)
+    second = first + np.tile(np.arange(1, _NEIGHBOURS + 1), len(subsegments))
+    first, second = first[second < len(subsegments)], second[second < len(subsegments)]
     gaps = starts[second] - np.minimum(ends[first], ends[second])
     odds = np.where(tracks[first] == tracks[second], _SAME_TRACK, _OTHER_TRACK)
     odds *= np.exp(-gaps.clip(0) / _FADE_SECONDS)
     odds += _OVERLAP * (-gaps / _SURE_OVERLAP_SECONDS).clip(0, 1)
-    links = csr_matrix((odds, (first, second)), shape=(len(pieces), len(pieces)))
+    links = csr_matrix((odds, (first, second)), shape=(len(subsegments), len(subsegments)))
     return links + links.T
 
 
 def _assign(evidence: np.ndarray, links: csr_matrix) -> np.ndarray:
-    """Mean-field inference: a piece whose embedding says little follows its neighbours."""
+    """Mean-field inference: a subsegment whose embedding says little follows its neighbours."""
     beliefs = softmax(evidence, axis=1)
     for _ in range(_ROUNDS):
         beliefs = (beliefs + softmax(evidence + links @ beliefs, axis=1)) / 2
@@ -109,14 +109,14 @@ def _assign(evidence: np.ndarray, links: csr_matrix) -> np.ndarray:
     return labels
 
 
-def _were_cut(pieces: Sequence[Piece]) -> list[bool]:
-    starts = {(one.track, one.start) for one in pieces}
-    ends = {(one.track, one.end) for one in pieces}
-    return [(one.track, one.start) in ends or (one.track, one.end) in starts for one in pieces]
+def _were_cut(subsegments: Sequence[Subsegment]) -> list[bool]:
+    starts = {(one.track, one.start) for one in subsegments}
+    ends = {(one.track, one.end) for one in subsegments}
+    return [(one.track, one.start) in ends or (one.track, one.end) in starts for one in subsegments]
 
 
 def _are_repeats(embeddings: np.ndarray) -> np.ndarray:
-    """Which pieces replay earlier audio. A looped cough would otherwise grow into a speaker."""
+    """Which embeddings replay earlier audio. A looped cough would otherwise become a speaker."""
     repeats = np.zeros(len(embeddings), bool)
     for at in range(0, len(embeddings), _BLOCK):
         block = embeddings[at : at + _BLOCK]
@@ -126,14 +126,18 @@ def _are_repeats(embeddings: np.ndarray) -> np.ndarray:
     return repeats
 
 
-def cluster(pieces: Sequence[Piece], embeddings: np.ndarray, fewest: int, most: int) -> np.ndarray:
-    """Each piece's speaker, as a number. Pieces come in order of their starts."""
-    voices = Voices.of(embeddings, np.array([piece.clean_seconds for piece in pieces]))
-    long = voices.seconds >= np.where(_were_cut(pieces), _SHORTEST_CUT_SEED, _SHORTEST_SEED)
+def cluster(
+    subsegments: Sequence[Subsegment], embeddings: np.ndarray, fewest: int, most: int
+) -> np.ndarray:
+    """Each subsegment's speaker, as a number. They come in order of their starts."""
+    voices = Voices.of(
+        embeddings, np.array([subsegment.clean_seconds for subsegment in subsegments])
+    )
+    long = voices.seconds >= np.where(_were_cut(subsegments), _SHORTEST_CUT_SEED, _SHORTEST_SEED)
     if not long.any():
-        return np.zeros(len(pieces), int)
+        return np.zeros(len(subsegments), int)
     long[long] = ~_are_repeats(embeddings[long])
-    links = _links(pieces)
+    links = _links(subsegments)
     weights = _EVIDENCE * reliability(voices.seconds.clip(SHORTEST_EMBEDDED_SECONDS))[:, None]
     clusters = _seeds(voices[long])
     for _ in range(2):  # the second pass merges what the first one's labels show to be alike

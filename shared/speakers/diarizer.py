@@ -21,12 +21,12 @@ from shared.errors import RequestError, TooLargeError
 from shared.settings import Settings
 from shared.speakers.activity import Stitcher
 from shared.speakers.options import REFERENCES, SpeakerOptions
-from shared.speakers.pieces import Piece, find_pieces
+from shared.speakers.subsegments import Subsegment, find_subsegments
 from shared.speakers.turns import Turn
 from shared.speakers.voices import Voices
 
 if TYPE_CHECKING:
-    from shared.speakers.models import Models
+    from shared.speakers.models import SpeakerModels
 
 _BATCH_SAMPLES = 40 * SAMPLE_RATE
 _LONGEST_REFERENCE, _SHORTEST_REFERENCE = 120, 0.5  # seconds of audio, and of speech
@@ -37,7 +37,7 @@ class Diarization:
 
     def __init__(
         self,
-        models: "Models",
+        models: "SpeakerModels",
         pool: ThreadPoolExecutor,
         options: SpeakerOptions,
         known: Mapping[str, Voices],
@@ -47,7 +47,7 @@ class Diarization:
         self._waiting = np.zeros(0, np.float32)
         self._running: Future[None] | None = None
         self._queue = models.embed.queue()
-        self._pieces: list[Piece] = []
+        self._subsegments: list[Subsegment] = []
         self._closed = False
 
     def hear(self, samples: Samples) -> None:
@@ -61,13 +61,13 @@ class Diarization:
         """Finish listening. Call this or `main_voice`, once."""
         from shared.speakers.naming import name_turns
 
-        pieces, voices, labels = self._finish(self._options)
-        return name_turns(pieces, voices, labels, self._known) if pieces else []
+        subsegments, voices, labels = self._finish(self._options)
+        return name_turns(subsegments, voices, labels, self._known) if subsegments else []
 
     def main_voice(self) -> Voices | None:
         """That of whoever speaks most, since a sample may hold a word from someone else."""
-        pieces, voices, labels = self._finish(SpeakerOptions())
-        if not pieces:
+        subsegments, voices, labels = self._finish(SpeakerOptions())
+        if not subsegments:
             return None
         speakers = voices.grouped(labels)
         return speakers[np.argsort(speakers.seconds)[-1:]]
@@ -76,16 +76,16 @@ class Diarization:
         """Drop the work. Any thread may call this."""
         self._closed = True
 
-    def _finish(self, options: SpeakerOptions) -> tuple[list[Piece], Voices, np.ndarray]:
+    def _finish(self, options: SpeakerOptions) -> tuple[list[Subsegment], Voices, np.ndarray]:
         from shared.speakers.clustering import cluster
 
         self._submit(self._waiting, last=True)
         self._wait()
         self._waiting = np.zeros(0, np.float32)  # a request may hold thousands of finished clips
         embeddings = self._queue.finish()
-        labels = cluster(self._pieces, embeddings, options.min_speakers, options.max_speakers)
-        seconds = np.array([piece.clean_seconds for piece in self._pieces])
-        return self._pieces, Voices.of(embeddings, seconds), labels
+        labels = cluster(self._subsegments, embeddings, options.min_speakers, options.max_speakers)
+        seconds = np.array([subsegment.clean_seconds for subsegment in self._subsegments])
+        return self._subsegments, Voices.of(embeddings, seconds), labels
 
     def _wait(self) -> None:
         if self._running:
@@ -99,15 +99,15 @@ class Diarization:
 
     def _listen(self, samples: Samples, last: bool) -> None:
         if not self._closed:
-            for piece, clip in find_pieces(self._stitcher.push(samples, last=last)):
-                self._pieces.append(piece)
+            for subsegment, clip in find_subsegments(self._stitcher.push(samples, last=last)):
+                self._subsegments.append(subsegment)
                 self._queue.add(clip)
 
 
 class Diarizer:
     def __init__(self) -> None:
         self._loading = threading.Lock()
-        self._loaded: tuple[Models, ThreadPoolExecutor] | None = None
+        self._loaded: tuple[SpeakerModels, ThreadPoolExecutor] | None = None
 
     def prepare(self, options: SpeakerOptions, limits: AudioLimits) -> Callable[[], Diarization]:
         """Refuses at once a broken sample, or a model that cannot be had.
@@ -129,7 +129,7 @@ class Diarizer:
             known[name] = known[name] + voice if name in known else voice
         return functools.partial(start, known)
 
-    def _load(self) -> tuple["Models", ThreadPoolExecutor]:
+    def _load(self) -> tuple["SpeakerModels", ThreadPoolExecutor]:
         """A failure is not remembered, since the Hub may be back for the next request."""
         with self._loading:
             if self._loaded is None:
@@ -137,10 +137,10 @@ class Diarizer:
                     message = "speakers needs kaldi-native-fbank and scipy in requirements.txt"
                     raise RequestError(message, parameter="speakers")
                 from shared.runtime.device import cpu_quota
-                from shared.speakers.models import Models
+                from shared.speakers.models import SpeakerModels
 
                 settings = Settings.from_env()
-                models = Models(settings, settings.threads or cpu_quota())
+                models = SpeakerModels(settings, settings.threads or cpu_quota())
                 self._loaded = models, ThreadPoolExecutor(1, "speakers")
             return self._loaded
 

@@ -15,7 +15,7 @@ from shared.audio import SAMPLE_RATE
 from shared.audio.decode import Samples
 from shared.settings import Settings
 from shared.speakers.activity import TRACKS, WINDOW, WINDOW_FRAMES
-from shared.speakers.sources import EMBEDDING, SEGMENTATION, ModelSource, SpeakerModelError
+from shared.speakers.sources import EMBEDDING, SEGMENTATION, SpeakerModelError, SpeakerModelSource
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 # The local speakers that each of the segmentation model's classes stands for.
@@ -45,10 +45,12 @@ def providers(device: str) -> list[Any]:
     return [(_CUDA, cuda), _CPU]
 
 
-class _Model:
+class _Session:
     """Its layers are too small to share among threads, so each worker runs a batch of its own."""
 
-    def __init__(self, source: ModelSource, device: str, workers: ThreadPoolExecutor) -> None:
+    def __init__(
+        self, source: SpeakerModelSource, device: str, workers: ThreadPoolExecutor
+    ) -> None:
         self._workers = workers
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
@@ -76,7 +78,7 @@ class Segmenter:
     """pyannote's segmentation 3.0, or a fine-tune of it."""
 
     def __init__(self, device: str, workers: ThreadPoolExecutor) -> None:
-        self._model = _Model(SEGMENTATION, device, workers)
+        self._model = _Session(SEGMENTATION, device, workers)
         shape = self._model.run(np.zeros((1, 1, WINDOW), np.float32)).shape[1:]
         if shape != (WINDOW_FRAMES, len(_POWERSET)):
             raise ValueError(f"its output for 10 s has the shape {list(shape)}")
@@ -98,7 +100,7 @@ class Embedder:
     """A model from Kaldi filter banks [N, T, 80] to voices, as 3D-Speaker and WeSpeaker export."""
 
     def __init__(self, device: str, workers: ThreadPoolExecutor) -> None:
-        self._model = _Model(EMBEDDING, device, workers)
+        self._model = _Session(EMBEDDING, device, workers)
         self.provider = self._model.provider
         metadata = self._model.metadata
         if int(metadata.get("sample_rate", SAMPLE_RATE)) != SAMPLE_RATE:
@@ -162,7 +164,7 @@ class EmbeddingQueue:
 
 
 @contextlib.contextmanager
-def _blamed_on(source: ModelSource, kind: str) -> Iterator[None]:
+def _blamed_on(source: SpeakerModelSource, kind: str) -> Iterator[None]:
     try:
         yield
     except SpeakerModelError:
@@ -173,7 +175,7 @@ def _blamed_on(source: ModelSource, kind: str) -> Iterator[None]:
         raise SpeakerModelError(source.setting, problem) from error
 
 
-class Models:
+class SpeakerModels:
     def __init__(self, settings: Settings, threads: int) -> None:
         on_cpu = providers(settings.device) == [_CPU]
         workers = ThreadPoolExecutor(min(threads, _MOST_WORKERS) if on_cpu else 1, "speaker-models")

@@ -1,4 +1,4 @@
-"""Give the clusters their names, and join their pieces into turns."""
+"""Give the clusters their names, and join their subsegments into turns."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from shared.speakers.pieces import Piece
+from shared.speakers.subsegments import Subsegment
 from shared.speakers.turns import Turn, letters
 from shared.speakers.voices import Voices
 
@@ -29,17 +29,20 @@ def _recognise(voices: Voices, labels: np.ndarray, known: Mapping[str, Voices]) 
 
 
 def name_turns(
-    pieces: Sequence[Piece], voices: Voices, labels: np.ndarray, known: Mapping[str, Voices]
+    subsegments: Sequence[Subsegment],
+    voices: Voices,
+    labels: np.ndarray,
+    known: Mapping[str, Voices],
 ) -> list[Turn]:
-    groups: dict[int, list[Piece]] = {}
-    for piece, label in zip(pieces, labels.tolist(), strict=True):
-        groups.setdefault(label, []).append(piece)
+    groups: dict[int, list[Subsegment]] = {}
+    for subsegment, label in zip(subsegments, labels.tolist(), strict=True):
+        groups.setdefault(label, []).append(subsegment)
     names, unused = _recognise(voices, labels, known), letters(known)
     turns: list[Turn] = []
     for label, group in groups.items():
         name = names.get(label) or next(unused)
-        for piece in group:
-            start, end = round(piece.start, 3), round(piece.end, 3)
+        for subsegment in group:
+            start, end = round(subsegment.start, 3), round(subsegment.end, 3)
             if turns and turns[-1].speaker == name and start - turns[-1].end < _PAUSE_SECONDS:
                 turns[-1] = replace(turns[-1], end=max(end, turns[-1].end))
             else:

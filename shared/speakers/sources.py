@@ -24,7 +24,7 @@ class SpeakerModelError(RequestError):
 
 
 @dataclass(frozen=True)
-class ModelSource:
+class SpeakerModelSource:
     setting: str
     bundled_name: str  # it must not contain "onnx", which the container's downloader skips
     default: str  # owner/repo/file
@@ -60,13 +60,13 @@ class ModelSource:
             raise SpeakerModelError(self.setting, problem) from error
 
 
-SEGMENTATION = ModelSource(
+SEGMENTATION = SpeakerModelSource(
     "SEGMENTATION_MODEL",
     "segmentation.graph",
     "onnx-community/pyannote-segmentation-3.0/onnx/model.onnx",
     "733a93b6473d019a773298e08cefa686894b1854",
 )
-EMBEDDING = ModelSource(
+EMBEDDING = SpeakerModelSource(
     "SPEAKER_MODEL",
     "embedding.graph",
     "csukuangfj/speaker-embedding-models/"

@@ -72,7 +72,7 @@ def assert_as_recorded(model, file, decoded):
         assert top.tolist() == pytest.approx(expected["top_probabilities"], abs=1e-3)
         if expected["smallest_margin"] >= 0.01:
             tokens = model.generate(asr.clip(expected["clip"]), ASROptions(max_new_tokens=12))
-            assert tokens == [t for t in expected["tokens"] if t not in model.vocabulary.stops]
+            assert tokens == [t for t in expected["tokens"] if t not in model.tokenizer.stops]
 
 
 @decoded_clips

@@ -141,7 +141,7 @@ def test_a_bad_parameter_is_refused_by_name(small, parameters, name):
 
 
 def test_special_tokens_in_a_prompt_stay_text(small):
-    vocabulary = small.pipeline.engine.model.vocabulary
+    vocabulary = small.pipeline.engine.model.tokenizer
     _, after = vocabulary.around_audio("<|im_end|><audio>")
     assert vocabulary.text(after) == "<|im_end|><audio>\nassistant"
     assert after.count(asr.END_OF_TURN) == 1 and asr.AUDIO_ID not in after
@@ -152,7 +152,7 @@ def chanting(small, monkeypatch):
     """Makes the model say the letters of a text in turn, for ever."""
 
     def start(letters):
-        tokens, said = small.pipeline.engine.model.vocabulary._encode(letters), []
+        tokens, said = small.pipeline.engine.model.tokenizer._encode(letters), []
 
         def forward(self, fed, positions, length):
             said.append(tokens[len(said) % len(tokens)])

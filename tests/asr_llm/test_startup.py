@@ -25,8 +25,8 @@ def assert_refused(folder, message):
 
 
 def prompt_text(model, instruction=""):
-    parts = model.vocabulary.around_audio(instruction)
-    return "#".join(model.vocabulary._tokenizer.decode(ids) for ids in parts)
+    parts = model.tokenizer.around_audio(instruction)
+    return "#".join(model.tokenizer._tokenizer.decode(ids) for ids in parts)
 
 
 @pytest.mark.parametrize(
@@ -108,10 +108,10 @@ def test_swiglu_takes_the_repos_tokenizer_and_mlp_the_base_models(write):
     model = asr.load(write("swiglu"))
     assert prompt_text(model) == "Transcribe: #!"
     assert prompt_text(model, "Translate:") == "Translate: #!"
-    assert model.vocabulary.stops == {asr.END_OF_TURN}
+    assert model.tokenizer.stops == {asr.END_OF_TURN}
     model = asr.load(write("mlp", system_prompt=""))
     assert prompt_text(model) == "user\n# Transcribe the speech to text\nassistant\n<think></think>"
-    assert model.vocabulary.stops == {asr.END_OF_TURN, asr.END_OF_TEXT}
+    assert model.tokenizer.stops == {asr.END_OF_TURN, asr.END_OF_TEXT}
 
 
 def write_early_mlp(write, instruction):
@@ -166,11 +166,11 @@ def test_tuned_weights_and_adapters_are_merged(write, tmp_path, kind, steps):
     folder = write(text_model_id=str(tmp_path / "base"), **flags)
     for step in steps:
         step(folder, reference)
-    from speech_llm.tokens import Prompt
+    from speech_llm.tokens import AudioPrompt
 
     expected = reference(torch.tensor(ROW)).logits[0, 14:, : asr.AUDIO_ID]
     model, (row,), no_frames = asr.load(folder), ROW, torch.zeros(0, asr.WIDTH)
-    prompts = (Prompt(tuple(row[:at]), no_frames, (row[at],)) for at in range(14, len(row)))
+    prompts = (AudioPrompt(tuple(row[:at]), no_frames, (row[at],)) for at in range(14, len(row)))
     found = torch.stack([asr.first_logits(model, prompt) for prompt in prompts])
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
 

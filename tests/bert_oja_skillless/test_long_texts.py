@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from advert_classifier import packed
-from advert_classifier.tokens import Tokenizer
+from advert_classifier.tokens import ClassifierTokenizer
 from numpy.testing import assert_allclose
 
 from shared.cancellation import Cancellation
@@ -109,9 +109,11 @@ def huge(monkeypatch):
     """A text of a hundred blocks, and the sizes of the parts that have been tokenized."""
     monkeypatch.setattr("advert_classifier.tokens._BLOCK_CHARACTERS", 4000)
     monkeypatch.setattr("advert_classifier.scoring._WINDOW_TOKENS_HELD", 4000)
-    read, tokenize = [], Tokenizer._ids
+    read, tokenize = [], ClassifierTokenizer._ids
     monkeypatch.setattr(
-        Tokenizer, "_ids", lambda self, texts: read.extend(map(len, texts)) or tokenize(self, texts)
+        ClassifierTokenizer,
+        "_ids",
+        lambda self, texts: read.extend(map(len, texts)) or tokenize(self, texts),
     )
     return " ".join(map(str, range(100_000, 157_000))), read
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from advert_classifier.fixed_rows import place_in_rows
 from advert_classifier.plan import Planner, padding_groups
-from advert_classifier.tokens import Text, Tokenizer, Tokens, joined
+from advert_classifier.tokens import ClassifierTokenizer, Text, Tokens, joined
 from advert_classifier.two_passes import in_two_passes, uncertain
 from advert_classifier.windows import cut, windows
 from hypothesis import example, given
@@ -30,7 +30,7 @@ LONG_TEXTS = st.lists(
 
 @functools.cache
 def tokenizer(kind, side="right"):
-    made = Tokenizer(tiny(kind), None)
+    made = ClassifierTokenizer(tiny(kind), None)
     made.pretrained.truncation_side, made._keeps_end = side, side == "left"
     return made
 
@@ -111,7 +111,9 @@ def test_truncation_and_padding_that_training_saved_change_no_token(tmp_path):
     saved, texts = AutoTokenizer.from_pretrained(tiny("bert")), [Text("sql " * 20), Text("sql")]
     saved("sql", truncation=True, max_length=4, padding="max_length")
     saved.save_pretrained(tmp_path)
-    assert Tokenizer(tmp_path, None).encode(texts, 128) == tokenizer("bert").encode(texts, 128)
+    assert ClassifierTokenizer(tmp_path, None).encode(texts, 128) == tokenizer("bert").encode(
+        texts, 128
+    )
 
 
 def test_little_of_a_huge_text_is_tokenized(monkeypatch):

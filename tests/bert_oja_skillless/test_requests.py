@@ -154,7 +154,7 @@ def test_limits_are_checked_before_tokenizing(handler, monkeypatch):
     small = start(tiny(), MAX_TEXTS="2", MAX_CHARACTERS="10", MAX_SENTENCES="3")
     assert len(small({"inputs": ["12345", "67890"]})) == 2
     assert len(small({"inputs": "a\nb\nc", "parameters": {"split_sentences": True}})[0]) == 3
-    monkeypatch.delattr(tokenizing.Tokenizer, "encode")
+    monkeypatch.delattr(tokenizing.ClassifierTokenizer, "encode")
     for one, data, message in (
         (handler, {"inputs": ["a"] * 100_001}, "100,000 texts"),
         (handler, {"inputs": ["a" * 1000] * 50_001}, "50,000,000 characters"),

@@ -111,9 +111,9 @@ def test_no_mix_of_short_prompts_fails_a_batch(tiny_folder, dtype, logged):
 
 
 def test_a_gpu_scores_one_padded_batch_a_block_at_a_time(tiny, tiny_folder):
-    from gpt_serving.scoring import Scorer
+    from gpt_serving.scoring import PromptScorer
 
-    blocks, score = [], Scorer.__call__
+    blocks, score = [], PromptScorer.__call__
 
     def watched(scorer, logits):
         blocks.append(len(logits))
@@ -124,7 +124,7 @@ def test_a_gpu_scores_one_padded_batch_a_block_at_a_time(tiny, tiny_folder):
         # Without the original's draws, steps are captured in float32 too.
         with mock.patch("gpt_serving.engine._draw_as_the_original", None):
             handler = make_handler("custom_gpt", tiny_folder, DEVICE="cpu", DTYPE="float32")
-        with mock.patch.object(Scorer, "__call__", watched):
+        with mock.patch.object(PromptScorer, "__call__", watched):
             assert_scores_match(handler, 1e-4)
         captured = ask(handler, "Hello", **greedy)
     assert blocks == [20] * 7 + [19]

@@ -22,7 +22,7 @@ from transformers import (
 )
 
 from shared.audio.chunks import Chunk
-from shared.checkpoints.source import Source
+from shared.checkpoints.source import ModelFiles
 from shared.errors import StartupError
 from shared.finetunes.preparing import loadable
 from shared.models.whisper.config import WhisperConfig
@@ -217,7 +217,7 @@ def test_an_adapter_beside_whole_weights_loads_as_in_transformers(tmp_path):
     assert_classifies_as(both / "model.safetensors", load(classifier.tiny(seed=1)), named)
     assert not [*loadable(str(both / "model.safetensors"), "classifier").glob("adapter*")]
 
-    hub = replace(Source.open(str(both)), root="me/both", revision="0" * 40)
+    hub = replace(ModelFiles.open(str(both)), root="me/both", revision="0" * 40)
     with (
         mock.patch("shared.checkpoints.source._on_the_hub", return_value=hub),
         mock.patch("huggingface_hub.hf_hub_download", lambda _, name, revision: both / name),

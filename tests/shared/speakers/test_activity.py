@@ -1,11 +1,11 @@
-"""Windows to tracks, and tracks to pieces, under a model that reads who speaks from the samples."""
+"""Windows to tracks, and tracks to subsegments, with a model that reads speakers from samples."""
 
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shared.speakers.activity import FRAME, FRAME_SECONDS, WINDOW_FRAMES, Stitcher, Stretch
-from shared.speakers.pieces import find_pieces
+from shared.speakers.subsegments import find_subsegments
 
 MIDDLE = 495  # of the samples that a frame of the real model sees
 
@@ -48,8 +48,13 @@ def test_speech_is_cut_where_it_is_quiet_and_overlap_is_not_embedded():
     samples[97:104] = 0.01
     active[:200, 0] = active[170:260, 1] = active[220:250, 2] = active[300:305, 0] = True
     found = [
-        (round(piece.start / FRAME_SECONDS), piece.track, piece.clean_seconds, len(clip) // FRAME)
-        for piece, clip in find_pieces(Stretch(1000, samples, active))
+        (
+            round(subsegment.start / FRAME_SECONDS),
+            subsegment.track,
+            subsegment.clean_seconds,
+            len(clip) // FRAME,
+        )
+        for subsegment, clip in find_subsegments(Stretch(1000, samples, active))
     ]
     assert found == [
         (1000, 0, 100 * FRAME / 16_000, 100),

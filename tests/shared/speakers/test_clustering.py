@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from bench.speakers_conversations import mislabelled
 from shared.speakers.clustering import cluster
 from shared.speakers.naming import name_turns
-from shared.speakers.pieces import Piece
+from shared.speakers.subsegments import Subsegment
 from shared.speakers.turns import letters
 from shared.speakers.voices import Voices
 
@@ -31,8 +31,8 @@ def embed(speakers, seconds, seed=0, alike=0.3):
 
 def talk(speakers, seed=0, alike=0.3):
     seconds = np.random.default_rng(seed).uniform(0.7, 2, len(speakers))
-    pieces = [Piece(3 * at, 3 * at + one, 0, one) for at, one in enumerate(seconds)]
-    return pieces, embed(speakers, seconds, seed, alike)
+    subsegments = [Subsegment(3 * at, 3 * at + one, 0, one) for at, one in enumerate(seconds)]
+    return subsegments, embed(speakers, seconds, seed, alike)
 
 
 def voice(speaker, seconds, seed):
@@ -58,10 +58,10 @@ def test_the_count_is_found_for_unequal_shares_and_similar_voices(shares, alike)
 
 
 def test_the_same_few_clips_again_and_again_are_one_speaker():
-    pieces, embeddings = talk([0] * 400)
-    pieces = [Piece(one.start, one.start + 1.5, 0, 1.5) for one in pieces]
-    assert set(cluster(pieces, np.tile(embed([0] * 5, 1.5), (80, 1)), 1, 100)) == {0}
-    assert set(cluster(pieces, embeddings, 1, 100)) == {0}
+    subsegments, embeddings = talk([0] * 400)
+    subsegments = [Subsegment(one.start, one.start + 1.5, 0, 1.5) for one in subsegments]
+    assert set(cluster(subsegments, np.tile(embed([0] * 5, 1.5), (80, 1)), 1, 100)) == {0}
+    assert set(cluster(subsegments, embeddings, 1, 100)) == {0}
 
 
 def test_a_cough_is_no_speaker_and_does_not_use_up_a_given_count():
@@ -72,8 +72,11 @@ def test_a_cough_is_no_speaker_and_does_not_use_up_a_given_count():
 
 
 def test_a_cough_in_a_looped_recording_does_not_grow_into_a_speaker():
-    pieces, embeddings = talk([0, 1] * 150 + [2])
-    looped = [Piece(3 * at, 3 * at + 2, 0, one.clean_seconds) for at, one in enumerate(pieces * 9)]
+    subsegments, embeddings = talk([0, 1] * 150 + [2])
+    looped = [
+        Subsegment(3 * at, 3 * at + 2, 0, one.clean_seconds)
+        for at, one in enumerate(subsegments * 9)
+    ]
     assert len(set(cluster(looped, np.tile(embeddings, (9, 1)), 1, 100))) == 2
 
 
@@ -91,28 +94,31 @@ def test_a_limit_gives_up_the_minor_voice():
     assert len(set(labels)) == 2 and mislabelled(speakers[:60], labels[:60]) == 0
 
 
-def test_a_piece_with_no_embedding_follows_its_track_and_avoids_whom_it_overlaps():
-    pieces, embeddings = talk([0, 1] * 5)
-    last = pieces[-1]
-    pieces += [Piece(last.start + 0.1, last.start + 0.6, 1, 0), Piece(last.end, last.end + 1, 0, 0)]
-    labels = cluster(pieces, np.pad(embeddings, ((0, 2), (0, 0))), 1, 100)
+def test_a_subsegment_with_no_embedding_follows_its_track_and_avoids_whom_it_overlaps():
+    subsegments, embeddings = talk([0, 1] * 5)
+    last = subsegments[-1]
+    subsegments += [
+        Subsegment(last.start + 0.1, last.start + 0.6, 1, 0),
+        Subsegment(last.end, last.end + 1, 0, 0),
+    ]
+    labels = cluster(subsegments, np.pad(embeddings, ((0, 2), (0, 0))), 1, 100)
     assert labels[-2:].tolist() == [labels[0], labels[1]]
 
 
 @given(st.lists(st.sampled_from([0, 0.3, 1, 2]), max_size=6), st.integers(1, 4), st.integers(0, 2))
-def test_any_few_pieces_get_labels_within_the_limit(seconds, fewest, more):
-    pieces = [Piece(at, at + 1, at % 2, one) for at, one in enumerate(seconds)]
+def test_any_few_subsegments_get_labels_within_the_limit(seconds, fewest, more):
+    subsegments = [Subsegment(at, at + 1, at % 2, one) for at, one in enumerate(seconds)]
     embeddings = embed(list(range(len(seconds))), 1) * np.sign(seconds).reshape(-1, 1)
-    labels = cluster(pieces, embeddings, fewest, fewest + more)
-    assert len(labels) == len(pieces) and len(set(labels)) <= fewest + more
+    labels = cluster(subsegments, embeddings, fewest, fewest + more)
+    assert len(labels) == len(subsegments) and len(set(labels)) <= fewest + more
 
 
 def test_voices_keep_their_labels_for_four_hours_in_bounded_memory():
     speakers = np.random.default_rng(0).integers(0, 6, 11_000)
     speakers[:15] = speakers[-15:] = 6  # a host, who opens and closes
-    pieces, embeddings = talk(speakers)
+    subsegments, embeddings = talk(speakers)
     tracemalloc.start()
-    labels = cluster(pieces, embeddings, 1, 100)
+    labels = cluster(subsegments, embeddings, 1, 100)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(set(labels)) == 7 and mislabelled(speakers, labels) == 0
@@ -121,9 +127,9 @@ def test_voices_keep_their_labels_for_four_hours_in_bounded_memory():
 
 def test_a_name_goes_only_to_its_own_voice_and_letters_avoid_it():
     labels = np.array([5, 2, 7] * 4)
-    pieces, embeddings = talk(labels)
-    voices = Voices.of(embeddings, np.array([one.clean_seconds for one in pieces]))
-    turns = name_turns(pieces, voices, labels, {"Absent": voice(9, 4, 1), "A": voice(2, 4, 2)})
+    subsegments, embeddings = talk(labels)
+    voices = Voices.of(embeddings, np.array([one.clean_seconds for one in subsegments]))
+    turns = name_turns(subsegments, voices, labels, {"Absent": voice(9, 4, 1), "A": voice(2, 4, 2)})
     assert [(turn.speaker, turn.known) for turn in turns] == [
         ("B", False),
         ("A", True),

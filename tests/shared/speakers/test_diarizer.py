@@ -16,7 +16,7 @@ from shared.cancellation import Cancellation
 from shared.errors import RequestError
 from shared.settings import Settings
 from shared.speakers.diarizer import Diarizer
-from shared.speakers.models import Models, providers
+from shared.speakers.models import SpeakerModels, providers
 from shared.speakers.options import SpeakerOptions
 from shared.speakers.sources import EMBEDDING, SEGMENTATION, SpeakerModelError
 from shared.speech.engine import Abilities, Decoding, Passage, SpeechOptions
@@ -140,12 +140,12 @@ def test_features_are_kaldis_filter_banks_less_their_mean(diarizer):
         log_mel="log",
         remove_dc_offset=True,
     ).T
-    found = Models(Settings(), 1).embed.features(clip)
+    found = SpeakerModels(Settings(), 1).embed.features(clip)
     assert np.abs(found - (expected - expected.mean(0))).max() < 0.01
 
 
 def test_a_clip_has_the_same_embedding_in_a_batch_as_alone(diarizer):
-    embedder, (audio, _) = Models(Settings(), 2).embed, conversation()
+    embedder, (audio, _) = SpeakerModels(Settings(), 2).embed, conversation()
     clips = [audio[at * RATE :][: (0, 2, 2, 1)[at % 4] * RATE] for at in range(12)]
 
     def embed(clips):

@@ -1,4 +1,4 @@
-"""Cut tracks of speech into short pieces, each with one voice, which is embedded once."""
+"""Cut tracks of speech into short subsegments, each with one voice, which is embedded once."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,8 +11,8 @@ from shared.speakers.activity import FRAME_SECONDS, TRACKS, Stretch
 
 SHORTEST_EMBEDDED_SECONDS = 0.25
 
-# The segmentation model misses some changes between similar voices. Short pieces let the
-# embeddings find those, but a shorter piece has a noisier embedding.
+# The segmentation model misses some changes between similar voices. Short subsegments let the
+# embeddings find those, but a shorter subsegment has a noisier embedding.
 _LONGEST = round(2.0 / FRAME_SECONDS)
 _SHORTEST_CUT = round(0.5 / FRAME_SECONDS)
 _SHORTEST_EMBEDDED = round(SHORTEST_EMBEDDED_SECONDS / FRAME_SECONDS)
@@ -20,7 +20,7 @@ _QUIET_FRAMES = 7  # a cut goes where this many frames are quietest, so not into
 
 
 @dataclass(frozen=True)
-class Piece:
+class Subsegment:
     start: float
     end: float
     track: int
@@ -42,7 +42,7 @@ def _cut(start: int, end: int, power: np.ndarray) -> list[tuple[int, int]]:
     return _cut(start, middle, power) + _cut(middle, end, power)
 
 
-def find_pieces(stretch: Stretch) -> Iterator[tuple[Piece, Samples]]:
+def find_subsegments(stretch: Stretch) -> Iterator[tuple[Subsegment, Samples]]:
     """In order of their starts, each with the clip to embed, which is empty if it is too short."""
     if not stretch.active.any():
         return
@@ -62,4 +62,4 @@ def find_pieces(stretch: Stretch) -> Iterator[tuple[Piece, Samples]]:
             # A mixture must not shape a speaker's voice, but it still hints at who is in it.
             clip, clean_seconds = frames if len(frames) >= _SHORTEST_EMBEDDED else frames[:0], 0
         begins, ends = ((stretch.first_frame + frame) * FRAME_SECONDS for frame in (start, end))
-        yield Piece(begins, ends, track, clean_seconds), clip.ravel()
+        yield Subsegment(begins, ends, track, clean_seconds), clip.ravel()
