@@ -33,7 +33,7 @@ from shared.serving.live_load import (
 from shared.serving.metrics import LiveMetrics
 from shared.settings import MEBIBYTE
 from shared.speech.family import Outcome
-from shared.speech.live.session import Event, Job, Session, server_event
+from shared.speech.live.session import Event, Session, TurnChunk, server_event
 from shared.speech.pipeline import SpeechPipeline
 from shared.values import well_formed
 
@@ -60,7 +60,7 @@ class LiveServer:
 
 @dataclass(frozen=True)
 class _Running:
-    job: Job
+    job: TurnChunk
     decoding: Decoding
     outcome: asyncio.Future[Outcome]
     started: float
@@ -226,7 +226,7 @@ class LiveConnection:
         elif slots.has_room(self._wake) and (job := session.next_partial()):
             self._start(job, PARTIAL_PRIORITY)
 
-    def _start(self, job: Job, priority: int) -> None:
+    def _start(self, job: TurnChunk, priority: int) -> None:
         server, decoding = self._server, Decoding(priority, Cancellation())
         options = replace(job.options, priority=priority)
 

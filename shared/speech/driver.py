@@ -13,7 +13,7 @@ from shared.runtime.feed import Feed, WaveFeed
 from shared.speech.channels import Channel
 from shared.speech.engine import Align, Decoding, RewritesText, SpeechEngine, SpeechOptions, Task
 from shared.speech.family import Family, Outcome
-from shared.speech.steps import Runner
+from shared.speech.steps import StepsRunner
 
 # Finished chunks wait for a slow one before them. This bounds how many, as a multiple of those in
 # flight.
@@ -39,8 +39,8 @@ def drive(
     )
     detects = len(abilities.languages) > 1 and not options.multilingual
     rewrite = engine.rewrite_text if isinstance(engine, RewritesText) else None
-    begun: deque[tuple[ChunkJob[Tag], Runner]] = deque()
-    in_flight: dict[int, tuple[Task, Runner]] = {}  # by the id of the task
+    begun: deque[tuple[ChunkJob[Tag], StepsRunner]] = deque()
+    in_flight: dict[int, tuple[Task, StepsRunner]] = {}  # by the id of the task
     job: ChunkJob[Tag] | None = None
     tasks: list[Task] = []
 
@@ -68,7 +68,7 @@ def drive(
                 if not (job := job or next(jobs, None)) or awaits_language(job.channel):
                     break
                 steps = family.transcribe(job.chunk, job.channel, options, abilities)
-                begun.append((job, runner := Runner(steps, parallel=abilities.continuous)))
+                begun.append((job, runner := StepsRunner(steps, parallel=abilities.continuous)))
                 job, started = None, runner.start()
                 in_flight |= {task.id: (task, runner) for task in started}
                 tasks += started

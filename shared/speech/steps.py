@@ -13,7 +13,7 @@ Steps = Generator[Any, Any, Result]
 _Continuation = Callable[[Any], list[Task]]
 
 
-class Runner:
+class StepsRunner:
     """Each call gives the tasks that can now start. With `parallel` off, that is one at most."""
 
     def __init__(self, steps: Steps[Any], *, parallel: bool) -> None:

@@ -83,7 +83,7 @@ class _Item:
 
 
 @dataclass(eq=False)
-class Job:
+class TurnChunk:
     """A chunk to decode: for its final text, or for partial text while it still grows."""
 
     chunk: Chunk
@@ -103,7 +103,7 @@ class Session:
         self._agreement, self._partial_frames = Agreement(), 0
         self._language: str | None = None  # the latest that was detected
         # In order: the chunks that await their final text, and each item after its last chunk.
-        self._pending: deque[Job | _Item] = deque()
+        self._pending: deque[TurnChunk | _Item] = deque()
 
     def created(self) -> Event:
         return self._described("session.created")
@@ -138,11 +138,11 @@ class Session:
     @property
     def backlog_seconds(self) -> float:
         """The audio that awaits its final text."""
-        return sum(job.chunk.seconds for job in self._pending if isinstance(job, Job))
+        return sum(job.chunk.seconds for job in self._pending if isinstance(job, TurnChunk))
 
-    def next_final(self) -> Job | None:
+    def next_final(self) -> TurnChunk | None:
         """Chunks are decoded one at a time, since each may tell the language of the next."""
-        if not (self._pending and isinstance(job := self._pending[0], Job)):
+        if not (self._pending and isinstance(job := self._pending[0], TurnChunk)):
             return None
         job.options = self._with_language(job.options)
         return job
@@ -157,7 +157,7 @@ class Session:
         fresh = (self._turns.heard_until - self._partial_frames) * FRAME_SECONDS
         return fresh >= (wait if self._partial_frames else _FIRST_PARTIAL_SECONDS)
 
-    def next_partial(self) -> Job | None:
+    def next_partial(self) -> TurnChunk | None:
         self._partial_frames = self._turns.heard_until
         if (chunk := self._turns.peek()) is None:
             return None
@@ -172,13 +172,13 @@ class Session:
             retries=False,
             multilingual=False,  # too little has been said to tell a change of language
         )
-        return Job(chunk, options, False, self._item, self._agreement)
+        return TurnChunk(chunk, options, False, self._item, self._agreement)
 
-    def wants(self, job: Job) -> bool:
+    def wants(self, job: TurnChunk) -> bool:
         """False once the job's audio has been cleared, or a partial one's has been cut."""
         return job in self._pending if job.final else job.agreement is self._agreement
 
-    def finish(self, job: Job, outcome: Outcome) -> list[Event]:
+    def finish(self, job: TurnChunk, outcome: Outcome) -> list[Event]:
         text, item = "".join(segment.text for segment in outcome.segments), job.item
         if not job.final:
             is_loop = outcome.truncated and quality.loop_start([*map(ord, text)]) is not None
@@ -195,7 +195,7 @@ class Session:
         self._pending.remove(job)
         return [*item.delta(job.agreement.finish(text)), *self._complete()]
 
-    def fail(self, job: Job, error: dict[str, Any]) -> list[Event]:
+    def fail(self, job: TurnChunk, error: dict[str, Any]) -> list[Event]:
         if not job.final:
             return []
         job.item.error = error
@@ -213,7 +213,7 @@ class Session:
         return replace(options, expected_language=self._language or options.expected_language)
 
     def _has_chunks(self, item: _Item) -> bool:
-        return any(isinstance(job, Job) and job.item is item for job in self._pending)
+        return any(isinstance(job, TurnChunk) and job.item is item for job in self._pending)
 
     def _update(self, config: SessionConfig) -> Iterator[Event]:
         if config.format != self._config.format:
@@ -249,7 +249,9 @@ class Session:
         item = self._item
         item.seconds += cut.seconds
         if cut.chunk:
-            self._pending.append(Job(cut.chunk, self._config.options, True, item, self._agreement))
+            self._pending.append(
+                TurnChunk(cut.chunk, self._config.options, True, item, self._agreement)
+            )
         self._agreement, self._partial_frames = Agreement(), 0
         if cut.ends_turn:
             ids = {"item_id": item.id, "previous_item_id": self._previous_id}

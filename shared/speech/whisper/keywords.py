@@ -14,12 +14,13 @@ from dataclasses import dataclass, replace
 from shared.speech.engine import UNSPACED_LANGUAGES, Decoding, TokenScore
 
 _MOST_WORDS = 12  # of the plain decoding, for one run of keywords
-# How alike two spellings must be: where the decodings agree around them, and where they do not.
-_ALIKE_IN_PLACE, _ALIKE_ADRIFT = 0.3, 0.6
+# How alike a keyword's spelling must be to the words that it replaces, from 0 to 1. More is needed
+# where the two decodings also disagree on the words around it, since its place is then a guess.
+_LEAST_SIMILARITY, _LEAST_SIMILARITY_IF_UNALIGNED = 0.3, 0.6
 _NEAR_WORDS = 3
 # Words over the first probability are never replaced. Those over the second, which the model held
 # likelier than all others together, give way only to a keyword that is likelier and much like them.
-_SURE, _LIKELY, _ALIKE_IF_LIKELY = 0.85, 0.5, 0.55
+_SURE, _LIKELY, _LEAST_SIMILARITY_IF_LIKELY = 0.85, 0.5, 0.55
 _SYLLABLE_LETTERS = 3  # so short a word may be a piece of a name that was heard as several
 
 
@@ -45,7 +46,7 @@ def _confidence(words: Sequence[_Word]) -> float:
     return math.exp(min((score.log_probability for score in scores), default=0.0))
 
 
-def _may_replace(heard: Sequence[_Word], term: Sequence[_Word], likeness: float) -> bool:
+def _may_replace(heard: Sequence[_Word], term: Sequence[_Word], similarity: float) -> bool:
     spelt = "".join(_letters(word.text) for word in term)
     if "".join(_letters(word.text) for word in heard) == spelt:
         return True  # only the case, the spaces or the hyphens change
@@ -56,7 +57,7 @@ def _may_replace(heard: Sequence[_Word], term: Sequence[_Word], likeness: float)
     confidence = _confidence(heard)
     if confidence < _LIKELY:
         return True
-    return confidence < min(_SURE, _confidence(term)) and likeness >= _ALIKE_IF_LIKELY
+    return confidence < min(_SURE, _confidence(term)) and similarity >= _LEAST_SIMILARITY_IF_LIKELY
 
 
 def _letters(text: str) -> str:
@@ -86,7 +87,7 @@ def _occurrences(words: Sequence[_Word], keywords: Sequence[str]) -> Iterator[tu
         yield bisect.bisect(ends, match.start()), bisect.bisect_left(ends, match.end()) + 1
 
 
-def _likest(term: str, keys: Sequence[str], first: int, last: int) -> tuple[float, int, int]:
+def _most_similar(term: str, keys: Sequence[str], first: int, last: int) -> tuple[float, int, int]:
     """The run among `keys[first:last]` that is most like the term in letters and in length."""
     matcher, best = difflib.SequenceMatcher(None, "", term, autojunk=False), (0.0, first, last)
     for start in range(first, last):
@@ -118,11 +119,11 @@ def respell(plain: Decoding, prompted: Decoding, keywords: Sequence[str]) -> Dec
     for start, end in runs:
         first, last = max(done, places[start][0]), places[end - 1][1]
         anchored = last - first < len(old) or len(old) == end - start == 1
-        adrift = max(last - first, places[start][2]) > end - start + _NEAR_WORDS or not anchored
-        likeness, first, last = _likest("".join(new_keys[start:end]), old_keys, first, last)
-        if likeness < (_ALIKE_ADRIFT if adrift else _ALIKE_IN_PLACE):
+        unaligned = max(last - first, places[start][2]) > end - start + _NEAR_WORDS or not anchored
+        similarity, first, last = _most_similar("".join(new_keys[start:end]), old_keys, first, last)
+        if similarity < (_LEAST_SIMILARITY_IF_UNALIGNED if unaligned else _LEAST_SIMILARITY):
             continue
-        if not _may_replace(old[first:last], new[start:end], likeness):
+        if not _may_replace(old[first:last], new[start:end], similarity):
             continue
         term = [
             _Word(old[first].passage, w.tokens[: w.letters_end()] or w.tokens)

@@ -26,7 +26,6 @@ _SURE_SECONDS = 2.5  # of speech, below which a detection counts for less
 _CHANGE_COST, _COST_PAUSE_SECONDS = 2.0, 0.3  # in nats. The cost halves at such a pause
 _STRANGER = 0.02  # the prior of a language that is not heard elsewhere in the chunk
 _FAMILIAR = 0.2  # added to it, at most, for one that is
-_DOUBTED = 0.5  # an utterance whose chance of the channel's language is lower is encoded apart
 # A language that is new to the recording needs this chance after this many seconds of speech.
 _CLEAR_SECONDS, _CLEAR_CHANCES = (1.2, 4.0), (0.85, 0.4)
 # Its decoding then needs this mean log-probability, and at most this much less than the usual's.
@@ -172,7 +171,7 @@ def split_at_changes(
         return []
     heard = [_among(one, options) for one in (yield DetectSpans(chunk, options, spans))]
     language = channel.language or likeliest(_shares(spans, heard))
-    doubted = [number for number, chances in enumerate(heard) if chances[language] < _DOUBTED]
+    doubted = [number for number, chances in enumerate(heard) if likeliest(chances) != language]
     if length([spans[number] for number in doubted]) < _SHORTEST_UTTERANCE:
         return []
     known = channel.known | {language}

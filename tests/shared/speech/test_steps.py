@@ -3,7 +3,7 @@ from types import SimpleNamespace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shared.speech.steps import Runner
+from shared.speech.steps import StepsRunner
 
 TREES = st.recursive(st.integers(0, 99), lambda trees: st.lists(trees, max_size=3), max_leaves=12)
 
@@ -21,7 +21,7 @@ def expected(tree):
 
 @given(TREES, st.booleans(), st.randoms(use_true_random=False))
 def test_results_keep_their_places_in_whatever_order_tasks_end(tree, parallel, random):
-    runner = Runner(doubled(tree), parallel=parallel)
+    runner = StepsRunner(doubled(tree), parallel=parallel)
     tasks = runner.start()
     while tasks:
         assert not runner.done and (parallel or len(tasks) == 1)

@@ -2,6 +2,7 @@ import functools
 import json
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -49,7 +50,8 @@ def test_either_processors_attention_matches_the_definition(monkeypatch, avx512)
     queries, keys, values = qkv.unbind(2)
     weights = torch.einsum("bqhw,bkhw->bhqk", queries, keys).softmax(-1)
     expected = torch.einsum("bhqk,bkhw->bqhw", weights, values).flatten(2)
-    torch.testing.assert_close(encoder._attend(qkv), expected)
+    found = encoder._Windows().attend(SimpleNamespace(count=4), qkv.flatten(2))
+    torch.testing.assert_close(found, expected)
 
 
 def test_without_onednn_or_the_kernels_it_warns_and_agrees(monkeypatch, logged):
