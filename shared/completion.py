@@ -4,7 +4,7 @@ import queue
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
 
@@ -103,6 +103,7 @@ class Completer(Protocol):
         """Raise RequestError at once, or start generating."""
 
 
+@runtime_checkable
 class TextTokenizer(Protocol):
     """A handler's `tokenizer`, which gives the server /tokenize and /detokenize."""
 

@@ -106,10 +106,9 @@ def one_or_more(item: Schema, **limits: Any) -> Schema:
     return {"anyOf": [item, {"type": "array", "items": item, **limits}]}
 
 
-def describe(read: Callable[[Parameters], object] | None) -> dict[str, Schema]:
+def describe(read: Callable[[Parameters], object]) -> dict[str, Schema]:
     """The schema of each parameter that `read` reads."""
     parameters = Parameters({})
-    if read is not None:
-        with contextlib.suppress(RequestError):  # it may require one of them
-            read(parameters)
+    with contextlib.suppress(RequestError):  # `read` may require a parameter, and gets none
+        read(parameters)
     return parameters.schemas

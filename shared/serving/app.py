@@ -23,6 +23,13 @@ from shared.serving.handshake import DiscreetWebSocket
 from shared.serving.inference import add_inference_routes
 from shared.serving.metrics import Metrics
 from shared.serving.playground import add_playground
+from shared.serving.protocols import (
+    Handler,
+    SupportsCompletion,
+    SupportsHealth,
+    SupportsSentences,
+    SupportsTranscription,
+)
 from shared.serving.settings import ServerSettings
 from shared.serving.slow_clients import WatchfulServer
 from shared.settings import MEBIBYTE, Settings
@@ -54,7 +61,7 @@ def _add_model_routes(app: FastAPI, model: str) -> None:
 
 
 def create_app(
-    handler: Any, model: str, settings: ServerSettings, sample: dict[str, Any] | None = None
+    handler: Handler, model: str, settings: ServerSettings, sample: dict[str, Any] | None = None
 ) -> FastAPI:
     """`sample` is a request for /docs and the playground to offer. Audio is its file's path."""
     app = FastAPI(title=model, redoc_url=None, exception_handlers={HTTPException: _refuse})
@@ -78,7 +85,7 @@ def create_app(
     @app.get("/health")
     async def health() -> Response:
         """200 while the model can serve, and 503 once it has died."""
-        if not getattr(handler, "alive", True):
+        if isinstance(handler, SupportsHealth) and not handler.alive:
             raise EngineStoppedError("The model has stopped")
         return Response()
 
@@ -87,10 +94,11 @@ def create_app(
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     _add_model_routes(app, model)
-    transcribes = hasattr(handler, "pipeline")
-    add_inference_routes(app, handler, transcribes)
-    kind = "classifier" if getattr(handler, "splits_sentences", False) else None
-    if transcribes:
+    add_inference_routes(app, handler)
+    kind = None
+    if isinstance(handler, SupportsSentences) and handler.splits_sentences:
+        kind = "classifier"
+    if isinstance(handler, SupportsTranscription):
         # Only speech repos carry the speech package.
         from shared.serving.realtime import add_realtime_route
         from shared.serving.transcriptions import add_transcription_routes
@@ -98,7 +106,7 @@ def create_app(
         add_transcription_routes(app, handler)
         add_realtime_route(app, handler, metrics)
         kind = "speech"
-    if hasattr(handler, "complete"):
+    if isinstance(handler, SupportsCompletion):
         add_completion_routes(app, handler, model)
         kind = "completion"
     if kind:
@@ -113,7 +121,7 @@ def create_app(
 
 
 def serve(
-    handler: Any,
+    handler: Handler,
     model: str,
     settings: ServerSettings,
     interface: str,

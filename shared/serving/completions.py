@@ -5,15 +5,16 @@ import secrets
 import time
 import uuid
 from collections.abc import Iterable, Iterator
-from typing import IO, Any, cast
+from typing import IO, Any
 
 from fastapi import FastAPI, Request, Response
 
 from shared import values
-from shared.completion import Completer, Completion, Piece, TextTokenizer, Token
+from shared.completion import Completion, Piece, TextTokenizer, Token
 from shared.errors import RequestError
-from shared.options import Schema, describe, one_or_more
+from shared.options import Schema, one_or_more
 from shared.serving.calls import Call
+from shared.serving.protocols import SupportsCompletion, SupportsTokenizer, describe_options
 from shared.serving.schemas import ANY_MODEL, TEXT, request_body
 from shared.serving.tokenizing import add_tokenizer_routes
 
@@ -37,7 +38,9 @@ def _wants_logprobs(data: dict[str, Any]) -> bool:
     return data.get("logprobs") is not None and data["logprobs"] is not False
 
 
-def _start(handler: Completer, readable: dict[str, Schema], data: dict[str, Any]) -> Completion:
+def _start(
+    handler: SupportsCompletion, readable: dict[str, Schema], data: dict[str, Any]
+) -> Completion:
     given: dict[str, Any] = _DEFAULTS | {"seed": secrets.randbits(62)}
     given |= {name: value for name, value in data.items() if value is not None}
     if not _wants_logprobs(data):
@@ -147,10 +150,10 @@ def _schema(readable: dict[str, Schema]) -> dict[str, Any]:
     return request_body("application/json", route | properties)
 
 
-def add_completion_routes(app: FastAPI, handler: Completer, model: str) -> None:
-    readable = describe(getattr(handler, "read_options", None))
-    if hasattr(tokenizer := getattr(handler, "tokenizer", None), "detokenize"):
-        add_tokenizer_routes(app, cast(TextTokenizer, tokenizer))
+def add_completion_routes(app: FastAPI, handler: SupportsCompletion, model: str) -> None:
+    readable = describe_options(handler)
+    if isinstance(handler, SupportsTokenizer) and isinstance(handler.tokenizer, TextTokenizer):
+        add_tokenizer_routes(app, handler.tokenizer)
 
     @app.post("/v1/completions", openapi_extra=_schema(readable))
     async def complete(request: Request) -> Response:

@@ -7,9 +7,16 @@ from starlette.responses import PlainTextResponse
 
 from shared import values
 from shared.errors import RequestError
-from shared.lazy import laziest_call
 from shared.options import describe, one_or_more
 from shared.serving.calls import Call
+from shared.serving.protocols import (
+    Handler,
+    SupportsCompletion,
+    SupportsLazyReply,
+    SupportsParameters,
+    SupportsTranscription,
+    describe_options,
+)
 from shared.serving.schemas import FILE, TEXT, request_body
 from shared.serving.tgi_stream import start_stream
 
@@ -29,12 +36,14 @@ def _read(call: Call, body: IO[bytes], content_type: str, takes_audio: bool) -> 
     return {"inputs": body.read()}
 
 
-def _schema(handler: Any, takes_audio: bool) -> dict[str, Any]:
-    """`read_parameters` is for a handler whose call reads more than its `read_options` does."""
-    read = getattr(handler, "read_parameters", getattr(handler, "read_options", None))
-    parameters = {"type": "object", "properties": describe(read)}
+def _schema(handler: Handler, takes_audio: bool) -> dict[str, Any]:
+    if isinstance(handler, SupportsParameters):
+        fields = describe(handler.read_parameters)
+    else:
+        fields = describe_options(handler)
+    parameters = {"type": "object", "properties": fields}
     properties = {"inputs": one_or_more(TEXT), "parameters": parameters}
-    if hasattr(handler, "complete"):
+    if isinstance(handler, SupportsCompletion):
         properties["stream"] = {"type": "boolean", "default": False}
     body = request_body("application/json", properties)
     if takes_audio:
@@ -42,8 +51,16 @@ def _schema(handler: Any, takes_audio: bool) -> dict[str, Any]:
     return body
 
 
-def add_inference_routes(app: FastAPI, handler: Any, takes_audio: bool) -> None:
-    handle = laziest_call(handler)
+def lazy_or_plain(handler: Handler) -> Handler:
+    """An inherited `lazy_reply` is not used, since the subclass may have changed `__call__`."""
+    if isinstance(handler, SupportsLazyReply) and "lazy_reply" in vars(type(handler)):
+        return handler.lazy_reply
+    return handler
+
+
+def add_inference_routes(app: FastAPI, handler: Handler) -> None:
+    handle, takes_audio = lazy_or_plain(handler), isinstance(handler, SupportsTranscription)
+    completer = handler if isinstance(handler, SupportsCompletion) else None
 
     async def predict(request: Request) -> Response:
         """The handler's own request and reply. The query string may carry parameters."""
@@ -53,8 +70,8 @@ def add_inference_routes(app: FastAPI, handler: Any, takes_audio: bool) -> None:
             data = _read(call, body, content_type, takes_audio)
             if not data.get("parameters"):
                 data["parameters"] = dict(request.query_params)
-            if hasattr(handler, "complete") and values.to_flag("stream", data.get("stream") or 0):
-                return call.stream(start_stream(handler, data))
+            if completer is not None and values.to_flag("stream", data.get("stream") or 0):
+                return call.stream(start_stream(completer, data))
             reply = handle(data)
             return PlainTextResponse(reply) if isinstance(reply, str) else call.json_reply(reply)
 

@@ -24,7 +24,7 @@ def _is_large(value: Any) -> bool:
         return len(value) > _LONG_LIST or any(map(_is_large, value.values()))
     if isinstance(value, list | tuple):
         return len(value) > _LONG_LIST or any(map(_is_large, value))
-    return hasattr(value, "__next__")
+    return hasattr(value, "__next__")  # much quicker than isinstance, and asked of every value
 
 
 def json_pieces(value: Any, encoder: json.JSONEncoder = BODY) -> Iterator[str]:

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import (
@@ -13,21 +12,24 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
+from shared.serving.protocols import SupportsStats, SupportsTranscription
 from shared.stats import SECONDS_BUCKETS, EngineStats
 
 
 class _ModelCollector(Collector):
     """Reads the `stats` of a handler, or of its speech engine, if it has them."""
 
-    def __init__(self, handler: Any) -> None:
+    def __init__(self, handler: object) -> None:
         self._handler = handler
 
     def collect(self) -> Iterator[Metric]:
         source = self._handler
-        if pipeline := getattr(source, "pipeline", None):
-            source, seconds = pipeline.engine, getattr(pipeline, "audio_seconds", 0)
+        if isinstance(source, SupportsTranscription):
+            source, seconds = source.pipeline.engine, source.pipeline.audio_seconds
             yield CounterMetricFamily("endpoint_audio_seconds", "Audio transcribed", seconds)
-        if not isinstance(stats := getattr(source, "stats", None), EngineStats):
+        if not (
+            isinstance(source, SupportsStats) and isinstance(stats := source.stats, EngineStats)
+        ):
             return
         yield GaugeMetricFamily("endpoint_sequences_running", "In the batch", stats.running)
         yield GaugeMetricFamily("endpoint_sequences_waiting", "Waiting for a slot", stats.waiting)
@@ -46,7 +48,7 @@ class _ModelCollector(Collector):
 
 
 class Metrics:
-    def __init__(self, handler: Any) -> None:
+    def __init__(self, handler: object) -> None:
         registry = self.registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         registry.register(_ModelCollector(handler))

@@ -11,7 +11,7 @@ from shared.serving.calls import on_thread
 from shared.serving.live_connection import LiveConnection, LiveServer
 from shared.serving.live_load import PartialSlots
 from shared.serving.metrics import LiveMetrics, Metrics
-from shared.serving.transcriptions import Transcriber
+from shared.serving.protocols import SupportsTranscription
 from shared.speech.live.config import ConfigReader
 from shared.speech.live.session import Session
 
@@ -29,7 +29,7 @@ def _read_query(socket: WebSocket) -> dict[str, Any]:
     return given
 
 
-def add_realtime_route(app: FastAPI, handler: Transcriber, metrics: Metrics) -> None:
+def add_realtime_route(app: FastAPI, handler: SupportsTranscription, metrics: Metrics) -> None:
     pipeline, limits = handler.pipeline, app.state.settings.live
     abilities = pipeline.engine.abilities
     reader = ConfigReader(handler.read_options, pipeline, app.state.strict_parameters)
@@ -38,7 +38,7 @@ def add_realtime_route(app: FastAPI, handler: Transcriber, metrics: Metrics) -> 
     server = LiveServer(
         pipeline, app.state.threads, app.state.queue, slots, LiveMetrics(metrics.registry)
     )
-    sockets: set[int] = set()
+    sockets: set[WebSocket] = set()
     server.metrics.sessions.set_function(lambda: len(sockets))
 
     @app.get(_ROUTE, include_in_schema=False)
@@ -52,7 +52,7 @@ def add_realtime_route(app: FastAPI, handler: Transcriber, metrics: Metrics) -> 
             raise EngineStoppedError("The model has stopped")
         if len(sockets) >= limits.sessions:
             raise HTTPException(429, f"All {limits.sessions} live sessions are in use")
-        sockets.add(id(socket))
+        sockets.add(socket)
         try:
             read = functools.partial(reader.initial, _read_query(socket))
             session = Session(
@@ -63,4 +63,4 @@ def add_realtime_route(app: FastAPI, handler: Transcriber, metrics: Metrics) -> 
             await socket.accept(_SUBPROTOCOL if _SUBPROTOCOL in offered else None)
             await LiveConnection(server, socket, session).run()
         finally:
-            sockets.remove(id(socket))
+            sockets.remove(socket)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from fastapi import FastAPI
+from fastapi.routing import APIRoute
 
 from shared.options import Schema
 
@@ -41,9 +42,7 @@ def request_body(content_type: str, properties: dict[str, Schema]) -> dict[str, 
 
 def body_fields(app: FastAPI, path: str) -> dict[str, Schema]:
     """The properties that `request_body` was given for a route. A form's lists lose their []."""
-    extras = (
-        (getattr(route, "path", ""), getattr(route, "openapi_extra", {})) for route in app.routes
-    )
-    body = next(extra for found, extra in extras if found == path and extra)["requestBody"]
+    routes = (route for route in app.routes if isinstance(route, APIRoute) and route.path == path)
+    body = next(route.openapi_extra for route in routes if route.openapi_extra)["requestBody"]
     properties = next(iter(body["content"].values()))["schema"]["properties"]
     return {name.removesuffix("[]"): schema for name, schema in properties.items()}

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from shared import values
-from shared.completion import Completer, Completion, Piece, tgi_token, tgi_top_tokens
+from shared.completion import Completion, Piece, tgi_token, tgi_top_tokens
 from shared.errors import RequestError
-from shared.options import Parameters, describe
+from shared.options import Parameters
 from shared.serving.failures import Failure
+from shared.serving.protocols import SupportsCompletion, describe_options
 
 Event = dict[str, Any]
 
@@ -15,7 +16,7 @@ Event = dict[str, Any]
 _UNKNOWN_TOKEN = {"id": 0, "logprob": None, "special": False}
 
 
-def start_stream(handler: Completer, data: dict[str, Any]) -> Iterator[Event]:
+def start_stream(handler: SupportsCompletion, data: dict[str, Any]) -> Iterator[Event]:
     """A refusal is raised at once, so that it gets a true status."""
     given, prompt = Parameters(data), data.get("inputs")
     if not isinstance(prompt, str | None):
@@ -25,7 +26,7 @@ def start_stream(handler: Completer, data: dict[str, Any]) -> Iterator[Event]:
         raise RequestError(message, parameter="decoder_input_details")
     if given.raw("max_new_tokens") in (0, "0"):
         raise values.refusal("max_new_tokens", "at least 1 when streaming", 0)
-    readable = describe(getattr(handler, "read_options", None))
+    readable = describe_options(handler)
     details = None
     if given.flag("details", False):
         details = {"seed": given.integer("seed", None, -(2**63), 2**64 - 1)}

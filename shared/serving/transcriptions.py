@@ -4,7 +4,7 @@ import asyncio
 import re
 from collections.abc import Container
 from dataclasses import replace
-from typing import IO, Any, Protocol
+from typing import IO, Any
 
 from fastapi import FastAPI, Request, Response
 from starlette.datastructures import UploadFile
@@ -13,11 +13,11 @@ from starlette.types import Message, Scope
 from shared.errors import RequestError
 from shared.options import Parameters, describe
 from shared.serving.calls import Call
+from shared.serving.protocols import SupportsTranscription
 from shared.serving.rendering import add_render_route
 from shared.serving.schemas import ANY_MODEL, FILE, request_body
 from shared.speech.engine import SpeechOptions
 from shared.speech.formats import MEDIA_TYPES, Format, read_format, render, stream_events
-from shared.speech.pipeline import SpeechPipeline
 
 _STREAMED = ("json", "text", "verbose_json", "diarized_json")
 _FIELD = re.compile(r"(\w+)\[(\w*)\]")  # a list's item, or an object's member
@@ -25,12 +25,6 @@ _NO_FILE = "Send the audio as the multipart field 'file'"
 _MOST_FIELDS = 500
 _LONGEST_FIELD = 8 * 1024 * 1024  # a known speaker's sample is a field
 _READ_BYTES = 256 * 1024
-
-
-class Transcriber(Protocol):
-    pipeline: SpeechPipeline
-
-    def read_options(self, parameters: Parameters) -> SpeechOptions: ...
 
 
 async def _read_form(scope: Scope, body: IO[bytes]) -> tuple[bytes, list[tuple[str, Any]]]:
@@ -71,7 +65,7 @@ def _gather(given: list[tuple[str, Any]], lists: Container[str]) -> dict[str, An
 
 
 def _read_fields(
-    handler: Transcriber, parameters: Parameters
+    handler: SupportsTranscription, parameters: Parameters
 ) -> tuple[bool, Format, SpeechOptions]:
     """Whether to stream, the response format, and the options."""
     stream, abilities = parameters.flag("stream", False), handler.pipeline.engine.abilities
@@ -79,7 +73,7 @@ def _read_fields(
 
 
 async def _respond(
-    request: Request, handler: Transcriber, lists: Container[str], translate: bool
+    request: Request, handler: SupportsTranscription, lists: Container[str], translate: bool
 ) -> Response:
     call = Call(request)
 
@@ -116,7 +110,7 @@ async def _respond(
     return await call.run(answer)
 
 
-def add_transcription_routes(app: FastAPI, handler: Transcriber) -> None:
+def add_transcription_routes(app: FastAPI, handler: SupportsTranscription) -> None:
     add_render_route(app)
     fields = describe(lambda parameters: _read_fields(handler, parameters))
     lists = {name for name, field in fields.items() if field.get("type") == "array"}

@@ -10,6 +10,7 @@ from typing import Any
 from fastapi import FastAPI
 
 from shared.options import Parameters, Schema
+from shared.serving.protocols import SupportsTranscription
 from shared.serving.schemas import body_fields
 
 _FLAG: Schema = {"type": "boolean", "default": False}
@@ -88,7 +89,7 @@ def _controls(
     ]
 
 
-def _speech(app: FastAPI, handler: Any) -> dict[str, Any]:
+def _speech(app: FastAPI, handler: SupportsTranscription) -> dict[str, Any]:
     abilities, defaults = handler.pipeline.engine.abilities, handler.read_options(Parameters({}))
     fields = body_fields(app, "/v1/audio/transcriptions") | {"translate": _FLAG, "words": _FLAG}
     able = {

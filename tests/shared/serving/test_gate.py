@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from shared.errors import StartupError
-from shared.lazy import laziest_call
+from shared.serving.inference import lazy_or_plain
 from shared.serving.settings import ServerSettings
 from support.server import echo_server, wait_until
 
@@ -108,7 +108,7 @@ def test_a_subclass_that_changes_the_call_is_not_bypassed():
         def __call__(self, data):
             return "changed"
 
-    assert (laziest_call(Ours())({}), laziest_call(Theirs())({})) == ("lazy", "changed")
+    assert (lazy_or_plain(Ours())({}), lazy_or_plain(Theirs())({})) == ("lazy", "changed")
 
 
 def test_an_unknown_route_has_its_familys_error_shape(server):
