@@ -5,7 +5,6 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import torch
 from speech_llm.checkpoint import ASRCheckpoint
 from speech_llm.config import ConfigFile
@@ -14,7 +13,7 @@ from speech_llm.generation import ClipRequest, LanguageModel, LlamaLanguageModel
 from speech_llm.llama_weights import LlamaWeights, is_plain_llama
 from speech_llm.options import ASROptions, OptionReader
 from speech_llm.projector import Projector
-from speech_llm.tokens import AudioPrompt, ChatTokenizer
+from speech_llm.tokens import ChatTokenizer
 from speech_llm.transformers_language import TransformersLanguageModel
 from speech_llm.tuning import tuned_tensors
 from torch import Tensor
@@ -87,7 +86,7 @@ class ASRModel:
         return (self._kept_frames(samples) or frames) // self.config.projector_pool_stride + 1
 
     def _kept_frames(self, samples: int) -> int | None:
-        """The swiglu layout was trained on the padding's frames too."""
+        """The frames that cover the clip, or None for all: swiglu was trained on padding too."""
         if self.config.layout == "swiglu" or not self.encoder.padded:
             return None
         count = -(-samples // HOP)
@@ -95,21 +94,10 @@ class ASRModel:
             count = (count + 2 * padding - kernel) // stride + 1
         return count
 
-    def prompt(self, frames: Tensor, instruction: str = "") -> AudioPrompt:
-        before, after = self.tokenizer.around_audio(instruction)
-        return AudioPrompt(before, frames, after)
-
-    def search(self, frames: Tensor, options: ASROptions, max_new_tokens: int) -> ClipRequest:
-        """A request for `engine`, from what `encode` gave."""
-        chunk = Chunk(0, np.zeros(0, np.float32))
-        self.language_model.encodings[chunk] = frames
-        request = ClipRequest(chunk, len(frames), options, max_new_tokens, self.tokenizer)
-        request.fit(frames, self.language_model.plan.max_positions)
-        return request
-
     @torch.inference_mode()
     def generate(self, clip: Samples, options: ASROptions) -> list[int]:
         """The tokens for 16 kHz float32 samples, without the stop token."""
-        request = self.search(self.encode([clip])[0], options, options.max_new_tokens)
+        frames, new_tokens = self._most_frames(len(clip)), options.max_new_tokens
+        request = ClipRequest(Chunk(0, clip), frames, options, new_tokens, self.tokenizer)
         tokens: list[int] = self.engine.run([request])[0].tokens
         return tokens

@@ -1,7 +1,6 @@
 """A tiny-audio repo: its config and tensors, and where its two base models are."""
 
 import ast
-import json
 import os
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -11,7 +10,7 @@ from huggingface_hub import hf_hub_download
 from huggingface_hub.utils import EntryNotFoundError
 from loguru import logger
 
-from shared.checkpoints.json_files import read_json
+from shared.checkpoints.json_files import read_json, write_json
 from shared.checkpoints.locating import locate
 from shared.checkpoints.tensors import Tensors
 from shared.errors import StartupError
@@ -28,7 +27,7 @@ _SOURCE_FILE = "asr_modeling.py"
 
 @dataclass(frozen=True)
 class StagingRecord:
-    """What staging learnt that the weights do not say."""
+    """endpoint_config.json: what staging found out that the weights do not say."""
 
     format: int = 1
     revisions: dict[str, str] = field(default_factory=dict)  # by Hub id
@@ -45,12 +44,11 @@ class StagingRecord:
         return cls(cls.format, stored.get("revisions") or {}, stored.get("user_prompt"))
 
     def write(self, folder: Path) -> None:
-        text = json.dumps(asdict(self), indent=2, sort_keys=True)
-        (folder / _RECORD).write_text(f"{text}\n", encoding="utf-8")
+        write_json(folder / _RECORD, asdict(self))
 
 
 class ASRCheckpoint:
-    """`folder` holds a copy of the weights of `source`, where there already is one."""
+    """`source` is a folder or a Hub id. Staging also gives `folder`, its copy of the weights."""
 
     def __init__(self, source: str, folder: Path | None = None) -> None:
         self.folder = folder or loadable(os.fspath(source), "asr_llm")

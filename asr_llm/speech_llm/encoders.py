@@ -1,4 +1,4 @@
-"""The frozen audio encoders: Whisper on the tuned engine, and the others through transformers."""
+"""The frozen audio encoders: Whisper on our own layers, and the others through transformers."""
 
 import math
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from torch import Tensor
 from shared.audio.decode import Samples
 from shared.checkpoints.json_files import read_json
 from shared.checkpoints.tensors import Tensors
+from shared.checkpoints.transformers_models import load_pretrained, pretrained_config
 from shared.errors import StartupError
 from shared.kernels.cuda_graph import fast_encoder
 from shared.models.whisper.config import WhisperConfig, open_tensors
@@ -22,7 +23,6 @@ from shared.models.whisper.weights import WhisperWeights
 from shared.runtime.device import Runtime
 from shared.runtime.work import Work
 from speech_llm.config import ConfigFile
-from speech_llm.transformers_models import load_pretrained, pretrained_config
 
 WINDOW_FRAMES = 1500  # of 30 s
 
@@ -63,7 +63,12 @@ class GlmEncoder:
         tensors = Tensors.open(folder).renamed(lambda n: n.partition("audio_tower.")[2] or None)
         state = {name: tensors.take(name).to(runtime.dtype) for name in tensors.names}
         tower = load_pretrained(
-            transformers.GlmAsrEncoder, folder, runtime, config=config, state_dict=state
+            transformers.GlmAsrEncoder,
+            folder,
+            runtime.dtype,
+            runtime.device,
+            config=config,
+            state_dict=state,
         )
         self.width: int = config.hidden_size
         self._dtype = runtime.dtype
@@ -89,7 +94,7 @@ class WaveformEncoder:
         self.frame_samples: int = math.prod(config.conv_stride)
         self._runtime = runtime
         self._normalizes = read_json(extractor).get("do_normalize", True)
-        self._model = load_pretrained(transformers.AutoModel, folder, runtime)
+        self._model = load_pretrained(transformers.AutoModel, folder, runtime.dtype, runtime.device)
 
     def __call__(self, clips: Sequence[Samples]) -> Work[Sequence[Tensor]]:
         encoded = []

@@ -1,6 +1,5 @@
-"""The staging step: pin the base models' revisions, and copy in those to be bundled."""
+"""The staging hook: pin the base models' revisions, and copy in those to be bundled."""
 
-import argparse
 import os
 import shutil
 import sys
@@ -15,7 +14,7 @@ from shared.checkpoints.tensors import weight_files
 from shared.errors import StartupError
 from speech_llm.checkpoint import ASRCheckpoint
 
-_COMPANIONS = (
+_SMALL_FILES = (
     *("config.json", "preprocessor_config.json", "tokenizer.json", "tokenizer_config.json"),
     *("chat_template.jinja", "*.index.json", "LICENSE*", "NOTICE*"),
 )
@@ -35,9 +34,9 @@ def _is_pickled(name: str, revision: str) -> bool:
 
 def _copy_model(source: Path, out: Path) -> None:
     out.mkdir(exist_ok=True)
-    companions = [file for pattern in _COMPANIONS for file in source.glob(pattern)]
+    small_files = [file for pattern in _SMALL_FILES for file in source.glob(pattern)]
     tensors = weight_files(source)
-    for file in (*tensors, *companions):
+    for file in (*tensors, *small_files):
         shutil.copyfile(file, out / file.name)
     if pickled := [file.name for file in tensors if file.suffix != ".safetensors"]:
         convert_pickles(out, pickled)
@@ -62,17 +61,8 @@ def stage(source: str, out: Path, *, bundle: bool) -> None:
             _copy_model(base, out / role)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("source", help="the weights' folder or Hub id")
-    parser.add_argument("out", type=Path, help="the staged repo, which already has the weights")
-    parser.add_argument("--bundle", action="store_true")
-    arguments = parser.parse_args()
+if __name__ == "__main__":
     try:
-        stage(arguments.source, arguments.out, bundle=arguments.bundle)
+        stage(sys.argv[1], Path(sys.argv[2]), bundle="--bundle" in sys.argv[3:])
     except (OSError, StartupError) as error:
         sys.exit(" ".join(str(error).split()))
-
-
-if __name__ == "__main__":
-    main()

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from tokenizers import Tokenizer
 from torch import Tensor
 
 from shared.checkpoints.json_files import read_json
+from shared.checkpoints.tokenizer_files import read_tokenizer, special_token
 from shared.errors import StartupError
 from speech_llm.config import AUDIO, ASRConfig, ConfigFile
 
@@ -18,6 +18,7 @@ TokenIds = tuple[int, ...]
 
 _END_OF_TURN, _END_OF_TEXT = "<|im_end|>", "<|endoftext|>"
 _SPARE_PAD = "<|finetune_right_pad_id|>"
+_NAMED_TOKENS = ("bos_token", "eos_token", "pad_token")
 _THOUGHT = re.compile(r"<think>.*?</think>", re.DOTALL)
 
 
@@ -36,13 +37,11 @@ class ChatTokenizer:
         own = config.layout == "swiglu" and (checkpoint / "tokenizer.json").exists()
         folder = checkpoint if own else language_model
         settings = read_json(folder / "tokenizer_config.json")
-        self._tokenizer = _read_tokenizer(folder / "tokenizer.json")
+        self._tokenizer = read_tokenizer(folder / "tokenizer.json")
         self._tokenizer.add_special_tokens([AUDIO])
         # Its embedding was never trained, so the model scores only the ids below it.
         (self.audio,) = self._ids(AUDIO)
-        named = {
-            key: _content(settings.get(key)) for key in ("bos_token", "eos_token", "pad_token")
-        }
+        named = {key: special_token(settings, key) for key in _NAMED_TOKENS}
         self.stops = self._stop_ids(config, named["eos_token"], language_model)
         pad = named["pad_token"]
         pads = self._ids(_SPARE_PAD, pad) if pad in (None, named["eos_token"]) else self._ids(pad)
@@ -51,10 +50,11 @@ class ChatTokenizer:
         chat = transformers.PreTrainedTokenizerFast(tokenizer_object=self._tokenizer, **named)
         chat.chat_template = _chat_template(folder, settings)
         self._default = self._render(chat, config.system_prompt, config.user_prompt)
-        # A second <audio> marks the place of a request's instruction, so no template reads it.
-        self._slotted = self._render(chat, config.system_prompt, AUDIO * 2)
+        # A request's instruction is added as token ids, so that it never passes through the
+        # template. A second <audio> holds its place.
+        self._without_instruction = self._render(chat, config.system_prompt, AUDIO * 2)
         self._audio_first = config.user_prompt.startswith(AUDIO)
-        self._tokenizer.encode_special_tokens = True  # from here on, as plain text
+        self._tokenizer.encode_special_tokens = True  # so a user's text yields no special token
 
     def _ids(self, *tokens: str | None) -> list[int]:
         found = (self._tokenizer.token_to_id(token) for token in tokens if token)
@@ -62,9 +62,8 @@ class ChatTokenizer:
 
     def _stop_ids(self, config: ASRConfig, eos: str | None, language_model: Path) -> frozenset[int]:
         if self._ids(_END_OF_TURN):
-            return frozenset(
-                self._ids(_END_OF_TURN, _END_OF_TEXT if config.layout == "mlp" else None)
-            )
+            end_of_text = _END_OF_TEXT if config.layout == "mlp" else None
+            return frozenset(self._ids(_END_OF_TURN, end_of_text))
         listed = ConfigFile(language_model).values.get("eos_token_id", [])
         stops = {*self._ids(eos), *(listed if isinstance(listed, list) else [listed])}
         if not stops:
@@ -96,28 +95,13 @@ class ChatTokenizer:
         """An instruction replaces the checkpoint's own, on the same side of the audio."""
         if not instruction:
             return self._default
-        before, after = self._slotted
+        before, after = self._without_instruction
         if self._audio_first:
             return before, self._encode(f" {instruction}") + after
         return before + self._encode(f"{instruction} "), after
 
     def text(self, tokens: Sequence[int]) -> str:
         return _THOUGHT.sub("", self._tokenizer.decode(tokens)).strip()
-
-
-def _read_tokenizer(file: Path) -> Tokenizer:
-    try:
-        tokenizer = Tokenizer.from_file(str(file))
-    except Exception as error:
-        raise StartupError(f"{file} cannot be read: {error}") from error
-    # Training may have left these on in the saved file.
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
-
-
-def _content(token: str | dict[str, Any] | None) -> str | None:
-    return token["content"] if isinstance(token, dict) else token
 
 
 def _chat_template(folder: Path, settings: dict[str, Any]) -> str:

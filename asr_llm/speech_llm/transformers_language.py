@@ -11,6 +11,7 @@ import transformers
 from torch import Tensor
 
 from shared.checkpoints.tensors import Tensors
+from shared.checkpoints.transformers_models import load_pretrained, pretrained_config
 from shared.errors import StartupError
 from shared.generation.pools import CachePlan, Pool
 from shared.models.decoder import Prefilled
@@ -18,7 +19,6 @@ from shared.runtime.device import Runtime
 from shared.runtime.work import Work
 from speech_llm.generation import LanguageModel
 from speech_llm.tokens import AudioPrompt, ChatTokenizer
-from speech_llm.transformers_models import load_pretrained, pretrained_config
 
 _UNSTATED_POSITIONS = 8192
 
@@ -29,7 +29,9 @@ class TransformersLanguageModel(LanguageModel):
     ) -> None:
         super().__init__(tokenizer, replace(runtime, int8=False))
         config = pretrained_config(folder).get_text_config()
-        self._model = load_pretrained(transformers.AutoModelForCausalLM, folder, runtime)
+        self._model = load_pretrained(
+            transformers.AutoModelForCausalLM, folder, runtime.dtype, runtime.device
+        )
         if tuned is not None:
             _overwrite(self._model, tuned, self.vocabulary_size)
         self.embed = self._model.get_input_embeddings()
@@ -45,9 +47,8 @@ class TransformersLanguageModel(LanguageModel):
         """The last position's logits, and transformers' cache."""
         arguments = {self._cache_name: cache, **self._last_only}
         output = self._model(inputs_embeds=embedded, use_cache=True, **arguments)
-        return output.logits[:, -1, : self.vocabulary_size].float(), getattr(
-            output, self._cache_name
-        )
+        logits = output.logits[:, -1, : self.vocabulary_size].float()
+        return logits, getattr(output, self._cache_name)
 
     def prefill_prompts(self, prompts: Sequence[AudioPrompt]) -> Work[list[Prefilled]]:
         (prompt,) = prompts
@@ -57,9 +58,8 @@ class TransformersLanguageModel(LanguageModel):
         )
         # Left to themselves, transformers 4's models make caches that cannot grow or be reordered.
         empty = transformers.DynamicCache() if transformers.__version__.startswith("4.") else None
-        logits, cache = self.forward(
-            torch.cat([before, prompt.frames.to(before), after])[None], empty
-        )
+        embedded = torch.cat([before, prompt.frames.to(before), after])
+        logits, cache = self.forward(embedded[None], empty)
         yield len(prompt)
         return [Prefilled(len(prompt), cache, logits=logits[0])]
 
@@ -83,7 +83,7 @@ def _overwrite(model: Any, tuned: Tensors, vocabulary: int) -> None:
 
 
 class _TransformersCache:
-    """A pool of one slot. It starts with one row, which the first reordering gives every beam."""
+    """One chunk's cache. The prompt fills one row, which the first `reorder` gives each beam."""
 
     def __init__(self, model: TransformersLanguageModel) -> None:
         self._model = model

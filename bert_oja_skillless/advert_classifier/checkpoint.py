@@ -7,11 +7,10 @@ from typing import Any
 
 from huggingface_hub import snapshot_download
 from loguru import logger
-from transformers import AutoConfig
 
 from advert_classifier.tokens import ClassifierTokenizer, Text, Tokens
-from shared.checkpoints.json_files import read_json
-from shared.errors import StartupError
+from shared.checkpoints.tensors import has_weights
+from shared.checkpoints.transformers_models import pretrained_config
 from shared.finetunes.preparing import loadable
 
 FUNCTIONS = ("softmax", "sigmoid", "none")
@@ -24,7 +23,7 @@ OPTIMUM_GRAPHS = tuple(
 GRAPH_FOLDER = "graph"  # the container's downloader skips any path with "onnx" in it
 
 _DEFAULT_LONGEST = 512
-# Like RoBERTa, these number their positions from just after the padding's id.
+# As in RoBERTa, these number their positions from just after the padding's id.
 _LIKE_ROBERTA = "camembert data2vec-text esm ibert longformer luke mpnet xmod".split()  # noqa: SIM905
 _PROBES = (
     Text("Apply now"),
@@ -37,24 +36,12 @@ _PROBES = (
 )
 
 
-def _holds_weights(folder: Path) -> bool:
-    return any(folder.glob("model*.safetensors*")) or any(folder.glob("pytorch_model*.bin*"))
-
-
 def _download_graphs(repo: str, revision: str) -> None:
     patterns = [f"{GRAPH_FOLDER}/*", "model.onnx*", "onnx/model.onnx*"]
     try:
         snapshot_download(repo, revision=revision, allow_patterns=patterns)
     except Exception as error:
         logger.warning("The Hub gave no graph for {}: {}", repo, error)
-
-
-def _read_config(folder: Path) -> Any:
-    read_json(folder / "config.json")  # for its plainer messages
-    try:
-        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:
-        raise StartupError(f"{folder / 'config.json'} cannot be used: {error}") from error
 
 
 def _default_function(config: Any) -> str:
@@ -86,9 +73,9 @@ class ClassifierCheckpoint:
     def open(cls, source: str, *, with_graph: bool = False) -> "ClassifierCheckpoint":
         folder = loadable(os.fspath(source), "classifier")
         downloaded = not os.path.exists(source or ".") and folder.parent.name == "snapshots"
-        if downloaded and (with_graph or not _holds_weights(folder)):
+        if downloaded and (with_graph or not has_weights(folder)):
             _download_graphs(source, revision=folder.name)
-        config = _read_config(folder)
+        config = pretrained_config(folder)
         tokenizer = ClassifierTokenizer(folder, getattr(config, "vocab_size", None))
         labels = tuple(str(name) for _, name in sorted(config.id2label.items()))
         function, longest = _default_function(config), _longest(config, tokenizer)
@@ -101,7 +88,7 @@ class ClassifierCheckpoint:
     @property
     def is_graph_only(self) -> bool:
         """Optimum's exports come without the weights."""
-        return bool(self.optimum_graphs) and not _holds_weights(self.folder)
+        return bool(self.optimum_graphs) and not has_weights(self.folder)
 
     @property
     def pad_id(self) -> int:

@@ -1,10 +1,11 @@
-"""Load a checkpoint on torch: packed if we know the architecture, or else by transformers."""
+"""Load a checkpoint on torch: the BERT family on our own layers, and others by transformers."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
+import transformers
 
 from advert_classifier.checkpoint import ClassifierCheckpoint
 from advert_classifier.fixed_rows import FixedRowsModel
@@ -12,8 +13,7 @@ from advert_classifier.packed import PackedModel
 from advert_classifier.plan import LogitsFunction, padding_groups
 from advert_classifier.tokens import Tokens, padded
 from advert_classifier.weights import BertWeights, is_bert_family
-from shared.checkpoints.tensors import guard_pickles, weight_files
-from shared.errors import StartupError
+from shared.checkpoints.transformers_models import load_pretrained
 from shared.runtime.device import Runtime
 
 
@@ -21,24 +21,13 @@ class TransformersClassifier:
     """Any sequence classifier that transformers has."""
 
     def __init__(self, checkpoint: ClassifierCheckpoint, runtime: Runtime) -> None:
-        from transformers import AutoModelForSequenceClassification  # slow, and seldom needed
-
-        file = weight_files(checkpoint.folder)[0]
-        guard_pickles(checkpoint.folder)
-        try:
-            model, report = AutoModelForSequenceClassification.from_pretrained(
-                checkpoint.folder,
-                torch_dtype=runtime.dtype,
-                trust_remote_code=False,
-                output_loading_info=True,
-            )
-        except Exception as error:
-            raise StartupError(f"{file} cannot be loaded as a classifier: {error}") from error
-        if report["missing_keys"]:
-            raise StartupError(f"{file} lacks the tensor {min(report['missing_keys'])}")
+        model_class = transformers.AutoModelForSequenceClassification
+        model = load_pretrained(
+            model_class, checkpoint.folder, runtime.dtype, runtime.device, flash=False
+        )
         if getattr(model.config, "pad_token_id", None) is None:
             model.config.pad_token_id = -1  # decoders refuse batches without one
-        self._model = model.to(runtime.device).eval()
+        self._model = model
         self._device = runtime.device
         self._pad_id = checkpoint.pad_id
         self._padding = checkpoint.padding_allowed(runtime.on_gpu)

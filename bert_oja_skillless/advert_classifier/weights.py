@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from advert_classifier.checkpoint import ClassifierCheckpoint
-from shared.checkpoints.tensors import Tensors
+from shared.checkpoints.tensors import Tensors, modern_name
 from shared.errors import StartupError
 from shared.models.spec import Biased, LayerSpec, LayerWeights, stacked
 
@@ -47,7 +47,7 @@ _UNUSED = re.compile(r"(cls\.|lm_head\.|vocab_|roberta\.pooler\.).*|.*\.(positio
 
 
 def is_bert_family(config: Any) -> bool:
-    """Whether the config describes the maths that our own back ends implement."""
+    """Whether our own layers compute all that the config asks for."""
     activation = "activation" if config.model_type == "distilbert" else "hidden_act"
     return (
         config.model_type in _NAMES
@@ -57,19 +57,15 @@ def is_bert_family(config: Any) -> bool:
     )
 
 
-def _current_name(name: str) -> str | None:
-    if _UNUSED.fullmatch(name):
-        return None
-    return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
-
-
 class BertWeights:
     """Float32 tensors. Layers are read one at a time, so that only their converted form stays."""
 
     def __init__(self, checkpoint: ClassifierCheckpoint) -> None:
         config = checkpoint.config
         self._names = names = _NAMES[config.model_type]
-        self._tensors = Tensors.open(checkpoint.folder).renamed(_current_name)
+        self._tensors = Tensors.open(checkpoint.folder).renamed(
+            lambda name: None if _UNUSED.fullmatch(name) else modern_name(name)
+        )
         distilled = config.model_type == "distilbert"
         self.width: int = config.hidden_size
         heads: int = config.num_attention_heads

@@ -1,7 +1,6 @@
 """Open a GPT checkpoint in any trainer's layout, and give its tensors in nanoGPT's."""
 
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +8,16 @@ import torch
 from torch import Tensor
 
 from gpt_serving.config import read_config
+from shared.checkpoints.contents import only_checkpoint
 from shared.checkpoints.json_files import read_json
 from shared.checkpoints.pickles import read_torch_file
-from shared.checkpoints.tensors import Tensors, weight_files
+from shared.checkpoints.tensors import Tensors, has_weights, weight_files
 from shared.errors import StartupError
 
 _WRAPPERS = ("_orig_mod", "module", "transformer")
 _MASK = re.compile(r"h\.\d+\.attn\.(bias|masked_bias)")
 _MATRIX = re.compile(r"h\.\d+\.(attn|mlp)\.\w+\.weight")
+_STEP_FILE = re.compile(r"model_(\d+)\.pt")  # build-nanogpt saves one every few thousand steps
 _STATE_KEYS = ("model", "model_state_dict", "state_dict")
 _EMBEDDING, _HEAD = "wte.weight", "lm_head.weight"
 
@@ -35,7 +36,7 @@ class GPTCheckpoint:
         # Only c_attn's shape shows that transformers stored the matrices transposed.
         rows, columns = self._matrix_shape("h.0.attn.c_attn.weight")
         self._transposed = columns > rows
-        self.config = read_config(self.origin, self._stated, self._seen_settings())
+        self.config = read_config(self.origin, self._stated, self._inferred_settings())
         for name, shape in self.config.shapes().items():
             if not self._take(name, *shape).sum().isfinite():
                 raise StartupError(f"{self.origin}: the tensor {name} holds NaN or infinity")
@@ -79,7 +80,7 @@ class GPTCheckpoint:
             raise StartupError(f"{self.origin}: the tensor {name} has shape {list(shape)}")
         return shape[0], shape[1]
 
-    def _seen_settings(self) -> dict[str, Any]:
+    def _inferred_settings(self) -> dict[str, Any]:
         names = self._tensors.names
         layers = [int(match[1]) for name in names if (match := re.match(r"h\.(\d{1,4})\.", name))]
         block_size, width = self._matrix_shape("wpe.weight")
@@ -117,61 +118,38 @@ def file_versions(weights: Path) -> list[tuple[int, int]]:
 
 def _find_weights(folder: Path) -> Path:
     """A file of weights, or the folder itself where they are sharded."""
-    if any(any(folder.glob(f"{name}*")) for name in ("model.safetensors", "pytorch_model.bin")):
+    if has_weights(folder):
         files = weight_files(folder)
         return files[0] if len(files) == 1 else folder
     if (folder / "ckpt.pt").exists():
         return folder / "ckpt.pt"
-    found = sorted(
-        file for file in folder.iterdir() if file.suffix in (".pt", ".pth", ".safetensors")
-    )
-    steps = {
-        int(m[1]): file for file in found if (m := re.fullmatch(r"model_(\d+)\.pt", file.name))
-    }
-    if steps:
-        return steps[max(steps)]
-    if len(found) > 1:
-        names = ", ".join(file.name for file in found[:5])
-        raise StartupError(
-            f"{folder} has several checkpoints ({names}): keep one, or name the file"
-        )
+    suffixes = (".pt", ".pth", ".safetensors")
+    found = sorted(file.name for file in folder.iterdir() if file.suffix in suffixes)
+    if steps := {int(m[1]): name for name in found if (m := _STEP_FILE.fullmatch(name))}:
+        return folder / steps[max(steps)]
     if not found:
         raise StartupError(
             f"{folder} has no weights: no model.safetensors, pytorch_model.bin or .pt file"
         )
-    return found[0]
+    return folder / only_checkpoint(folder, found)
 
 
 def _open(file: Path) -> tuple[Tensors, dict[str, Any], str | None]:
     """The tensors, the settings saved with them, and the name of nanoGPT's data set."""
-    if file.is_dir():
-        files = weight_files(file)
-        if all(shard.suffix == ".safetensors" for shard in files):
-            return Tensors.open(file), {}, None
-        state = {name: value for shard in files for name, value in _mapping(shard).items()}
-        return _in_memory(file, state), {}, None
-    if file.suffix == ".safetensors":
+    if file.is_dir() or file.suffix == ".safetensors":
         return Tensors.open(file), {}, None
-    saved = _mapping(file)
+    saved = read_torch_file(file)
+    if not isinstance(saved, dict):
+        raise StartupError(f"{file} holds a {type(saved).__name__}, not a checkpoint")
     state = next((saved[key] for key in _STATE_KEYS if isinstance(saved.get(key), dict)), saved)
+    named = {str(name): value for name, value in state.items() if isinstance(value, Tensor)}
+    tensors = Tensors.in_memory(str(file), named)
     config = saved.get("config")
     config = config if isinstance(config, dict) else getattr(config, "__dict__", {})
     if isinstance(saved.get("model_args"), dict):  # nanoGPT, whose config is that of the training
         settings, dataset = {"gelu": "exact"} | saved["model_args"], config.get("dataset")
-        return _in_memory(file, state), settings, dataset if isinstance(dataset, str) else None
-    return _in_memory(file, state), config, None
-
-
-def _mapping(file: Path) -> dict[str, Any]:
-    saved = read_torch_file(file)
-    if not isinstance(saved, dict):
-        raise StartupError(f"{file} holds a {type(saved).__name__}, not a checkpoint")
-    return saved
-
-
-def _in_memory(file: Path, state: Mapping[Any, Any]) -> Tensors:
-    tensors = {str(name): value for name, value in state.items() if isinstance(value, Tensor)}
-    return Tensors.in_memory(str(file), tensors)
+        return tensors, settings, dataset if isinstance(dataset, str) else None
+    return tensors, config, None
 
 
 def _stated_settings(folder: Path, saved: dict[str, Any]) -> dict[str, Any]:

@@ -73,10 +73,10 @@ class GPTConfig:
         return shapes
 
 
-def read_config(origin: str, stated: Mapping[str, Any], seen: Mapping[str, Any]) -> GPTConfig:
-    """`stated` is what the files say, and `seen` what the tensors show, which fills the gaps."""
+def read_config(origin: str, stated: Mapping[str, Any], inferred: Mapping[str, Any]) -> GPTConfig:
+    """`stated` is what the files say. `inferred`, from the tensors' shapes, fills its gaps."""
     try:
-        settings = {**seen, **_type_defaults(stated), **_parse_stated(stated)}
+        settings = {**inferred, **_type_defaults(stated), **_parse_stated(stated)}
         if "n_head" not in settings:
             raise StartupError(
                 f"{origin} does not say how many attention heads it has, and its tensors cannot "

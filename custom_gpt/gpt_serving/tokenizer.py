@@ -14,6 +14,7 @@ from gpt_serving.checkpoint import GPTCheckpoint
 from shared.byte_bpe import token_bytes
 from shared.checkpoints.json_files import read_json
 from shared.checkpoints.pickles import read_plain_pickle
+from shared.checkpoints.tokenizer_files import read_tokenizer, special_token
 from shared.errors import RequestError, StartupError
 
 _FALLBACK = "openai-community/gpt2"
@@ -80,12 +81,10 @@ class CharacterTokenizer:
 
 class SubwordTokenizer:
     def __init__(self, tokenizer: tokenizers.Tokenizer, end_of_text: str = _END_OF_TEXT) -> None:
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
         self.end_of_text: int | None = tokenizer.token_to_id(end_of_text)
         if self.end_of_text is not None:
             tokenizer.add_special_tokens([end_of_text])
-        self.size: int = max(tokenizer.get_vocab().values()) + 1
+        self.size: int = max(tokenizer.get_vocab().values(), default=-1) + 1
         added = tokenizer.get_added_tokens_decoder()
         self.special = frozenset(number for number, token in added.items() if token.special)
         self._tokenizer = tokenizer
@@ -127,12 +126,7 @@ def load_tokenizer(checkpoint: GPTCheckpoint) -> GPTTokenizer:
             f"{vocab_size}. Put tokenizer.json, or the data set's meta.pkl, beside the weights, "
             "or set TOKENIZER (--tokenizer) to the tokenizer's folder or Hub id"
         )
-    try:
-        tokenizer = _read(file) if file else _fallback()
-    except StartupError:
-        raise
-    except Exception as error:
-        raise StartupError(f"The tokenizer {file or _FALLBACK} cannot be read: {error}") from error
+    tokenizer = _read(file) if file else _fallback()
     if not tokenizer.fits(vocab_size):
         raise StartupError(
             f"The tokenizer {file or _FALLBACK} has {tokenizer.size} tokens, which does not fit "
@@ -151,9 +145,11 @@ def _candidates(checkpoint: GPTCheckpoint) -> list[Path]:
 
 
 def _fallback() -> GPTTokenizer:
-    return SubwordTokenizer(
-        tokenizers.Tokenizer.from_file(hf_hub_download(_FALLBACK, "tokenizer.json"))
-    )
+    try:
+        file = Path(hf_hub_download(_FALLBACK, "tokenizer.json"))
+    except Exception as error:
+        raise StartupError(f"The tokenizer {_FALLBACK} cannot be read: {error}") from error
+    return SubwordTokenizer(read_tokenizer(file))
 
 
 def _read(file: Path) -> GPTTokenizer:
@@ -172,18 +168,11 @@ def _read(file: Path) -> GPTTokenizer:
         return CharacterTokenizer(file, table)
     if file.name == "tokenizer.model":
         raise StartupError(f"{file} is a SentencePiece model: convert it to tokenizer.json")
-    if file.name == "tokenizer.json":
-        return SubwordTokenizer(
-            tokenizers.Tokenizer.from_file(str(file)), _end_of_text(file.parent)
-        )
-    from transformers import GPT2TokenizerFast  # only here, since importing it takes seconds
-
-    merged = GPT2TokenizerFast.from_pretrained(file.parent).backend_tokenizer
-    return SubwordTokenizer(merged, _end_of_text(file.parent))
+    return SubwordTokenizer(read_tokenizer(file, "GPT2TokenizerFast"), _end_of_text(file.parent))
 
 
 def _end_of_text(folder: Path) -> str:
     for file in (folder / "tokenizer_config.json", folder / "special_tokens_map.json"):
-        if file.exists() and (token := read_json(file).get("eos_token")):
-            return str(token["content"] if isinstance(token, dict) else token)
+        if file.exists() and (token := special_token(read_json(file), "eos_token")):
+            return token
     return _END_OF_TEXT

@@ -10,7 +10,8 @@ from loguru import logger
 
 from shared.checkpoints import refusals
 from shared.checkpoints.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, AdapterConfig
-from shared.checkpoints.refusals import WEIGHTS, ModelKind
+from shared.checkpoints.locating import WEIGHTS
+from shared.checkpoints.refusals import ModelKind
 from shared.checkpoints.source import ModelFiles
 from shared.errors import StartupError
 
@@ -27,7 +28,7 @@ class Contents:
     source: ModelFiles  # the folder with the weights
     run: ModelFiles | None  # the Trainer's output folder, if the weights are one of its checkpoints
     config: dict[str, Any]  # empty where no config.json says
-    # "saved" is whatever the endpoint's own loader reads.
+    # "saved" is any format that the endpoint's own loader reads. The others are converted first.
     format: Literal["saved", "adapter", "openai", "llm.c"] = "saved"
     file: str = ""  # the weights, in the formats that have just one
     base: ModelFiles | None = None  # of an adapter
@@ -51,13 +52,13 @@ def identify(name: str, kind: ModelKind, revision: str | None = None) -> Content
     if kind == "classifier":
         refusals.check_head(source, config)
     if kind == "whisper" and not saved and (found := source.find_weights("*.pt")):
-        return Contents(kind, source, run, {}, "openai", _only(source, found))
+        return Contents(kind, source, run, {}, "openai", only_checkpoint(source, found))
     if kind == "gpt" and not saved and (found := _llm_c_files(source)):
-        return Contents(kind, source, run, {}, "llm.c", _only(source, found))
+        return Contents(kind, source, run, {}, "llm.c", only_checkpoint(source, found))
     return Contents(kind, source, run, config)
 
 
-def _only(source: ModelFiles, files: list[str]) -> str:
+def only_checkpoint(source: object, files: list[str]) -> str:
     if len(files) > 1:
         names = ", ".join(files[:5])
         raise StartupError(

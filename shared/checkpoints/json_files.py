@@ -1,4 +1,4 @@
-"""Read a checkpoint's JSON files. It is apart from `tensors`, which has to import torch."""
+"""Read and write a checkpoint's JSON files, without importing torch."""
 
 import json
 from pathlib import Path
@@ -17,3 +17,8 @@ def read_json(file: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise StartupError(f"{file} must hold a JSON object")
     return content
+
+
+def write_json(file: Path, content: dict[str, Any]) -> None:
+    """The same content always gives the same bytes, so that publishing it again changes nothing."""
+    file.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")

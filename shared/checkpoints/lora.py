@@ -7,7 +7,7 @@ from pathlib import Path
 from torch import Tensor
 
 from shared.checkpoints.adapter_config import ADAPTER_CONFIG, AdapterConfig
-from shared.checkpoints.tensors import Tensors
+from shared.checkpoints.tensors import Tensors, modern_name
 from shared.errors import StartupError
 
 Readers = dict[str, Callable[[], Tensor]]
@@ -19,8 +19,8 @@ TIED = {
 }
 # transformers' GPT-2 stores these layers as [inputs, outputs].
 _CONV1D = ("c_attn", "c_proj", "c_fc")
-# peft's wrapper of a module that is trained whole. With bias="all", the biases of its frozen
-# original and of its trained copy are saved under these, besides the copy under the module's name.
+# Parts of the names of duplicates to drop. peft wraps a module that it trains whole, and with
+# bias="all" it saves that module's biases twice more, under these names.
 _WRAPPED = {"original_module", "modules_to_save"}
 
 
@@ -64,16 +64,14 @@ def _name_in_the_model(name: str) -> str | None:
 def _named_as_the_adapter(base: Tensors, modules: set[str]) -> Readers:
     """A base that was saved with no head lacks the prefix of the model that wraps it."""
 
-    def current(name: str) -> str:
-        return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
-
     prefix = ""
     for module in modules:
         first, _, rest = module.partition(".")
         if f"{module}.weight" not in base and f"{rest}.weight" in base:
             prefix = f"{first}."
     return {
-        ("" if name in TIED else prefix) + current(name): base.reader(name) for name in base.names
+        ("" if name in TIED else prefix) + modern_name(name): base.reader(name)
+        for name in base.names
     }
 
 

@@ -3,12 +3,12 @@
 import re
 from typing import Any, Literal, NoReturn
 
+from shared.checkpoints.locating import WEIGHTS
 from shared.checkpoints.source import ModelFiles
 from shared.errors import StartupError
 
 ModelKind = Literal["whisper", "asr_llm", "classifier", "gpt"]
 
-WEIGHTS = ("model.safetensors*", "pytorch_model.bin*")  # whole, or the index of shards
 
 _SERVES = {
     "whisper": "Whisper",
@@ -83,7 +83,7 @@ def _refuse_nanochat(source: object, kind: ModelKind) -> NoReturn:
 
 
 def check_family(source: object, config: dict[str, Any], kind: ModelKind) -> None:
-    """Models that people take for one of ours."""
+    """Refuse the models that are often mistaken for one that these endpoints serve."""
     found = str(config.get("model_type"))
     speech = _STOCK_ENDPOINT.format("automatic-speech-recognition")
     if found.startswith(_WAVEFORM_MODELS):

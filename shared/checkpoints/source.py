@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from shared.checkpoints.json_files import read_json
+from shared.checkpoints.locating import asking_the_hub
 from shared.errors import StartupError
 
 # What only resuming a run needs. It is several times the size of the weights.
@@ -86,23 +87,16 @@ class ModelFiles:
 
 
 def _on_the_hub(repo: str, revision: str | None) -> ModelFiles:
-    # An endpoint's weights are local, and it starts sooner without these imports.
     from huggingface_hub import list_repo_files, model_info
-    from huggingface_hub.utils import HFValidationError, validate_repo_id
 
-    try:
-        validate_repo_id(repo)
-    except HFValidationError:
-        raise StartupError(f"{repo} is neither a folder nor a Hub repo id") from None
-    try:
-        commit = str(model_info(repo, revision=revision).sha)
-        return ModelFiles(repo, frozenset(list_repo_files(repo, revision=commit)), commit)
-    except Exception as error:
-        if cached := _cached_snapshot(repo, revision):
-            return ModelFiles(repo, ModelFiles.open(str(cached)).paths, cached.name)
-        raise StartupError(
-            f"{repo} is not a folder, and the Hub did not give it: {error}"
-        ) from error
+    with asking_the_hub(repo):
+        try:
+            commit = str(model_info(repo, revision=revision).sha)
+            return ModelFiles(repo, frozenset(list_repo_files(repo, revision=commit)), commit)
+        except Exception:
+            if cached := _cached_snapshot(repo, revision):
+                return ModelFiles(repo, ModelFiles.open(str(cached)).paths, cached.name)
+            raise
 
 
 def _cached_snapshot(repo: str, revision: str | None) -> Path | None:

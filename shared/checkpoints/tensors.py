@@ -9,7 +9,13 @@ from safetensors import safe_open
 
 from shared.checkpoints import pickles
 from shared.checkpoints.json_files import read_json
+from shared.checkpoints.locating import WEIGHTS
 from shared.errors import StartupError
+
+
+def has_weights(folder: Path) -> bool:
+    """Whether `weight_files` has anything to find."""
+    return any(any(folder.glob(pattern)) for pattern in WEIGHTS)
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -29,6 +35,11 @@ def guard_pickles(folder: Path) -> None:
     for file in weight_files(folder):
         if file.suffix != ".safetensors":
             pickles.guard(file)
+
+
+def modern_name(name: str) -> str:
+    """The first BERT checkpoints call a norm's weight and bias gamma and beta."""
+    return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 
 
 def _read_tensor(file: Path, name: str) -> torch.Tensor:

@@ -1,51 +1,46 @@
-"""Convert the formats that no endpoint reads, and write their tensors as safetensors."""
+"""Write tensors as transformers saves them: one safetensors file, or shards and their index."""
 
-import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from shared.checkpoints.adapters import read_adapter
-from shared.checkpoints.contents import Contents
-from shared.checkpoints.converted import Converted
-from shared.checkpoints.llm_c import read_llm_c
-from shared.checkpoints.openai_whisper import read_openai_whisper
+from shared.checkpoints.json_files import write_json
 from shared.checkpoints.tensors import Tensors
 
 _SHARD_BYTES = 2 * 2**30  # so that a large model is never in memory whole
 
 
-def convert(contents: Contents) -> Converted:
-    if contents.format == "adapter":
-        return read_adapter(contents)
-    read = read_openai_whisper if contents.format == "openai" else read_llm_c
-    return read(contents.source.file(contents.file))
-
-
-def _shards(tensors: Tensors) -> Iterator[dict[str, Tensor]]:
+def in_shards(tensors: Tensors) -> Iterator[dict[str, Tensor]]:
+    """Each tensor keeps its own precision."""
     shard: dict[str, Tensor] = {}
     size = 0
     for name in sorted(tensors.names):
         if size >= _SHARD_BYTES:
             yield shard
-            shard.clear()
-            size = 0
-        # safetensors refuses tensors that share memory, so each gets its own.
-        shard[name] = tensors.reader(name)().clone(memory_format=torch.contiguous_format)
+            shard, size = {}, 0
+        shard[name] = tensors.reader(name)()
         size += shard[name].nbytes
     yield shard
 
 
-def save_tensors(tensors: Tensors, out: Path) -> None:
-    """Each keeps its own precision."""
+def save_shard(shard: dict[str, Tensor], file: Path) -> None:
+    # safetensors refuses tensors that share memory, as tied weights do, so each gets its own.
+    for name, tensor in shard.items():
+        shard[name] = tensor.detach().clone(memory_format=torch.contiguous_format)
+    save_file(shard, file, {"format": "pt"})
+
+
+def save_model(shards: Iterable[dict[str, Tensor]], out: Path) -> None:
+    """Each shard is emptied once it is written, so that only one is in memory."""
     written, total_size = [], 0
-    for number, shard in enumerate(_shards(tensors), 1):
-        save_file(shard, out / f"{number}.part", {"format": "pt"})
+    for number, shard in enumerate(shards, 1):
+        save_shard(shard, out / f"{number}.part")  # its name will hold the number of shards
         written.append(list(shard))
         total_size += sum(tensor.nbytes for tensor in shard.values())
+        shard.clear()
     if len(written) == 1:
         (out / "1.part").rename(out / "model.safetensors")
         return
@@ -55,5 +50,4 @@ def save_tensors(tensors: Tensors, out: Path) -> None:
         (out / f"{number}.part").rename(out / file)
         weight_map |= dict.fromkeys(names, file)
     index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
-    text = json.dumps(index, indent=2, sort_keys=True)
-    (out / "model.safetensors.index.json").write_text(f"{text}\n", encoding="utf-8")
+    write_json(out / "model.safetensors.index.json", index)

@@ -5,22 +5,25 @@
 
 import atexit
 import contextlib
-import json
 import sys
 from pathlib import Path
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 from loguru import logger
 
 from shared.checkpoints import whisper_models
 from shared.checkpoints.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from shared.checkpoints.companions import TOKENIZER_FILES, find_tokenizer
 from shared.checkpoints.contents import Contents, identify
-from shared.checkpoints.locating import locate
-from shared.checkpoints.refusals import WEIGHTS, ModelKind
+from shared.checkpoints.json_files import write_json
+from shared.checkpoints.locating import WEIGHTS, locate
+from shared.checkpoints.refusals import ModelKind
 from shared.checkpoints.source import ModelFiles
+from shared.checkpoints.tokenizer_search import TOKENIZER_FILES, find_tokenizer
 from shared.errors import StartupError
 from shared.scratch import scratch_folder
+
+if TYPE_CHECKING:
+    from shared.checkpoints.converted import Converted
 
 _FEATURES = ("preprocessor_config.json", "processor_config.json")
 _GENERATION = "generation_config.json"
@@ -49,9 +52,7 @@ def prepare(contents: Contents, out: Path) -> Path | None:
     source, kind, config = contents.source, contents.kind, contents.config
     converted = None
     if contents.format != "saved":
-        from shared.checkpoints.writing import convert  # only these formats need torch
-
-        converted = convert(contents)
+        converted = _convert(contents)
         config = converted.config
     elif not source.find_weights("*.safetensors", "*.onnx", *_PICKLES) or (
         kind != "gpt" and not config
@@ -59,8 +60,8 @@ def prepare(contents: Contents, out: Path) -> Path | None:
         return None  # the endpoint's loader says what is missing
     tokenizer = find_tokenizer(contents, config)
     lacks_features = kind == "whisper" and not source.find(*_FEATURES)
-    borrows = tokenizer not in (None, source) or (kind != "gpt" and source.lone_file)
-    if not (converted or source.prefix or borrows or lacks_features):
+    needs_links = tokenizer not in (None, source) or (kind != "gpt" and source.lone_file)
+    if not (converted or source.prefix or needs_links or lacks_features):
         return None
 
     if tokenizer:
@@ -70,9 +71,9 @@ def prepare(contents: Contents, out: Path) -> Path | None:
     for holder in filter(None, (*own, contents.run, contents.base)):
         _link(holder, holder.find(*_SETTINGS), out)
     if converted:
-        from shared.checkpoints.writing import save_tensors
+        from shared.checkpoints.writing import in_shards, save_model
 
-        save_tensors(converted.tensors, out)
+        save_model(in_shards(converted.tensors), out)
         _write(out / "config.json", config)
         if converted.generation_config:
             inherited = tokenizer.json(_GENERATION) if tokenizer else {}
@@ -84,8 +85,17 @@ def prepare(contents: Contents, out: Path) -> Path | None:
     return out / source.lone_file if kind == "gpt" and source.lone_file and not converted else out
 
 
+def _convert(contents: Contents) -> "Converted":
+    from shared.checkpoints import adapters, llm_c, openai_whisper  # only these formats need torch
+
+    if contents.format == "adapter":
+        return adapters.read_adapter(contents)
+    read = openai_whisper.read_openai_whisper if contents.format == "openai" else llm_c.read_llm_c
+    return read(contents.source.file(contents.file))
+
+
 def _saved_files(source: ModelFiles, kind: ModelKind) -> list[str]:
-    """A tokenizer's files come together from one place, so none is among these."""
+    """The files to link from `source`, less the tokenizer's, which may come from elsewhere."""
     whole = source.find_weights(WEIGHTS[0])
     names = [*source.find(*_SAVED), *([] if whole else source.find_weights(*_PICKLES))]
     names += [source.lone_file] if source.lone_file else []
@@ -95,7 +105,7 @@ def _saved_files(source: ModelFiles, kind: ModelKind) -> list[str]:
 
 
 def _link(source: ModelFiles, names: list[str], out: Path) -> None:
-    """The first file of a name stays."""
+    """A name that is already linked keeps its link."""
     for name in names:
         if not (out / name).is_symlink():
             (out / name).symlink_to(source.file(name))
@@ -103,8 +113,7 @@ def _link(source: ModelFiles, names: list[str], out: Path) -> None:
 
 def _write(file: Path, content: dict[str, Any]) -> None:
     file.unlink(missing_ok=True)  # it may be a link to one of the user's files
-    public = {name: value for name, value in content.items() if name != "_name_or_path"}
-    file.write_text(json.dumps(public, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+    write_json(file, {name: value for name, value in content.items() if name != "_name_or_path"})
 
 
 def _main(kind: Any, name: str, out: Path, revision: str | None = None) -> None:

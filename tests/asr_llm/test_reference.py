@@ -60,7 +60,7 @@ def assert_as_recorded(model, file, decoded):
     from speech_llm.options import ASROptions
 
     for number, expected in enumerate(json.loads(file.read_bytes())):
-        prompt = model.prompt(model.encode([asr.clip(expected["clip"])])[0])
+        prompt = asr.audio_prompt(model, expected["clip"])
         found = list(prompt.before), len(prompt.frames), list(prompt.after)
         assert found == (expected["ids_before"], expected["frames"], expected["ids_after"])
         assert len(prompt.frames) <= model._most_frames(len(asr.clip(expected["clip"])))

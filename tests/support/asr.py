@@ -120,6 +120,13 @@ def write_checkpoint(folder, encoder, language_model, layout="mlp", **config):
     return folder
 
 
+def audio_prompt(model, name):
+    from speech_llm.tokens import AudioPrompt
+
+    before, after = model.tokenizer.around_audio()
+    return AudioPrompt(before, model.encode([clip(name)])[0], after)
+
+
 @torch.inference_mode()
 def first_logits(model, prompt):
     from shared.runtime.work import run_to_end
@@ -158,5 +165,5 @@ def both_searches(model, reference, name, **generation):
 
     generation = {"max_new_tokens": 12} | generation
     options = OptionReader({})(Parameters({"parameters": generation}))
-    prompt = model.prompt(model.encode([clip(name)])[0])
+    prompt = audio_prompt(model, name)
     return model.generate(clip(name), options), stock_tokens(reference, prompt, **generation)

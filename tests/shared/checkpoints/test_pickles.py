@@ -13,10 +13,9 @@ from safetensors.torch import load_file
 
 from shared.checkpoints import pickles
 from shared.checkpoints.tensors import Tensors
+from shared.checkpoints.transformers_models import load_pretrained
 from shared.errors import StartupError
 from shared.finetunes.preparing import loadable
-from shared.runtime.device import choose_runtime
-from shared.settings import Settings
 from support import asr, classifier, finetunes, gpt, host, whisper
 from support.handlers import ROOT, make_handler
 from support.pickles import MakesFolder, pickled_copy
@@ -39,12 +38,9 @@ def torchscript(file):
 
 
 def stock_language_model(folder):
-    from speech_llm import transformers_models
     from transformers import AutoModelForCausalLM
 
-    transformers_models.load_pretrained(
-        AutoModelForCausalLM, folder, choose_runtime(Settings("cpu", "float32"))
-    )
+    load_pretrained(AutoModelForCausalLM, folder, torch.float32, torch.device("cpu"))
 
 
 @pytest.fixture(params=["whisper", "gpt", "packed classifier", "stock classifier", "stock llm"])

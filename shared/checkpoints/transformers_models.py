@@ -1,9 +1,10 @@
-"""Load a base model through transformers: strictly, and with no code from its repo."""
+"""Load a model through transformers: strictly, and with no code from its repo."""
 
 import importlib.util
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from loguru import logger
 
@@ -13,20 +14,22 @@ from shared.checkpoints.json_files import read_json
 from shared.checkpoints.locating import locate
 from shared.checkpoints.tensors import guard_pickles
 from shared.errors import StartupError
-from shared.runtime.device import Runtime
-from speech_llm.config import ConfigFile
 
-_TRAINING_ONLY = "masked_spec_embed"
+_TRAINING_ONLY = "masked_spec_embed"  # wav2vec2's, which many checkpoints leave out
 
 
 def pretrained_config(folder: Path) -> Any:
-    kind = ConfigFile(folder).text("model_type")
-    if kind not in transformers.CONFIG_MAPPING:
+    file = folder / "config.json"
+    kind = read_json(file).get("model_type")
+    if isinstance(kind, str) and kind not in transformers.CONFIG_MAPPING:
         raise StartupError(
-            f"{folder} is a {kind} model, which transformers {transformers.__version__} does not "
-            "have. It needs a container with a newer transformers"
+            f"{file} describes a {kind} model, which transformers {transformers.__version__} does "
+            "not have. It needs a container with a newer transformers"
         )
-    return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    try:
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:
+        raise StartupError(f"{file} cannot be used: {error}") from error
 
 
 def _guard(folder: Path) -> None:
@@ -40,13 +43,21 @@ def _guard(folder: Path) -> None:
             guard_pickles(locate(base))
 
 
-def load_pretrained(kind: Any, folder: Path, runtime: Runtime, **source: Any) -> Any:
-    """`source` is a `config` and a `state_dict`, to load in place of the folder's files."""
+def load_pretrained(
+    model_class: Any,
+    folder: Path,
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    flash: bool = True,
+    **source: Any,
+) -> Any:
+    """`flash` tries flash attention. A `config` and `state_dict` in `source` replace the files."""
 
     def load(**attention: str) -> Any:
-        return kind.from_pretrained(
+        return model_class.from_pretrained(
             None if source else folder,
-            torch_dtype=runtime.dtype,  # the spelling that transformers 4 and 5 both take
+            torch_dtype=dtype,  # the spelling that transformers 4 and 5 both take
             trust_remote_code=False,
             output_loading_info=True,
             **source,
@@ -56,15 +67,16 @@ def load_pretrained(kind: Any, folder: Path, runtime: Runtime, **source: Any) ->
     if not source:
         _guard(folder)
     loaded = None
-    if runtime.on_gpu and runtime.dtype.itemsize == 2 and importlib.util.find_spec("flash_attn"):
+    half_on_gpu = device.type == "cuda" and dtype.itemsize == 2
+    if flash and half_on_gpu and importlib.util.find_spec("flash_attn"):
         try:
             loaded = load(attn_implementation="flash_attention_2")
         except Exception as error:
             logger.warning("Running without flash attention, which failed: {}", error)
     try:
         model, report = loaded or load()
-    except (OSError, RuntimeError, ValueError) as error:
+    except Exception as error:
         raise StartupError(f"{folder} cannot be loaded: {error}") from error
     if missing := sorted(name for name in report["missing_keys"] if _TRAINING_ONLY not in name):
         raise StartupError(f"{folder} lacks the tensor {missing[0]}")
-    return model.to(runtime.device).eval().requires_grad_(False)
+    return model.to(device).eval().requires_grad_(False)
