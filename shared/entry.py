@@ -130,8 +130,8 @@ def _serve(
 def main(make_handler: MakeHandler, handler_file: str, *, container_serves: bool = False) -> None:
     """The reply goes to standard output as JSON, and everything else to standard error.
 
-    With `container_serves`, setting MODEL_ID or PORT is enough to serve, as the original's
-    container expects. Only that, with no --serve, listens on every interface.
+    With `container_serves`, setting MODEL_ID or PORT starts the server with no --serve, as a
+    container's command does. Only then does it listen on every interface by default.
     """
     folder = Path(os.path.abspath(handler_file)).parent
     manifest = tomllib.loads((folder / "endpoint.toml").read_text(encoding="utf-8"))
@@ -139,8 +139,8 @@ def main(make_handler: MakeHandler, handler_file: str, *, container_serves: bool
     arguments = _parse_arguments("audio" in smoke)
     os.environ["RAISE_ERRORS"] = "1"
     given, host = arguments.weights, "127.0.0.1"
-    contained = container_serves and (os.environ.get("MODEL_ID") or os.environ.get("PORT"))
-    if contained and arguments.input is None:
+    in_container = container_serves and (os.environ.get("MODEL_ID") or os.environ.get("PORT"))
+    if in_container and arguments.input is None:
         mounted = _MOUNTED if os.path.isdir(_MOUNTED) or not arguments.serve else None
         given = given or os.environ.get("MODEL_ID") or mounted
         if not arguments.serve:

@@ -5,5 +5,5 @@ from typing import Any
 
 
 def materialize(reply: Iterator[Any]) -> list[Any]:
-    """The same reply with lists, as a container needs it."""
+    """The same reply with lists for its iterators, which a container cannot write as JSON."""
     return [materialize(item) if isinstance(item, Iterator) else item for item in reply]

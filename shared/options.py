@@ -86,7 +86,7 @@ class Parameters:
         return tuple(values.to_text(name, one, longest) for one in listed)
 
     def unread(self) -> "Parameters":
-        """A view in which the names read so far are absent, since a handler's meaning wins."""
+        """A view without the names read so far, so that a shared reader skips a handler's own."""
         view = copy.copy(self)
         view._given = {name: self._given[name] for name in self._unread}
         return view

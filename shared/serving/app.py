@@ -17,9 +17,9 @@ from starlette.responses import RedirectResponse
 from shared.errors import EngineStoppedError
 from shared.serving.completions import add_completion_routes
 from shared.serving.docs import complete_docs
-from shared.serving.failures import Failure
-from shared.serving.gate import Gate, Queue
-from shared.serving.handshake import DiscreetWebSocket
+from shared.serving.failures import ErrorReply
+from shared.serving.gate import Gate, RequestQueue
+from shared.serving.handshake import KeyEscapingWebSocket
 from shared.serving.inference import add_inference_routes
 from shared.serving.metrics import Metrics
 from shared.serving.playground import add_playground
@@ -31,7 +31,7 @@ from shared.serving.protocols import (
     SupportsTranscription,
 )
 from shared.serving.settings import ServerSettings
-from shared.serving.slow_clients import WatchfulServer
+from shared.serving.slow_clients import SendTimeoutServer
 from shared.settings import MEBIBYTE, Settings
 
 _KEEP_ALIVE_SECONDS = 75  # longer than a load balancer keeps an idle connection
@@ -40,7 +40,7 @@ _HEAD_BYTES = 256 * 1024  # a request's address and headers
 
 
 async def _refuse(request: Request, error: Any) -> Response:
-    response = Failure.of(error).response(request.scope["path"])
+    response = ErrorReply.of(error).response(request.scope["path"])
     response.headers.update(error.headers or {})
     return response
 
@@ -66,7 +66,7 @@ def create_app(
     """`sample` is a request for /docs and the playground to offer. Audio is its file's path."""
     app = FastAPI(title=model, redoc_url=None, exception_handlers={HTTPException: _refuse})
     metrics = Metrics(handler)
-    app.state.settings, app.state.queue = settings, Queue(settings)
+    app.state.settings, app.state.queue = settings, RequestQueue(settings)
     app.add_middleware(Gate, queue=app.state.queue, metrics=metrics)
     if settings.cors_origins:
         # Outside the gate: a preflight has no key, and a page must be able to read a refusal.
@@ -77,7 +77,7 @@ def create_app(
             allow_headers=["*"],
             expose_headers=["x-request-id", "x-truncated", "retry-after"],
         )
-    # A thread for each place in the queue, so that all waiting work can reach one batch.
+    # A thread for each request that the queue admits, so that all their work can share a batch.
     app.state.threads = ThreadPoolExecutor(settings.queue_requests, "request")
     app.state.strict_parameters = Settings.from_env().strict_parameters
 
@@ -128,7 +128,7 @@ def serve(
     port: int,
     sample: dict[str, Any] | None = None,
 ) -> None:
-    """Until a signal. The requests in flight are then finished first."""
+    """Serve until SIGTERM or Ctrl-C, and then finish the requests in flight."""
     app = create_app(handler, model, settings, sample)
     logger.info("Serving {} on http://{}:{}", model, interface, port)
     config = uvicorn.Config(
@@ -140,15 +140,15 @@ def serve(
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         http="h11",  # the other parser, httptools, takes headers of any size
         h11_max_incomplete_event_size=_HEAD_BYTES,
-        ws=DiscreetWebSocket,
+        ws=KeyEscapingWebSocket,
         ws_max_size=settings.live.message_mb * MEBIBYTE,
         ws_per_message_deflate=False,  # audio hardly shrinks, and the event loop would pay for it
-        # Events are too small to fill a socket, so only a ping shows that a client has stopped.
+        # Events are too small to fill a socket's buffer, so pings find a client that stops reading.
         ws_ping_interval=min(_PING_SECONDS, settings.send_timeout_seconds),
         ws_ping_timeout=settings.send_timeout_seconds,
     )
-    # The model and the routes stay for good too, so no collection need visit them.
+    # The model and the routes are never freed, so later garbage collections may skip them.
     gc.collect()
     gc.freeze()
     with contextlib.suppress(KeyboardInterrupt):
-        WatchfulServer(config, settings.send_timeout_seconds, app.state.queue.close).run()
+        SendTimeoutServer(config, settings.send_timeout_seconds, app.state.queue.close).run()

@@ -9,15 +9,18 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, BinaryIO, TypeVar, cast
 
+from fastapi import FastAPI
 from starlette.datastructures import UploadFile
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from shared.cancellation import Cancellation
-from shared.serving.failures import Failure
+from shared.options import Schema
+from shared.serving.failures import ErrorReply
 from shared.serving.json_reader import JsonReader, read_json_body
 from shared.serving.json_writer import EVENT, chunks, json_pieces
+from shared.serving.schemas import request_body
 from shared.settings import MEBIBYTE
 
 Result = TypeVar("Result")
@@ -40,7 +43,7 @@ async def on_thread(threads: ThreadPoolExecutor, function: Callable[[], Result])
         if error is not None:
             raise error
     finally:
-        del error  # or it and this frame would hold each other, and the request's body
+        del error  # its traceback holds this frame, and that cycle would keep the body in memory
     return result
 
 
@@ -48,7 +51,7 @@ class Call:
     """One request's work. The event loop only moves bytes; parsing and encoding run on threads."""
 
     def __init__(self, request: Request) -> None:
-        self._request = request
+        self.request = request
         self._threads: ThreadPoolExecutor = request.app.state.threads
         self._cancellation = Cancellation()
 
@@ -56,11 +59,11 @@ class Call:
         """Receive the body, and give it to `answer` as a file."""
         with tempfile.SpooledTemporaryFile(_BODY_IN_MEMORY) as body:
             upload = UploadFile(cast(BinaryIO, body))  # it writes to the disk off the event loop
-            async for chunk in self._request.stream():
+            async for chunk in self.request.stream():
                 await upload.write(chunk)
             await upload.seek(0)
             # With the body read, the only message left to receive is that the client has gone.
-            gone = asyncio.ensure_future(self._request.receive())
+            gone = asyncio.ensure_future(self.request.receive())
             gone.add_done_callback(self._drop_work)
             try:
                 return await self._on_thread(functools.partial(answer, body))
@@ -68,7 +71,7 @@ class Call:
                 gone.cancel()
 
     def read_json(self, body: IO[bytes], reader: type[JsonReader] = JsonReader) -> dict[str, Any]:
-        return read_json_body(body, self._request.app.state.settings.json_limits, reader)
+        return read_json_body(body, self.request.app.state.settings.json_limits, reader)
 
     def _drop_work(self, gone: asyncio.Future[Any]) -> None:
         if not gone.cancelled():
@@ -101,6 +104,23 @@ class Call:
         return response
 
 
+JsonAnswer = Callable[[Call, dict[str, Any]], Response]
+
+
+def json_route(app: FastAPI, path: str, fields: dict[str, Schema]) -> Callable[[JsonAnswer], None]:
+    """Serve POST `path` with a function of the parsed body. It runs on a thread, and may block."""
+
+    def register(answer: JsonAnswer) -> None:
+        schema = request_body("application/json", fields)
+
+        @app.post(path, name=answer.__name__, description=answer.__doc__, openapi_extra=schema)
+        async def route(request: Request) -> Response:
+            call = Call(request)
+            return await call.run(lambda body: answer(call, call.read_json(body)))
+
+    return register
+
+
 def _event_chunks(events: Iterator[dict[str, Any]]) -> Iterator[bytes]:
     def encoded(event: dict[str, Any]) -> Iterator[bytes]:
         return chunks(["data: "], json_pieces(event, EVENT), ["\n\n"])
@@ -109,7 +129,7 @@ def _event_chunks(events: Iterator[dict[str, Any]]) -> Iterator[bytes]:
         for event in events:
             yield from encoded(event)
     except Exception as error:
-        yield from encoded(Failure.of(error).body(openai=True))
+        yield from encoded(ErrorReply.of(error).body(openai=True))
     yield b"data: [DONE]\n\n"
 
 

@@ -5,19 +5,20 @@ import secrets
 import time
 import uuid
 from collections.abc import Iterable, Iterator
-from typing import IO, Any
+from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Response
 
 from shared import values
 from shared.completion import Completion, Piece, TextTokenizer, Token
 from shared.errors import RequestError
 from shared.options import Schema, one_or_more
-from shared.serving.calls import Call
+from shared.serving.calls import Call, json_route
 from shared.serving.protocols import SupportsCompletion, SupportsTokenizer, describe_options
-from shared.serving.schemas import ANY_MODEL, TEXT, request_body
+from shared.serving.schemas import ANY_MODEL, TEXT
 from shared.serving.tokenizing import add_tokenizer_routes
 
+# OpenAI's name for each parameter that a handler knows by another.
 _RENAMED = {
     "max_tokens": "max_new_tokens",
     "n": "num_return_sequences",
@@ -28,7 +29,7 @@ _OPENAI_NAMES = {ours: theirs for theirs, ours in _RENAMED.items()} | {"inputs":
 _DEFAULTS = {"max_tokens": 16, "n": 1, "echo": False, "top_k": 0}
 # Ignoring one of these would give a wrong answer, so a handler that does not read it refuses it.
 _OPTIONAL = ("logprobs", "logit_bias", "suffix")
-# What `logprobs` and `echo` stand for on this route.
+# The handler's parameters that this route sets itself, from `logprobs` and `echo`.
 _DETAILS = ("details", "decoder_input_details")
 _READ_HERE = ("prompt", "model", "user", "stream", "stream_options", "best_of", *_DETAILS)
 
@@ -39,14 +40,14 @@ def _wants_logprobs(data: dict[str, Any]) -> bool:
 
 
 def _start(
-    handler: SupportsCompletion, readable: dict[str, Schema], data: dict[str, Any]
+    handler: SupportsCompletion, schemas: dict[str, Schema], data: dict[str, Any]
 ) -> Completion:
     given: dict[str, Any] = _DEFAULTS | {"seed": secrets.randbits(62)}
     given |= {name: value for name, value in data.items() if value is not None}
     if not _wants_logprobs(data):
         given.pop("logprobs", None)
     for name in _OPTIONAL:
-        if _RENAMED.get(name, name) not in readable and given.pop(name, None):
+        if _RENAMED.get(name, name) not in schemas and given.pop(name, None):
             raise RequestError(f"{name} is not supported", parameter=name)
     if given.get("best_of", 1) not in (1, given["n"]):
         raise RequestError("best_of is not supported, unless it equals n", parameter="best_of")
@@ -119,7 +120,7 @@ class _Choices:
         return (self._choice(index, [piece]) for index, piece in self._numbered())
 
     def whole(self) -> Iterator[dict[str, Any]]:
-        """Wait for the end. A choice is made only at its turn, as each may echo a long prompt."""
+        """Wait for the end. Each choice is built as it is written, as it may echo a long prompt."""
         sequences: list[list[Piece]] = [[] for _ in self._tokens]
         for index, piece in self._numbered():
             sequences[index].append(piece)
@@ -138,38 +139,32 @@ def _events(choices: _Choices, head: dict[str, Any], usage: bool) -> Iterator[di
         yield head | {"choices": [], "usage": choices.usage()}
 
 
-def _schema(readable: dict[str, Schema]) -> dict[str, Any]:
-    own = {name: dict(schema) for name, schema in readable.items() if name not in _DETAILS}
+def _fields(schemas: dict[str, Schema]) -> dict[str, Schema]:
+    own = {name: dict(schema) for name, schema in schemas.items() if name not in _DETAILS}
     properties = {_OPENAI_NAMES.get(name, name): schema for name, schema in own.items()}
-    properties.get("logprobs", {}).pop("default", None)  # 0 is not the same as none
+    properties.get("logprobs", {}).pop("default", None)  # 0 would ask for log-probabilities
     for name, default in _DEFAULTS.items():
         properties[name] = properties.get(name, {}) | {"default": default}
     properties.get("seed", {}).pop("default", None)  # on this route it is random
     route = {"prompt": one_or_more(TEXT), "model": ANY_MODEL}
     route["stream"] = {"type": "boolean", "default": False}
-    return request_body("application/json", route | properties)
+    return route | properties
 
 
 def add_completion_routes(app: FastAPI, handler: SupportsCompletion, model: str) -> None:
-    readable = describe_options(handler)
+    schemas = describe_options(handler)
     if isinstance(handler, SupportsTokenizer) and isinstance(handler.tokenizer, TextTokenizer):
         add_tokenizer_routes(app, handler.tokenizer)
 
-    @app.post("/v1/completions", openapi_extra=_schema(readable))
-    async def complete(request: Request) -> Response:
+    @json_route(app, "/v1/completions", _fields(schemas))
+    def complete(call: Call, data: dict[str, Any]) -> Response:
         """Continue one prompt or several. The handler's own parameters are taken too."""
-        call = Call(request)
-
-        def answer(body: IO[bytes]) -> Response:
-            data = call.read_json(body)
-            stream = values.to_flag("stream", data.get("stream") or False)
-            choices = _Choices(_start(handler, readable, data), _wants_logprobs(data))
-            head: dict[str, Any] = {"id": f"cmpl-{uuid.uuid4().hex}", "object": "text_completion"}
-            head |= {"created": int(time.time()), "model": model}
-            if stream:
-                options = data.get("stream_options")
-                usage = isinstance(options, dict) and bool(options.get("include_usage"))
-                return call.stream(_events(choices, head, usage))
-            return call.json_reply(head | {"choices": choices.whole(), "usage": choices.usage()})
-
-        return await call.run(answer)
+        stream = values.to_flag("stream", data.get("stream") or False)
+        choices = _Choices(_start(handler, schemas, data), _wants_logprobs(data))
+        head: dict[str, Any] = {"id": f"cmpl-{uuid.uuid4().hex}", "object": "text_completion"}
+        head |= {"created": int(time.time()), "model": model}
+        if stream:
+            options = data.get("stream_options")
+            usage = isinstance(options, dict) and bool(options.get("include_usage"))
+            return call.stream(_events(choices, head, usage))
+        return call.json_reply(head | {"choices": choices.whole(), "usage": choices.usage()})

@@ -12,7 +12,7 @@ _AUDIO_BODY = "application/octet-stream"
 
 
 def _short_silence() -> str:
-    """Audio in base64 that is short enough to read past."""
+    """A WAV file in base64, short enough to show as an example."""
     file = io.BytesIO()
     with wave.open(file, "wb") as writer:
         writer.setparams((1, 2, 8000, 0, "NONE", ""))
@@ -26,7 +26,7 @@ def _add_examples(paths: dict[str, Any], model: str, sample: Mapping[str, Any] |
     as_json = body["content"]["application/json"]
     if _AUDIO_BODY in body["content"]:
         as_json["example"] = {"inputs": _short_silence()}
-        # The first is the one that the page offers, and this one has a file picker.
+        # Swagger UI offers the first content type, so put the one with a file picker there.
         body["content"] = {_AUDIO_BODY: body["content"][_AUDIO_BODY], **body["content"]}
     elif sample and isinstance(sample["inputs"], str | list | dict):
         as_json["example"] = dict(sample)

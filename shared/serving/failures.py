@@ -1,4 +1,4 @@
-"""One mapping from a failure to its status and body."""
+"""The status and body that each kind of exception gets."""
 
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from shared.values import well_formed
 
 _CLIENT_LEFT = 499  # nginx's code. Nobody receives it, but the logs and metrics show it
 _RETRY_SECONDS = "1"
-_LONGEST_MESSAGE = 2000  # it may quote the request
+_LONGEST_MESSAGE = 2000  # characters. A message may quote the request
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
@@ -24,18 +24,14 @@ _HEADERS = {
 }
 
 
-def is_openai_route(path: str) -> bool:
-    return path.startswith(("/v1/", "/api/v1/"))
-
-
 @dataclass(frozen=True)
-class Failure:
+class ErrorReply:
     status: int
     message: str
     parameter: str | None = None
 
     @classmethod
-    def of(cls, error: BaseException) -> "Failure":
+    def of(cls, error: BaseException) -> "ErrorReply":
         if isinstance(error, RequestError):
             status = 413 if isinstance(error, TooLargeError) else 400
             return cls(status, str(error), error.parameter)
@@ -58,5 +54,5 @@ class Failure:
         return {"error": {"message": message, **details}}
 
     def response(self, path: str) -> JSONResponse:
-        body = self.body(openai=is_openai_route(path))
+        body = self.body(openai=path.startswith(("/v1/", "/api/v1/")))
         return JSONResponse(body, self.status, _HEADERS.get(self.status))

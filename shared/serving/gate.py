@@ -1,6 +1,6 @@
 """What every request passes first: its id, the key, and the limits on queue and body.
 
-A WebSocket is a request that stays open.
+A WebSocket counts as one request for as long as it is open.
 """
 
 import asyncio
@@ -17,20 +17,20 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from shared.errors import EngineStoppedError
-from shared.serving.failures import Failure
+from shared.serving.failures import ErrorReply
 from shared.serving.metrics import Metrics
 from shared.serving.settings import ServerSettings
 from shared.settings import MEBIBYTE
 
 _REQUEST_ID = re.compile(r"[!-~]{1,200}")
-_OPEN_PAGES = ("/", "/health", "/docs", "/openapi.json", "/playground")
+_PUBLIC_PAGES = ("/", "/health", "/docs", "/openapi.json", "/playground")
 _KEY_SUBPROTOCOL = "openai-insecure-api-key."  # a browser cannot give a WebSocket headers
 _FIRST_MESSAGES = ("http.response.start", "websocket.http.response.start", "websocket.accept")
 _UPGRADED = 101
 _QUEUE_FULL = "The queue is full. Try again shortly"
 
 
-class Queue:
+class RequestQueue:
     """Counts the requests that are uploading, waiting or running. Only the event loop uses it."""
 
     def __init__(self, settings: ServerSettings) -> None:
@@ -41,15 +41,15 @@ class Queue:
         self.closed = asyncio.Event()
 
     def close(self) -> None:
-        """At a shutdown. Otherwise an upload that trickles in could hold it for ever."""
+        """Give uploads a deadline, or one that trickles in could delay a shutdown for ever."""
         self.uploads_end = time.monotonic() + self.settings.upload_timeout_seconds
         self.closed.set()
 
 
-class Place:
-    """One request's place in the queue, which grows as its body arrives."""
+class Reservation:
+    """One request's count and bytes in the queue. The bytes grow as its body arrives."""
 
-    def __init__(self, queue: Queue, receive: Receive) -> None:
+    def __init__(self, queue: RequestQueue, receive: Receive) -> None:
         self._queue, self._receive = queue, receive
         self._reserved = self._received = 0
         self._uploading = True
@@ -89,13 +89,13 @@ class Place:
             self.reserve(self._received)
         return message
 
-    def leave(self) -> None:
+    def release(self) -> None:
         self._queue.requests -= 1
         self._queue.bytes -= self._reserved
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, queue: Queue, metrics: Metrics) -> None:
+    def __init__(self, app: ASGIApp, queue: RequestQueue, metrics: Metrics) -> None:
         self._app, self._queue, self._metrics = app, queue, metrics
         self._key = queue.settings.api_key.encode()
         metrics.open_requests.set_function(lambda: queue.requests)
@@ -121,30 +121,30 @@ class Gate:
             try:
                 await self._admit(scope, headers, receive, send_with_id)
             except Exception as error:
-                response = Failure.of(error).response(scope["path"])
+                response = ErrorReply.of(error).response(scope["path"])
                 if not status:
                     await response(scope, receive, send_with_id)
             if _is_queued(scope):
                 self._record(scope, status, time.perf_counter() - started)
 
     async def _admit(self, scope: Scope, headers: Headers, receive: Receive, send: Send) -> None:
-        if self._key and not _is_open(scope):
+        if self._key and not _is_public(scope):
             keys = _given_keys(scope, headers)
             if not any(hmac.compare_digest(key, self._key) for key in keys):
                 raise HTTPException(401, "Send the API key as 'Authorization: Bearer KEY'")
         if not _is_queued(scope):
             return await self._app(scope, receive, send)
-        place = Place(self._queue, receive)
+        reservation = Reservation(self._queue, receive)
         try:
-            place.reserve(int(headers.get("content-length", 0)))
+            reservation.reserve(int(headers.get("content-length", 0)))
             if scope["type"] == "websocket":
                 self._check_socket(headers)
-                scope.setdefault("state", {})["place"] = place
+                scope.setdefault("state", {})["reservation"] = reservation
             else:
-                receive = place.receive
+                receive = reservation.receive
             await self._app(scope, receive, send)
         finally:
-            place.leave()
+            reservation.release()
 
     def _check_socket(self, headers: Headers) -> None:
         if self._queue.closed.is_set():
@@ -157,7 +157,7 @@ class Gate:
             raise HTTPException(403, "This page's origin is not in CORS_ORIGINS")
 
     def _record(self, scope: Scope, status: int, seconds: float) -> None:
-        # Only a matched path: any other is the client's text, and would grow the metrics.
+        # A path that matched no route is the client's own text, and would add labels without end.
         route = scope["path"] if "endpoint" in scope else "other"
         self._metrics.requests.labels(route, status).inc()
         if status != _UPGRADED:  # a session lasts as long as its client likes
@@ -167,8 +167,8 @@ class Gate:
         )
 
 
-def _is_open(scope: Scope) -> bool:
-    is_page = scope["path"] in _OPEN_PAGES or scope["path"].startswith("/playground/")
+def _is_public(scope: Scope) -> bool:
+    is_page = scope["path"] in _PUBLIC_PAGES or scope["path"].startswith("/playground/")
     return bool(is_page and scope.get("method") in ("GET", "HEAD"))
 
 

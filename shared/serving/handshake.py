@@ -12,17 +12,17 @@ from uvicorn.protocols.websockets.auto import AutoWebSocketsProtocol
 _SUBPROTOCOLS = re.compile(rb"^(sec-websocket-protocol:)(.*)(?=\r$)", re.IGNORECASE | re.MULTILINE)
 
 
-def _well_formed(header: re.Match[bytes]) -> bytes:
-    """The gate decodes a key again, so such a key works as well."""
+def _percent_encoded(header: re.Match[bytes]) -> bytes:
+    """The gate undoes the encoding, so a key with such characters still works."""
     names = (quote_from_bytes(name.strip(), safe="%") for name in header[2].split(b","))
     return header[1] + b" " + (", ".join(filter(None, names)) or "none").encode()
 
 
-class DiscreetWebSocket(AutoWebSocketsProtocol):  # type: ignore[misc, valid-type]
+class KeyEscapingWebSocket(AutoWebSocketsProtocol):  # type: ignore[misc, valid-type]
     _has_head = False
 
     def data_received(self, data: bytes) -> None:
-        """The HTTP parser hands over the request's whole head first."""
+        """The first call brings the request line and all the headers."""
         if not self._has_head:
-            self._has_head, data = True, _SUBPROTOCOLS.sub(_well_formed, data)
+            self._has_head, data = True, _SUBPROTOCOLS.sub(_percent_encoded, data)
         super().data_received(data)

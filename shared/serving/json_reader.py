@@ -2,7 +2,8 @@
 
 `json.loads` keeps every other thread waiting until it ends, and a few megabytes of brackets
 make it allocate gigabytes. Here it is given one window of the body at a time, and what each
-value will cost is counted before the next is read.
+value will cost is counted before the next is read. A library's streaming parser, such as ijson,
+cannot do that for a string: it reports one only when it holds all of it, in several copies.
 """
 
 import io
@@ -17,7 +18,7 @@ from shared.errors import RequestError, TooLargeError
 from shared.settings import MEBIBYTE, env_integer
 
 _WINDOW = 65_536  # characters
-_SMALL_BODY = 500_000  # bytes
+_SMALL_BODY = 500_000  # bytes, up to which `json.load` parses a body in one call
 
 # What Python takes for each kind of value and its place in a list or object, in bytes.
 _NUMBER_COST, _STRING_COST, _KEY_COST, _CONTAINER_COST = 40, 16, 40, 200
@@ -95,7 +96,7 @@ class JsonReader:
             return self.read_list(self.read_value)
         if first == "{":
             return self.read_object(lambda name: self.read_value())
-        self._charge(_NUMBER_COST)
+        self._count_memory(_NUMBER_COST)
         return self.read_scalar()
 
     def read_scalar(self) -> Any:
@@ -112,9 +113,9 @@ class JsonReader:
         for _ in self.each_item():
             while run := self.read_run(NUMBERS) or self.read_run(_STRINGS):
                 if isinstance(run[0], str):
-                    self._charge(sum(map(sys.getsizeof, run)) + _STRING_COST * len(run))
+                    self._count_memory(sum(map(sys.getsizeof, run)) + _STRING_COST * len(run))
                 else:
-                    self._charge(_NUMBER_COST * len(run))
+                    self._count_memory(_NUMBER_COST * len(run))
                 items += run
             items.append(read_item())
         return items
@@ -125,12 +126,12 @@ class JsonReader:
         for _ in self.each_item("}"):
             if self.peek() != '"':
                 raise self._invalid("a name in double quotes")
-            self._charge(_KEY_COST)
+            self._count_memory(_KEY_COST)
             name = self._read_string()
             if not self._take(":"):
                 raise self._invalid("':'")
             members[name] = read_member(name)
-            self._limit_count(len(members), "keys in one object")
+            self._check_count(len(members), "keys in one object")
         return members
 
     def each_item(self, closing: str = "]") -> Iterator[None]:
@@ -145,7 +146,7 @@ class JsonReader:
             raise self._invalid(f"',' or '{closing}'")
 
     def read_run(self, pattern: re.Pattern[str]) -> list[Any]:
-        """The items that a pattern matches in the window, in one call. More items follow them."""
+        """Parse in one call the items that a pattern matches here. Each ends with its comma."""
         self.peek()
         if not (run := pattern.match(self._text, self._at)):
             return []
@@ -159,12 +160,12 @@ class JsonReader:
 
     def count_container(self) -> None:
         self._containers += 1
-        self._limit_count(self._containers, "lists and objects")
-        self._charge(_CONTAINER_COST)
+        self._check_count(self._containers, "lists and objects")
+        self._count_memory(_CONTAINER_COST)
 
     def _read_string(self) -> str:
         self._at += 1
-        self._charge(sys.getsizeof("") + _STRING_COST)
+        self._count_memory(sys.getsizeof("") + _STRING_COST)
         text, width = "", 1
         while True:
             self._refill()
@@ -178,10 +179,10 @@ class JsonReader:
             if not closed and self._ended:
                 raise self._invalid("the end of the string")
             if not closed and "\ud800" <= part[-1] <= "\udbff" and self._text[end - 1].isascii():
-                # The escape's other half may be in the next window.
+                # An escaped surrogate pair may be cut in two, so leave its start for the next part.
                 part, end = part[:-1], end - _ESCAPE_LENGTH
             wider = max(width, _bytes_per_character(part))
-            self._charge(len(text) * (wider - width) + len(part) * wider)
+            self._count_memory(len(text) * (wider - width) + len(part) * wider)
             text += part  # CPython grows it in place, where a join would hold it twice
             width, self._at = wider, end + closed
             if closed:
@@ -206,12 +207,12 @@ class JsonReader:
     def _invalid(self, expected: str) -> ValueError:
         return ValueError(f"Expecting {expected} (char {self._passed + self._at})")
 
-    def _limit_count(self, count: int, what: str) -> None:
+    def _check_count(self, count: int, what: str) -> None:
         if count > self._limits.containers:
             limit = f"{self._limits.containers:,} {what} (MAX_JSON_CONTAINERS)"
             raise TooLargeError(f"The JSON body has more than {limit}")
 
-    def _charge(self, size: int) -> None:
+    def _count_memory(self, size: int) -> None:
         self._spare_bytes -= size
         if self._spare_bytes < 0:
             limit = f"{self._limits.megabytes} MiB of memory (MAX_JSON_MB)"
@@ -223,7 +224,7 @@ def read_json_body(
 ) -> dict[str, Any]:
     size = body.seek(0, io.SEEK_END)
     body.seek(0)
-    # Two brackets are the densest JSON, so a small body cannot pass either limit.
+    # Nothing costs more for its two bytes than `[]`, so a small body cannot exceed either limit.
     most_containers = min(limits.containers, limits.megabytes * MEBIBYTE // _CONTAINER_COST)
     try:
         small = size <= min(_SMALL_BODY, 2 * most_containers)

@@ -1,6 +1,6 @@
 """Write a reply as JSON a chunk at a time, so that a large one is never whole in memory.
 
-An iterator stands for a list, and is not read before its turn.
+An iterator is written as a list, and is read only once everything before it has been written.
 """
 
 import itertools

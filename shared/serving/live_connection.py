@@ -19,16 +19,16 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from shared.cancellation import Cancellation
 from shared.errors import RequestError
 from shared.serving.calls import on_thread
-from shared.serving.failures import Failure
-from shared.serving.gate import Place, Queue
+from shared.serving.failures import ErrorReply
+from shared.serving.gate import RequestQueue, Reservation
 from shared.serving.json_reader import read_json_body
 from shared.serving.live_load import (
-    AHEAD_PRIORITY,
+    FAST_SENDER_PRIORITY,
     FINAL_PRIORITY,
     PARTIAL_PRIORITY,
-    Allowance,
-    Decoding,
     PartialSlots,
+    SlotClaim,
+    TokenBucket,
 )
 from shared.serving.metrics import LiveMetrics
 from shared.settings import MEBIBYTE
@@ -38,13 +38,15 @@ from shared.speech.pipeline import SpeechPipeline
 from shared.values import well_formed
 
 _MESSAGE_COST = 256  # bytes that a waiting message counts for, beyond its length
-_MOST_BACKLOG_SECONDS = 60  # further messages wait unread, which is smaller than as samples
-_STEP_SECONDS = 0.01
+# With this much audio to decode, further messages wait unparsed, since samples would be larger.
+_MAX_BACKLOG_SECONDS = 60
+_STEP_SECONDS = 0.01  # of CPU time spent on messages before their events are sent
 _LONGEST_EVENT_ID = 512
-# Python runs one thread at a time, so a session that took more would slow the model's thread.
+# The share of a core that a session's messages may take. More would keep the GIL from the model.
 _HOST_SHARE, _HOST_BURST_SECONDS = 0.1, 0.5
-# A session's finals are urgent while it sends little more than real time brings.
-_URGENT_PACE, _URGENT_BURST_SECONDS, _LEAST_TURN_SECONDS = 1.25, 30.0, 1.0
+# Final decodings go before files while a session sends at most this many seconds of audio a second.
+_URGENT_PACE, _URGENT_BURST_SECONDS = 1.25, 30.0
+_LEAST_TURN_SECONDS = 1.0  # a shorter turn counts as this much audio
 
 
 @dataclass(frozen=True)
@@ -53,20 +55,20 @@ class LiveServer:
 
     pipeline: SpeechPipeline
     threads: ThreadPoolExecutor
-    queue: Queue
+    queue: RequestQueue
     slots: PartialSlots
     metrics: LiveMetrics
 
 
 @dataclass(frozen=True)
-class _Running:
-    job: TurnChunk
-    decoding: Decoding
+class _TurnInFlight:
+    turn: TurnChunk
+    claim: SlotClaim
     outcome: asyncio.Future[Outcome]
     started: float
 
 
-class _Dropped(Exception):
+class _SessionDropped(Exception):
     """Ends a session at once."""
 
     def __init__(self, error: Event, close_code: int) -> None:
@@ -74,7 +76,7 @@ class _Dropped(Exception):
 
 
 def _details(error: BaseException, code: str | None = None) -> dict[str, Any]:
-    details = Failure.of(error).body(openai=True)["error"]
+    details = ErrorReply.of(error).body(openai=True)["error"]
     return {**details, "code": code or getattr(error, "code", None)}
 
 
@@ -89,15 +91,15 @@ class LiveConnection:
     def __init__(self, server: LiveServer, socket: WebSocket, session: Session) -> None:
         self._server, self._socket, self._session = server, socket, session
         self._settings = server.queue.settings
-        self._place: Place = socket.state.place
+        self._reservation: Reservation = socket.state.reservation
         self._inbox: deque[str | None] = deque()  # None stands for a binary message
         self._handling: Iterator[list[Event]] | None = None  # the first message in the inbox
         self._received_bytes = self._handled_bytes = 0  # each is written by one thread at a time
         self._wake = asyncio.Event()
-        self._running: _Running | None = None
+        self._running: _TurnInFlight | None = None
         self._closing: tuple[int, str] | None = None  # the code and reason, once input has ended
-        self._host_time = Allowance(_HOST_SHARE, _HOST_BURST_SECONDS)
-        self._urgent_audio = Allowance(_URGENT_PACE, _URGENT_BURST_SECONDS)
+        self._host_time = TokenBucket(_HOST_SHARE, _HOST_BURST_SECONDS)
+        self._urgent_audio = TokenBucket(_URGENT_PACE, _URGENT_BURST_SECONDS)
 
     async def run(self) -> None:
         work, read = asyncio.create_task(self._work()), asyncio.create_task(self._read())
@@ -113,7 +115,7 @@ class LiveConnection:
         with contextlib.suppress(WebSocketDisconnect):
             try:
                 await asyncio.gather(*done)
-            except _Dropped as dropped:
+            except _SessionDropped as dropped:
                 await self._send([dropped.error])
                 self._closing = dropped.close_code, dropped.error["error"]["code"]
             code, reason = self._closing or (status.WS_1000_NORMAL_CLOSURE, "")
@@ -154,12 +156,12 @@ class LiveConnection:
         if waiting > limit * MEBIBYTE:
             advice = f"Over {limit} MiB of messages are waiting. Send audio at its real pace"
             error = _error_event(RequestError(advice), "input_audio_buffer_full")
-            raise _Dropped(error, status.WS_1008_POLICY_VIOLATION)
+            raise _SessionDropped(error, status.WS_1008_POLICY_VIOLATION)
         try:
-            self._place.hold(waiting)
+            self._reservation.hold(waiting)
         except HTTPException as full:
             error = _error_event(full, "queue_full")
-            raise _Dropped(error, status.WS_1013_TRY_AGAIN_LATER) from None
+            raise _SessionDropped(error, status.WS_1013_TRY_AGAIN_LATER) from None
         self._received_bytes += _size(text)
         self._inbox.append(text)
         self._wake.set()
@@ -175,7 +177,7 @@ class LiveConnection:
                 await asyncio.sleep(self._host_time.seconds_overdrawn())
                 events, seconds = await on_thread(self._server.threads, self._step)
                 self._host_time.spend(seconds)
-                self._place.hold(self._received_bytes - self._handled_bytes)
+                self._reservation.hold(self._received_bytes - self._handled_bytes)
             if self._closing and not (self._inbox or ended):
                 events, ended = events + session.end(), True
             self._start_next()
@@ -186,7 +188,7 @@ class LiveConnection:
                 await self._wake.wait()
 
     def _can_step(self) -> bool:
-        return bool(self._inbox) and self._session.backlog_seconds < _MOST_BACKLOG_SECONDS
+        return bool(self._inbox) and self._session.backlog_seconds < _MAX_BACKLOG_SECONDS
 
     def _step(self) -> tuple[list[Event], float]:
         """On a thread: handle messages for a moment. Gives the events and the processor time."""
@@ -212,44 +214,44 @@ class LiveConnection:
 
     def _start_next(self) -> None:
         session, slots = self._session, self._server.slots
-        if self._running and not session.wants(self._running.job):
+        if self._running and not session.wants(self._running.turn):
             self._cancel()
         if self._running:
             return
-        if job := session.next_final():
+        if turn := session.next_final():
             slots.withdraw(self._wake)
             urgent = self._urgent_audio.left() > 0
-            self._urgent_audio.spend(max(job.chunk.seconds, _LEAST_TURN_SECONDS))
-            self._start(job, FINAL_PRIORITY if urgent else AHEAD_PRIORITY)
+            self._urgent_audio.spend(max(turn.chunk.seconds, _LEAST_TURN_SECONDS))
+            self._start(turn, FINAL_PRIORITY if urgent else FAST_SENDER_PRIORITY)
         elif self._closing or self._urgent_audio.left() <= 0 or not session.partial_is_due:
             slots.withdraw(self._wake)
-        elif slots.has_room(self._wake) and (job := session.next_partial()):
-            self._start(job, PARTIAL_PRIORITY)
+        elif slots.has_room(self._wake) and (turn := session.next_partial()):
+            self._start(turn, PARTIAL_PRIORITY)
 
-    def _start(self, job: TurnChunk, priority: int) -> None:
-        server, decoding = self._server, Decoding(priority, Cancellation())
-        options = replace(job.options, priority=priority)
+    def _start(self, turn: TurnChunk, priority: int) -> None:
+        server, claim = self._server, SlotClaim(priority, Cancellation())
+        options = replace(turn.options, priority=priority)
 
         def decode() -> Outcome:
-            return decoding.cancellation.run(
-                lambda: server.pipeline.transcribe_chunk(job.chunk, options)
+            return claim.cancellation.run(
+                lambda: server.pipeline.transcribe_chunk(turn.chunk, options)
             )
 
         def release(outcome: asyncio.Future[Outcome]) -> None:
-            if not job.final:
+            if not turn.final:
                 dropped = outcome.cancelled() or outcome.exception()
                 server.metrics.partials.labels("dropped" if dropped else "decoded").inc()
-            server.slots.remove(decoding)  # first, so that a session that has waited goes next
+            server.slots.remove(claim)  # first, so that a session that has waited goes next
             self._wake.set()
 
-        server.slots.add(decoding)
+        server.slots.add(claim)
         outcome = asyncio.ensure_future(on_thread(server.threads, decode))
         outcome.add_done_callback(release)
-        self._running = _Running(job, decoding, outcome, time.monotonic())
+        self._running = _TurnInFlight(turn, claim, outcome, time.monotonic())
 
     def _cancel(self) -> None:
         if running := self._running:
-            running.decoding.cancellation.cancel()
+            running.claim.cancellation.cancel()
             running.outcome.cancel()
             self._running = None
 
@@ -258,14 +260,14 @@ class LiveConnection:
         running, server = self._running, self._server
         if not (running and running.outcome.done()):
             return []
-        self._running, job = None, running.job
+        self._running, turn = None, running.turn
         if error := running.outcome.exception():
-            dropped = isinstance(error, CancelledError) and not job.final
-            return [] if dropped else self._session.fail(job, _details(error))
-        if job.final:
-            server.pipeline.audio_seconds += job.chunk.seconds
+            dropped = isinstance(error, CancelledError) and not turn.final
+            return [] if dropped else self._session.fail(turn, _details(error))
+        if turn.final:
+            server.pipeline.audio_seconds += turn.chunk.seconds
             server.metrics.final_seconds.observe(time.monotonic() - running.started)
-        return self._session.finish(job, running.outcome.result())
+        return self._session.finish(turn, running.outcome.result())
 
 
 def _size(text: str | None) -> int:

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from shared.cancellation import Cancellation
 
-# Files have priority 0. A sender that is far ahead of real time comes last, or it could keep the
-# model busy with urgent work for ever.
-FINAL_PRIORITY, PARTIAL_PRIORITY, AHEAD_PRIORITY = 1, -1, -2
+# Files have priority 0, and higher goes first. A client that sends far faster than real time comes
+# last, or its final decodings could keep files waiting for ever.
+FINAL_PRIORITY, PARTIAL_PRIORITY, FAST_SENDER_PRIORITY = 1, -1, -2
 
 
-class Allowance:
-    """A token bucket: it gains `rate` each second, up to `most`, and may be overdrawn."""
+class TokenBucket:
+    """Gains `rate` each second, up to `most`, and may be overdrawn."""
 
     def __init__(self, rate: float, most: float) -> None:
         self._rate, self._most = rate, most
@@ -33,7 +33,9 @@ class Allowance:
 
 
 @dataclass(eq=False)
-class Decoding:
+class SlotClaim:
+    """A running decoding's hold on one of the `PartialSlots`."""
+
     priority: int
     cancellation: Cancellation
 
@@ -43,7 +45,7 @@ class PartialSlots:
 
     def __init__(self, slots: int) -> None:
         self._slots = slots
-        self._running: list[Decoding] = []
+        self._running: list[SlotClaim] = []
         self._waiting: dict[asyncio.Event, None] = {}
 
     def has_room(self, wake: asyncio.Event) -> bool:
@@ -57,19 +59,19 @@ class PartialSlots:
     def withdraw(self, wake: asyncio.Event) -> None:
         self._waiting.pop(wake, None)
 
-    def add(self, decoding: Decoding) -> None:
+    def add(self, claim: SlotClaim) -> None:
         """A final decoding always starts, and cancels a partial one if it needs that slot."""
-        if decoding.priority == AHEAD_PRIORITY:
+        if claim.priority == FAST_SENDER_PRIORITY:
             return
-        self._running.append(decoding)
+        self._running.append(claim)
         partials = [one for one in self._running if one.priority == PARTIAL_PRIORITY]
         if partials and len(self._running) > self._slots:
             self._running.remove(partials[-1])
             partials[-1].cancellation.cancel()
 
-    def remove(self, decoding: Decoding) -> None:
-        if decoding in self._running:
-            self._running.remove(decoding)
+    def remove(self, claim: SlotClaim) -> None:
+        if claim in self._running:
+            self._running.remove(claim)
         free = max(0, self._slots - len(self._running))
         for wake in list(itertools.islice(self._waiting, free)):
             self.withdraw(wake)

@@ -13,7 +13,7 @@ from typing import Any
 import uvicorn
 from loguru import logger
 
-_LOOK_SECONDS = 0.25
+_POLL_SECONDS = 0.25
 
 
 @dataclass
@@ -23,7 +23,7 @@ class _Backlog:
 
 
 def _unsent(transport: asyncio.WriteTransport) -> int:
-    """The bytes that wait for the client, or 0 if the kernel has taken them all off our hands."""
+    """The bytes that wait for the client, or 0 if all of them fit the kernel's buffer."""
     waiting = transport.get_write_buffer_size()
     if waiting:
         # The kernel holds megabytes, and takes no more until a third have gone. Without its
@@ -35,8 +35,8 @@ def _unsent(transport: asyncio.WriteTransport) -> int:
     return waiting
 
 
-class WatchfulServer(uvicorn.Server):
-    """It watches connections, not requests: a reply's last bytes outlive their request."""
+class SendTimeoutServer(uvicorn.Server):
+    """Watches connections, since a request ends while its reply's last bytes are still unsent."""
 
     def __init__(
         self, config: uvicorn.Config, send_timeout: float, on_shutdown: Callable[[], None]
@@ -54,7 +54,7 @@ class WatchfulServer(uvicorn.Server):
         for server in self.servers:
             server.close()
         while self._has_websockets() and not self.force_exit:
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
         await super().shutdown(sockets)
 
     def _has_websockets(self) -> bool:
@@ -64,19 +64,19 @@ class WatchfulServer(uvicorn.Server):
     async def _watch(self) -> None:
         backlogs: dict[Any, _Backlog] = {}
         while True:
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
             connections = self.server_state.connections
             backlogs = {each: backlogs.get(each) or _Backlog() for each in connections}
             for connection, backlog in backlogs.items():
-                self._look_at(connection.transport, backlog)
+                self._check(connection.transport, backlog)
 
-    def _look_at(self, transport: asyncio.WriteTransport, backlog: _Backlog) -> None:
+    def _check(self, transport: asyncio.WriteTransport, backlog: _Backlog) -> None:
         unsent = _unsent(transport)
         # In a shutdown, progress no longer restarts the clock, or a trickle could last for ever.
         if unsent != backlog.unsent and not self.should_exit:
             backlog.waited = 0.0
         elif unsent:
-            backlog.waited += _LOOK_SECONDS
+            backlog.waited += _POLL_SECONDS
         backlog.unsent = unsent
         if backlog.waited >= self._send_timeout:
             logger.warning("Dropping a client that kept its reply waiting {} s", self._send_timeout)

@@ -7,17 +7,17 @@ from shared import values
 from shared.completion import Completion, Piece, tgi_token, tgi_top_tokens
 from shared.errors import RequestError
 from shared.options import Parameters
-from shared.serving.failures import Failure
+from shared.serving.failures import ErrorReply
 from shared.serving.protocols import SupportsCompletion, describe_options
 
-Event = dict[str, Any]
+TgiEvent = dict[str, Any]
 
 # For a handler of one's own that gives text, but does not say which tokens it came from.
 _UNKNOWN_TOKEN = {"id": 0, "logprob": None, "special": False}
 
 
-def start_stream(handler: SupportsCompletion, data: dict[str, Any]) -> Iterator[Event]:
-    """A refusal is raised at once, so that it gets a true status."""
+def start_stream(handler: SupportsCompletion, data: dict[str, Any]) -> Iterator[TgiEvent]:
+    """A refusal is raised here, before the stream has sent its status of 200."""
     given, prompt = Parameters(data), data.get("inputs")
     if not isinstance(prompt, str | None):
         raise values.refusal("inputs", "one string when streaming", prompt)
@@ -26,20 +26,20 @@ def start_stream(handler: SupportsCompletion, data: dict[str, Any]) -> Iterator[
         raise RequestError(message, parameter="decoder_input_details")
     if given.raw("max_new_tokens") in (0, "0"):
         raise values.refusal("max_new_tokens", "at least 1 when streaming", 0)
-    readable = describe_options(handler)
+    schemas = describe_options(handler)
     details = None
     if given.flag("details", False):
         details = {"seed": given.integer("seed", None, -(2**63), 2**64 - 1)}
         if details["seed"] is None:
-            details["seed"] = readable.get("seed", {}).get("default")
+            details["seed"] = schemas.get("seed", {}).get("default")
     parameters = dict(data.get("parameters") or {})
-    if "details" in readable:
+    if "details" in schemas:
         parameters["details"] = True
     return _events(handler.complete([prompt or ""], parameters), details)
 
 
-def _events(completion: Completion, details: Event | None) -> Iterator[Event]:
-    """The other sequences run too, so that the first is rounded as it is without a stream."""
+def _events(completion: Completion, details: TgiEvent | None) -> Iterator[TgiEvent]:
+    """Stream the first sequence. The others still run, since a batch's size affects rounding."""
     texts = []
     try:
         for piece in completion:
@@ -55,12 +55,12 @@ def _events(completion: Completion, details: Event | None) -> Iterator[Event]:
             if piece.generated_tokens:  # a piece before the first token is the prompt
                 yield _event(piece)
     except Exception as error:
-        yield Failure.of(error).body(openai=False) | {"error_type": "generation"}
+        yield ErrorReply.of(error).body(openai=False) | {"error_type": "generation"}
     finally:
         completion.cancel()
 
 
-def _event(piece: Piece) -> Event:
+def _event(piece: Piece) -> TgiEvent:
     """The token's text is the piece's, which holds back what may be the start of a stop string."""
     token = next(iter(piece.tokens), None)
     event = {

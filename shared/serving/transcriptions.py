@@ -22,13 +22,13 @@ from shared.speech.formats import MEDIA_TYPES, Format, read_format, render, stre
 _STREAMED = ("json", "text", "verbose_json", "diarized_json")
 _FIELD = re.compile(r"(\w+)\[(\w*)\]")  # a list's item, or an object's member
 _NO_FILE = "Send the audio as the multipart field 'file'"
-_MOST_FIELDS = 500
-_LONGEST_FIELD = 8 * 1024 * 1024  # a known speaker's sample is a field
+_MAX_FIELDS = 500
+_MAX_FIELD_BYTES = 8 * 1024 * 1024  # a known speaker's sample is a field
 _READ_BYTES = 256 * 1024
 
 
 async def _read_form(scope: Scope, body: IO[bytes]) -> tuple[bytes, list[tuple[str, Any]]]:
-    """Run this on an event loop of its own: some bodies are parsed a byte at a time."""
+    """Run this on a thread's own event loop: a slow body would hold up the server's loop."""
 
     async def receive() -> Message:
         chunk = body.read(_READ_BYTES)
@@ -37,12 +37,12 @@ async def _read_form(scope: Scope, body: IO[bytes]) -> tuple[bytes, list[tuple[s
     request = Request(scope, receive)
     if not request.headers.get("content-type", "").lower().startswith("multipart/"):
         raise RequestError(_NO_FILE, parameter="file")
-    limits = {"max_files": 1, "max_fields": _MOST_FIELDS, "max_part_size": _LONGEST_FIELD}
+    limits = {"max_files": 1, "max_fields": _MAX_FIELDS, "max_part_size": _MAX_FIELD_BYTES}
     async with request.form(**limits) as form:
         file = form.get("file")
         if not isinstance(file, UploadFile):
             raise RequestError(_NO_FILE, parameter="file")
-        # A form sends a blank as "".
+        # A form sends a field that was left blank as "", which counts as absent.
         given = [
             item for item in form.multi_items() if item[0] not in ("file", "model") and item[1]
         ]

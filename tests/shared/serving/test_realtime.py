@@ -202,7 +202,7 @@ def test_a_final_takes_a_partials_slot(server):
 
 def test_sessions_take_turns_at_partial_decodings():
     slots, wakes = live_load.PartialSlots(1), [asyncio.Event() for _ in range(3)]
-    slots.add(final := live_load.Decoding(live_load.FINAL_PRIORITY, Cancellation()))
+    slots.add(final := live_load.SlotClaim(live_load.FINAL_PRIORITY, Cancellation()))
     assert not any(map(slots.has_room, [*wakes, wakes[0]]))
     slots.remove(final)
     assert [wake.is_set() for wake in wakes] == [True, False, False]
