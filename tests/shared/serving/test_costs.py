@@ -11,9 +11,10 @@ import pytest
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-from support import classifier, costly, gpt
+from bench import costly_bodies
+from bench.costly_bodies import HOLE, MEGABYTE, filled, list_of, measure, string_of
+from support import classifier, gpt
 from support.audio import SAMPLE_TEXT, samples
-from support.costly import HOLE, MEGABYTE, filled, list_of, measure, string_of
 from support.server import serving
 
 SHORT = {"max_new_tokens": 1}
@@ -83,7 +84,7 @@ def generated(count, largest, marks=()):
     """Seeded cases for each route. Sizes are spread evenly on a log scale."""
     for (folder, path), templates in PLACES.items():
         draw = random.Random(f"{folder} {path} {largest}")
-        for shape in draw.choices(sorted(costly.SHAPES), k=count):
+        for shape in draw.choices(sorted(costly_bodies.SHAPES), k=count):
             place, size = draw.randrange(len(templates)), int(largest / 60 ** draw.random())
             case = (folder, path, templates[place], shape, size)
             yield pytest.param(*case, id=f"{folder}{path}-{place}-{shape}-{size}", marks=marks)
@@ -94,14 +95,14 @@ def generated(count, largest, marks=()):
     [*generated(2, 20 * MEGABYTE), *generated(25, 205 * MEGABYTE, pytest.mark.long)],
 )
 def test_a_generated_body(small, folder, path, template, shape, size):
-    bounded(small(folder), path, filled(template, costly.SHAPES[shape](size)))
+    bounded(small(folder), path, filled(template, costly_bodies.SHAPES[shape](size)))
 
 
-@pytest.mark.parametrize("name", costly.FORMS)
+@pytest.mark.parametrize("name", costly_bodies.FORMS)
 @pytest.mark.parametrize("size", [5, pytest.param(205, marks=pytest.mark.long)])
 def test_a_generated_form(small, name, size):
     path = random.Random(f"{name} {size}").choice(FORM_ROUTES)
-    cost = bounded(small("whisper_vllm"), path, *costly.form_body(name, size * MEGABYTE))
+    cost = bounded(small("whisper_vllm"), path, *costly_bodies.form_body(name, size * MEGABYTE))
     assert cost.status == 400
 
 
