@@ -4,26 +4,30 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
 from endpoint_handlers.arguments import (
-    Bundle,
-    DryRun,
-    Force,
-    Model,
-    Models,
-    Repo,
-    Tokenizer,
-    Weights,
+    BundleOption,
+    DryRunOption,
+    ForceOption,
+    ModelArgument,
+    ModelsArgument,
+    RepoOption,
+    TokenizerOption,
+    WeightsOption,
+    with_option_groups,
 )
-from endpoint_handlers.bulk import cli as bulk
+from endpoint_handlers.bulk.options import RunOptions
 from endpoint_handlers.console import Failure, complain, say
+from endpoint_handlers.hub.options import DeployOptions, PublishOptions
 from endpoint_handlers.live import cli as live
-from endpoint_handlers.probe import cli as probe
+from endpoint_handlers.probe.options import CompareOptions, LoadOptions
 from endpoint_handlers.project.folders import Folder, find_folder, find_folders
+from endpoint_handlers.signals import unwinding_on_signals
+from endpoint_handlers.tables.formats import INPUT_FORMATS
 
 app = typer.Typer(
     help="Try, check, publish and deploy handlers for Hugging Face Inference Endpoints.",
@@ -32,12 +36,14 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for commands in (bulk, probe, live):
-    app.add_typer(commands.app)
+app.add_typer(live.app)
+
+_FILES = f"Recordings and folders, or {', '.join(INPUT_FORMATS)}."
+FilesArgument = Annotated[list[Path], Argument(metavar="FILE...", help=_FILES)]
 
 
 def _for_each(model: str, work: Callable[[Folder], None], **single: str | None) -> None:
-    """Go on past a folder that fails. The `single` options make sense for one folder only."""
+    """With `all`, go on past a folder that fails, and refuse the options in `single`."""
     folders = find_folders(model)
     if model != "all":
         return work(folders[0])
@@ -57,7 +63,9 @@ def _for_each(model: str, work: Callable[[Folder], None], **single: str | None) 
 
 
 @app.command()
-def smoke(model: Models = "all", weights: Weights = None, tokenizer: Tokenizer = None) -> None:
+def smoke(
+    model: ModelsArgument = "all", weights: WeightsOption = None, tokenizer: TokenizerOption = None
+) -> None:
     """Answer a real sample with small weights, and check the reply."""
     from endpoint_handlers.project import processes
 
@@ -66,10 +74,10 @@ def smoke(model: Models = "all", weights: Weights = None, tokenizer: Tokenizer =
 
 @app.command()
 def serve(
-    model: Model,
-    weights: Weights = None,
+    model: ModelArgument,
+    weights: WeightsOption = None,
     port: Annotated[int, Option(min=1, max=65535, help="The port on loopback.")] = 8000,
-    tokenizer: Tokenizer = None,
+    tokenizer: TokenizerOption = None,
 ) -> None:
     """Run the endpoint on this machine."""
     from endpoint_handlers.project import processes
@@ -79,11 +87,11 @@ def serve(
 
 @app.command()
 def stage(
-    model: Model,
+    model: ModelArgument,
     out: Annotated[Path, Option(metavar="DIR", help="An empty folder, or an earlier stage.")],
-    weights: Weights = None,
-    bundle: Bundle = False,
-    tokenizer: Tokenizer = None,
+    weights: WeightsOption = None,
+    bundle: BundleOption = False,
+    tokenizer: TokenizerOption = None,
 ) -> None:
     """Write the self-contained repo into a folder."""
     from endpoint_handlers.project import staging
@@ -93,10 +101,10 @@ def stage(
 
 @app.command()
 def check(
-    model: Models = "all",
-    weights: Weights = None,
-    bundle: Bundle = False,
-    tokenizer: Tokenizer = None,
+    model: ModelsArgument = "all",
+    weights: WeightsOption = None,
+    bundle: BundleOption = False,
+    tokenizer: TokenizerOption = None,
 ) -> None:
     """Check the staged repo, and run it as each container would."""
     from endpoint_handlers.check.preflight import check_folder
@@ -105,37 +113,32 @@ def check(
 
 
 @app.command()
-def publish(
-    model: Models,
-    repo: Repo = None,
-    weights: Weights = None,
-    bundle: Bundle = False,
-    dry_run: DryRun = False,
-    force: Force = False,
-    public: Annotated[bool, Option("--public", help="Let the repo be public.")] = False,
-    create_pr: Annotated[bool, Option("--create-pr", help="Open a pull request.")] = False,
-    tokenizer: Tokenizer = None,
-) -> None:
+@with_option_groups
+def publish(model: ModelsArgument, options: PublishOptions) -> None:
     """Check, then push to the Hub in one commit.
 
     Without --weights, a repo keeps the weights it has, and one with none gets the defaults.
     """
     from endpoint_handlers.hub import publishing
 
-    options = publishing.PublishOptions(repo, weights, bundle, dry_run, force, public, create_pr)
-    _for_each(model, lambda folder: publishing.publish(folder, options), repo=repo, weights=weights)
+    _for_each(
+        model,
+        lambda folder: publishing.publish(folder, options),
+        repo=options.repo,
+        weights=options.weights,
+    )
 
 
 @app.command()
 def rollback(
-    model: Model,
-    repo: Repo = None,
+    model: ModelArgument,
+    repo: RepoOption = None,
     to: Annotated[
         str | None,
         Option(metavar="COMMIT", help="A commit, or `original` for before the first publish."),
     ] = None,
-    dry_run: DryRun = False,
-    force: Force = False,
+    dry_run: DryRunOption = False,
+    force: ForceOption = False,
 ) -> None:
     """Undo the last publish, or go back to an earlier one, in a new commit.
 
@@ -147,50 +150,11 @@ def rollback(
 
 
 @app.command()
-def deploy(
-    model: Model,
-    repo: Repo = None,
-    name: Annotated[str | None, Option(help="The endpoint's name. Default: the repo's.")] = None,
-    namespace: Annotated[str | None, Option(help="The account that pays. Default: you.")] = None,
-    revision: Annotated[str | None, Option(help="The commit to run. Default: the latest.")] = None,
-    region: Annotated[str | None, Option(help="us or eu. Default: us.")] = None,
-    instance_type: Annotated[str | None, Option(help="Such as nvidia-l4 or intel-spr.")] = None,
-    instance_size: Annotated[str | None, Option(help="Such as x1.")] = None,
-    access: Annotated[
-        Literal["private", "authenticated", "public"] | None,
-        Option(case_sensitive=False, help="Who may call it. Default for a new one: private."),
-    ] = None,
-    server: Annotated[
-        bool, Option("--server", help="Run this project's server, not the default container.")
-    ] = False,
-    min_replicas: Annotated[int | None, Option(min=0, help="Default: 0, to sleep.")] = None,
-    max_replicas: Annotated[int | None, Option(min=1, help="Default: 1.")] = None,
-    reset: Annotated[
-        bool, Option("--reset", help="Also apply the recommended hardware, container and scaling.")
-    ] = False,
-    timeout: Annotated[int, Option(min=0, help="Seconds to wait for it to start.")] = 1800,
-    yes: Annotated[bool, Option("--yes", help="Accept the cost without being asked.")] = False,
-) -> None:
+@with_option_groups
+def deploy(model: ModelArgument, options: DeployOptions) -> None:
     """Create the endpoint, or move it to the published commit. This costs money."""
     from endpoint_handlers.hub import deploying
-    from endpoint_handlers.hub.endpoint_settings import DeployOptions
 
-    options = DeployOptions(
-        repo=repo,
-        name=name,
-        namespace=namespace,
-        revision=revision,
-        region=region,
-        instance_type=instance_type,
-        instance_size=instance_size,
-        access=access,
-        server=server,
-        min_replicas=min_replicas,
-        max_replicas=max_replicas,
-        reset=reset,
-        timeout=timeout,
-        yes=yes,
-    )
     deploying.deploy(find_folder(model), options)
 
 
@@ -202,10 +166,51 @@ def new(name: Annotated[str, Argument(metavar="NAME", help="Such as my_model.")]
     scaffold(name, Path.cwd())
 
 
+@app.command()
+@with_option_groups
+def run(model: ModelArgument, files: FilesArgument, options: RunOptions) -> None:
+    """Transcribe recordings, or add the model's results to a table.
+
+    With --out, the same command resumes an interrupted run. Exit status 3: some items failed.
+    """
+    from endpoint_handlers.bulk import command
+
+    raise typer.Exit(command.run(find_folder(model), files, options))
+
+
+@app.command()
+@with_option_groups
+def compare(model: ModelArgument, files: FilesArgument, options: CompareOptions) -> None:
+    """Send the same inputs to two endpoints, or to one and this machine, and show what differs.
+
+    Exit status 3: they differ by more than the tolerance, or too few inputs were answered.
+    """
+    from endpoint_handlers.probe import comparing
+
+    raise typer.Exit(comparing.compare(find_folder(model), files, options))
+
+
+@app.command()
+@with_option_groups
+def load(
+    model: ModelArgument,
+    options: LoadOptions,
+    files: Annotated[
+        list[Path] | None,
+        Argument(metavar="[FILE...]", help=f"{_FILES} Default: the model's sample."),
+    ] = None,
+) -> None:
+    """Add clients until throughput stops growing, and show the rate, latency and cost."""
+    from endpoint_handlers.probe import loading
+
+    loading.load(find_folder(model), files or [], options)
+
+
 def main(arguments: list[str] | None = None) -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:
-        app(arguments, prog_name="endpoint-handlers")
+        with unwinding_on_signals():
+            app(arguments, prog_name="endpoint-handlers")
     except (Failure, OSError) as failure:
         complain(str(failure))
         sys.exit(1)

@@ -1,8 +1,12 @@
 """Everything the command prints goes through here, so that no token can."""
 
+import contextlib
+import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+
+from tqdm import tqdm
 
 _HUB_TOKEN = re.compile(r"\b(?:hf|api_org)_[A-Za-z0-9_]{30,}")
 
@@ -23,12 +27,18 @@ def say(message: str = "") -> None:
     print(redacted(message), flush=True)
 
 
+def note(message: str) -> None:
+    """A remark. It goes to standard error, since standard output may hold results."""
+    with tqdm.external_write_mode(sys.stderr):  # clear of a progress bar
+        print(redacted(message), file=sys.stderr, flush=True)
+
+
 def warn(message: str) -> None:
-    print(redacted(f"Warning: {message}"), file=sys.stderr, flush=True)
+    note(f"Warning: {message}")
 
 
 def complain(message: str) -> None:
-    print(redacted(f"Error: {message}"), file=sys.stderr, flush=True)
+    note(f"Error: {message}")
 
 
 def indented(lines: Iterable[str]) -> str:
@@ -46,3 +56,18 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
 def printable(line: str) -> str:
     """Users' text may hold line breaks, and codes that a terminal would obey."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+
+
+@contextlib.contextmanager
+def stdout_kept_clean() -> Iterator[None]:
+    """Engines and their child processes log to standard output, which is for results."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)

@@ -1,51 +1,20 @@
-"""Where outputs go: under names of their own, never onto an input, and whole or not at all."""
+"""Write output files: never onto an input, and whole or not at all."""
 
 import contextlib
 import errno
 import filecmp
-import hashlib
 import itertools
 import os
 import shutil
 import sys
 import tempfile
-import unicodedata
 import zipfile
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from endpoint_handlers.bulk.notes import note
-from endpoint_handlers.console import Failure
-
-_LONGEST_NAME = 255  # bytes
-
-
-def short_names(files: Sequence[Path], given: Sequence[Path]) -> list[str]:
-    """Each file's path from the one folder that holds all that was given."""
-    root = os.path.commonpath([os.path.abspath(p if p.is_dir() else p.parent) for p in given])
-    return [os.path.relpath(file, root) for file in files]
-
-
-def _folded(name: str) -> str:
-    # As the file systems of macOS and Windows compare names.
-    return unicodedata.normalize("NFC", name).casefold()
-
-
-def output_names(names: Sequence[str], formats: Sequence[str]) -> list[str]:
-    """a.wav gives a.txt, unless there is an a.mp3 too: they give a.wav.txt and a.mp3.txt."""
-    stems = [os.path.splitext(name)[0] for name in names]
-    sharing = Counter(map(_folded, stems))
-    taken: dict[str, str] = {}
-    for name, stem, kind in zip(names, stems, formats, strict=True):
-        base = stem if sharing[_folded(stem)] == 1 else name
-        output, number = f"{base}.{kind}", 1
-        while _folded(output) in taken:
-            number += 1
-            output = f"{base}-{number}.{kind}"
-        taken[_folded(output)] = output
-    return list(taken.values())
+from endpoint_handlers.console import Failure, note
+from endpoint_handlers.file_names import fits, name_hash, with_ending
 
 
 def _identity(file: Path) -> tuple[int, int]:
@@ -93,24 +62,6 @@ def naming_failures(file: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise Failure(f"{file} cannot be written: {error.strerror or error}.") from error
-
-
-def fits(name: str) -> bool:
-    return len(os.fsencode(name)) <= _LONGEST_NAME
-
-
-def _digest(name: str) -> str:
-    return hashlib.sha256(os.fsencode(name)).hexdigest()[:12]
-
-
-def with_ending(file: Path, ending: str) -> Path:
-    """A name that would grow too long is cut, and a hash of it keeps it apart from others."""
-    name = file.name
-    if not fits(name + ending):
-        ending = f"-{_digest(name)}{ending}"
-        while not fits(name + ending):
-            name = name[:-1]
-    return file.with_name(name + ending)
 
 
 def _same(old: Path, new: Path) -> bool:
@@ -200,7 +151,7 @@ def writing(file: Path | None, *, backup: bool = False) -> Iterator[BinaryIO]:
         sys.stdout.buffer.flush()
         return
     target = Path(os.path.realpath(file))
-    partial = target.with_name(f".{_digest(target.name)}.partial")
+    partial = target.with_name(f".{name_hash(target.name)}.partial")
     with naming_failures(file):
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -218,16 +169,11 @@ def writing(file: Path | None, *, backup: bool = False) -> Iterator[BinaryIO]:
             partial.unlink(missing_ok=True)
 
 
-@contextlib.contextmanager
-def stdout_kept_clean() -> Iterator[None]:
-    """Engines and their child processes log to standard output, which is for results."""
-    sys.stdout.flush()
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(saved, 1)
-        os.close(saved)
+def to_utf8(text: str) -> bytes:
+    # JSON can hold half a surrogate pair, which UTF-8 cannot.
+    return text.encode("utf-8", "backslashreplace")
+
+
+def write_text(file: Path | None, text: str, *, backup: bool = False) -> None:
+    with writing(file, backup=backup) as stream:
+        stream.write(to_utf8(text))

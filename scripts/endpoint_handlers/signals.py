@@ -19,7 +19,7 @@ def _unwind(number: int, _frame: object) -> None:
 
 @contextlib.contextmanager
 def unwinding_on_signals() -> Iterator[None]:
-    """By default these signals end Python at once, and leave temporary files and engines behind."""
+    """By default SIGTERM and SIGHUP end Python at once, and leave temporary files and engines."""
     numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) != signal.SIG_IGN]
     earlier = {number: signal.signal(number, _unwind) for number in numbers}
     try:

@@ -11,6 +11,7 @@ from packaging.requirements import Requirement
 
 from endpoint_handlers.check import requirement_checks
 from endpoint_handlers.hub import endpoint_settings
+from endpoint_handlers.hub.options import DeployOptions
 from endpoint_handlers.project import hub_client
 from endpoint_handlers.project.card import Card
 from endpoint_handlers.project.folders import find_folder
@@ -124,7 +125,7 @@ def test_a_mirror_that_lacks_the_smoke_weights_is_enough(tiny, cli, hub):
 
 def test_it_has_default_weights_and_recommended_hardware(folder):
     assert hub_client.is_repo_id(folder.weights("default"))
-    settings = endpoint_settings.for_creation(folder, endpoint_settings.DeployOptions())
+    settings = endpoint_settings.for_creation(folder, DeployOptions())
     assert settings["accelerator"] in ("cpu", "gpu")
 
 
@@ -142,7 +143,7 @@ def test_what_it_adds_to_a_container_stops_below_the_next_major_version(folder, 
 def test_its_card_has_the_recipe_that_deploy_sends(folder):
     card = (folder.path / "README.md").read_text()
     for instance in ("nvidia-l4", "intel-spr"):
-        options = endpoint_settings.DeployOptions(server=True, instance_type=instance)
+        options = DeployOptions(server=True, instance_type=instance)
         settings = endpoint_settings.for_creation(folder, options)
         image, variables = settings["custom_image"], settings["env"].items()
         fields = [*image.values(), " ".join(settings["container_command"])]

@@ -1,83 +1,133 @@
-"""The `run` command."""
+"""The `run` command: resume, answer each block, record it, and deliver the results."""
 
+import itertools
 import os
 import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
-from endpoint_handlers.bulk.job import Job, carry_out
-from endpoint_handlers.bulk.notes import note
-from endpoint_handlers.bulk.options import BulkOptions
+from tqdm import tqdm
+
+from endpoint_handlers.arguments import refuse_options
+from endpoint_handlers.bulk.blocks import Asker, Item, in_blocks, in_order
+from endpoint_handlers.bulk.journal import Journal, Result, open_journal
+from endpoint_handlers.bulk.options import RunOptions
+from endpoint_handlers.bulk.runs import BulkRun, find_inputs
+from endpoint_handlers.bulk.speech import SpeechRun
+from endpoint_handlers.bulk.texts import TextRun
 from endpoint_handlers.client.models import LocalModel, Model
-from endpoint_handlers.console import Failure, complain
-from endpoint_handlers.project.folders import MANIFEST, Folder
-from endpoint_handlers.signals import unwinding_on_signals
+from endpoint_handlers.console import complain, note, stdout_kept_clean
+from endpoint_handlers.project.folders import Folder
 
 SOME_FAILED = 3
 _PIPE_CLOSED = 141  # as a shell reports SIGPIPE
+_SECONDS_BETWEEN_LOGGED_BARS = 10
 
 
-def _batch(folder: Folder) -> int | None:
-    batch = folder.table("run").get("batch")
-    if batch is not None and (type(batch) is not int or batch < 1):
-        raise Failure(f"`batch` under [run] in {folder.path / MANIFEST} must be 1 or more.")
-    return batch
-
-
-def takes_audio(folder: Folder) -> bool:
-    return "audio" in folder.table("smoke")
-
-
-def prepare(folder: Folder, files: list[Path]) -> list[Path]:
-    """Make the folder's modules importable, and find the files."""
-    # A staged folder has its own shared/, and one outside the checkout has none beside it.
-    sys.path[:0] = [str(path) for path in (folder.path, folder.root) if str(path) not in sys.path]
-    files = [file.expanduser() for file in files]
-    if missing := [str(file) for file in files if not file.exists()]:
-        raise Failure(f"There is no file {', '.join(missing)}.")
-    return files
-
-
-def refuse_other_kind(folder: Folder, options: BulkOptions) -> None:
-    if takes_audio(folder):
-        only_text = ("column", "pair_column", "truth")
-        options.refuse(f"is for text, and {folder.name} takes recordings.", *only_text)
-    else:
-        options.refuse(f"is for speech, and {folder.name} takes text.", "references")
-
-
-def _job(folder: Folder, files: list[Path], options: BulkOptions) -> Job:
-    refuse_other_kind(folder, options)
-    if takes_audio(folder):
-        from endpoint_handlers.bulk.speech import SpeechJob
-
-        # The default container may refuse a list of recordings.
-        return SpeechJob(folder, files, options, None if options.url else _batch(folder))
-    from endpoint_handlers.bulk.texts import TextJob
-
-    return TextJob(folder, files, options, _batch(folder))
-
-
-def _model(folder: Folder, options: BulkOptions) -> Model:
+def _model(folder: Folder, options: RunOptions) -> Model:
     if options.url is None:
         return LocalModel(folder, options.weights)
     from endpoint_handlers.client.remote import RemoteModel
 
-    options.refuse("cannot go with --url: the endpoint has its own.", "weights")
-    return RemoteModel(folder, options)
+    refuse_options("cannot go with --url: the endpoint has its own.", weights=options.weights)
+    return RemoteModel(
+        folder, options.url, options.token, concurrency=options.concurrency, wait=options.wait
+    )
 
 
-@unwinding_on_signals()
-def run(folder: Folder, files: list[Path], options: BulkOptions) -> int:
+class _Tally:
+    def __init__(self, bulk: BulkRun) -> None:
+        self._bulk = bulk
+        self.failed = 0
+
+    def add(self, items: Iterable[Item], results: Iterable[Result]) -> None:
+        for item, result in zip(items, results, strict=True):
+            self._bulk.take(result)
+            if "error" in result:
+                self.failed += 1
+                complain(f"{item.source}{item.place}: {result['error']}")
+
+
+def _work(bulk: BulkRun, items: Iterator[Item], model: Model, journal: Journal) -> int:
+    tally = _Tally(bulk)
+    if done := journal.most_items:
+        note(f"Resuming after {min(done, bulk.total):,} of {bulk.total:,} {bulk.unit}s")
+        tally.add(itertools.islice(items, journal.items), journal.results())
+    sample = bulk.folder.sample_inputs()[0]
+    sender = Asker(model, bulk.parameters, bulk.batch is not None, sample, bulk.to_result)
+    blocks = in_blocks(items, bulk.batch or 1)
+    for first in blocks:  # the model loads only once a block needs it
+        if any(item.ready_result is None for item in first):
+            break
+        journal.append(results := sender.answer(first))
+        tally.add(first, results)
+    else:
+        return tally.failed
+    model.start()
+    pause = 0.1 if sys.stderr.isatty() else _SECONDS_BETWEEN_LOGGED_BARS
+    with tqdm(
+        total=bulk.total, initial=journal.items, unit=bulk.unit, mininterval=pause, smoothing=0.05
+    ) as bar:
+        rest = itertools.chain([first], blocks)
+        for block, results in in_order(sender.answer, rest, model.concurrency):
+            journal.append(results)
+            tally.add(block, results)
+            bar.update(len(block))
+    return tally.failed
+
+
+def _resume(bulk: BulkRun, model: Model, journal: Journal) -> Iterator[Item]:
+    """The items, once it is sure that the journal is of this same run."""
+    if not journal.path:
+        return iter(bulk.items())
+    items, earlier = iter(bulk.items()), None
+    if journal.earlier:
+        from endpoint_handlers.bulk.earlier_runs import EarlierRuns  # it loads openpyxl
+
+        earlier = EarlierRuns(bulk, journal)
+
+    def require(facts: dict[str, Any]) -> None:
+        if earlier:
+            earlier.require(facts)
+        journal.describe(facts)
+
+    require({"input": bulk.fingerprint(), "parameters": bulk.parameters, "model": bulk.folder.name})
+    require(model.describe(journal.resumed))  # second, since it may wake an endpoint
+    return earlier.with_results(items) if earlier else items
+
+
+def _carry_out(bulk: BulkRun, model: Model) -> int:
+    """The number of items that failed."""
+    where = bulk.destination
+    with open_journal(where.journal, where.path, restart=bulk.options.restart) as journal:
+        items = _resume(bulk, model, journal)
+        try:
+            with stdout_kept_clean():
+                failed = _work(bulk, items, model, journal)
+        except BaseException:
+            if journal.items and journal.path:
+                note(f"Stopped after {journal.items:,} {bulk.unit}s. The same command resumes.")
+            elif journal.items:
+                bulk.deliver(journal.results())
+                note(f"Stopped after {journal.items:,} {bulk.unit}s. Only --out can resume.")
+            raise
+        bulk.deliver(journal.results())
+    return failed
+
+
+def run(folder: Folder, files: list[Path], options: RunOptions) -> int:
     """The exit status."""
-    files = prepare(folder, files)
-    model, job = _model(folder, options), _job(folder, files, options)
+    files = find_inputs(folder, files, options.table)
+    kind = SpeechRun if folder.takes_audio else TextRun
+    model, bulk = _model(folder, options), kind(folder, files, options)
     try:
-        failed = carry_out(job, folder, model, restart=options.restart)
+        failed = _carry_out(bulk, model)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains as it exits
         return _PIPE_CLOSED
-    if job.destination.path:
-        note(f"The results are in {job.destination.path}")
+    if bulk.destination.path:
+        note(f"The results are in {bulk.destination.path}")
     if failed:
-        complain(f"{failed:,} of {job.total:,} {job.unit}s failed.")
+        complain(f"{failed:,} of {bulk.total:,} {bulk.unit}s failed.")
     return SOME_FAILED if failed else 0

@@ -19,8 +19,6 @@ from endpoint_handlers.outputs import naming_failures
 
 VERSION = 3
 
-_FACTS_BEFORE_VERSION_3 = ("input", "parameters", "model", "weights", "settings", "address")
-
 Result = dict[str, Any]  # an item's new columns
 
 
@@ -32,7 +30,7 @@ def _parse(line: bytes) -> Any:
 
 
 @dataclass
-class _Section:
+class JournalSection:
     """One description of a run, and the blocks below it."""
 
     run: dict[str, Any] = field(default_factory=dict)
@@ -44,7 +42,7 @@ class _Section:
 class Journal:
     def __init__(self, stream: IO[bytes], path: Path | None) -> None:
         self._stream, self.path = stream, path
-        self._sections = {version: _Section() for version in range(1, VERSION + 1)}
+        self._sections = {version: JournalSection() for version in range(1, VERSION + 1)}
         self._own = self._sections[VERSION]
         self._facts: dict[str, Any] = {}
 
@@ -54,15 +52,16 @@ class Journal:
 
     @property
     def most_items(self) -> int:
-        """Those that any version has finished."""
+        """How far the run has come, under any version."""
         return max(section.items for section in self._sections.values())
 
     @property
-    def earlier_versions(self) -> list[int]:
-        return [version for version in range(1, VERSION) if self._sections[version].items]
+    def earlier(self) -> dict[int, JournalSection]:
+        """What earlier versions have finished, by the version."""
+        return {n: one for n, one in self._sections.items() if n < VERSION and one.items}
 
     @property
-    def earlier(self) -> dict[str, Any] | None:
+    def resumed(self) -> dict[str, Any] | None:
         """The description of the run being resumed."""
         return next((one.run for one in reversed(self._sections.values()) if one.items), None)
 
@@ -80,44 +79,37 @@ class Journal:
             section.end = end = end + len(line)
         self._stream.truncate(end)
 
-    def _begin(self, head: Any, start: int) -> _Section:
+    def _begin(self, head: Any, start: int) -> JournalSection:
         if not isinstance(head, dict) or head.get("version") not in list(self._sections):
             raise self._refusal("it is not in a format that this version reads")
         section = self._sections[head["version"]]
         section.run, section.start = head["run"], start
-        if head["version"] == 1:
-            section.run["model"], _block_size = section.run["model"]
         return section
 
-    def describe(
-        self, facts: dict[str, Any], by_version: dict[int, dict[str, Any]] | None = None
-    ) -> None:
-        """Add to what is known of this run, and refuse to resume one that differed.
-
-        `by_version` has the facts that an earlier version would have described otherwise.
-        """
+    def describe(self, facts: dict[str, Any]) -> None:
+        """Add to what is known of this run, and refuse to resume one that differed."""
         self._facts |= facts
-        for version, section in self._sections.items():
-            now = facts | (by_version or {}).get(version, {})
-            recorded = [name for name in now if version >= 3 or name in _FACTS_BEFORE_VERSION_3]
-            changed = [name for name in recorded if section.run.get(name) != now[name]]
-            if section.items and changed:
-                names = (name if name.isupper() else name.replace("_", " ") for name in changed)
-                raise self._refusal(f"the {' and the '.join(names)} changed")
+        self.require(self._own, facts)
+
+    def require(self, section: JournalSection, facts: dict[str, Any]) -> None:
+        changed = [name for name in facts if section.run.get(name) != facts[name]]
+        if section.items and changed:
+            names = (name if name.isupper() else name.replace("_", " ") for name in changed)
+            raise self._refusal(f"the {' and the '.join(names)} changed")
 
     def _refusal(self, reason: str) -> Failure:
         return Failure(f"Cannot resume from {self.path}: {reason}. --restart discards it.")
 
     def append(self, results: list[Result]) -> None:
         if not self.items:  # only now, so that a mistyped --restart discards nothing
-            ends = (self._sections[version].end for version in self.earlier_versions)
+            ends = (section.end for section in self.earlier.values())
             self._stream.truncate(max(ends, default=0))
             self._own.start = self._write({"version": VERSION, "run": self._facts})
         self._own.end = self._write(results)
         self._own.items += len(results)
 
     def _write(self, value: Any) -> int:
-        """Where the line ends."""
+        """Append a line, and give the position of its end."""
         with naming_failures(self.path or Path(tempfile.gettempdir())):
             self._stream.seek(0, os.SEEK_END)
             self._stream.write(json.dumps(value, separators=(",", ":")).encode() + b"\n")
@@ -136,7 +128,7 @@ class Journal:
 
 @contextlib.contextmanager
 def open_journal(path: Path | None, output: Path | None, *, restart: bool) -> Iterator[Journal]:
-    """It is removed once the run ends well. With no path it cannot be resumed from."""
+    """The file is removed once the run succeeds. With no path, the run cannot be resumed."""
     if path is None:
         with tempfile.TemporaryFile() as scratch:
             yield Journal(scratch, None)

@@ -1,87 +1,67 @@
-"""What the command line asks of a run."""
+"""The options of `run`, and where they send its results."""
 
-import json
 import os
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Literal
 
-from endpoint_handlers.console import Failure, warn
-from endpoint_handlers.outputs import with_ending
+from typer import Option
 
-_OFF = ("none", "false", "0", "no", "off", "", "[]")
+from endpoint_handlers.arguments import (
+    WAIT_SECONDS,
+    OverwriteOption,
+    ParameterOption,
+    TokenizerOption,
+    TokenOption,
+    WaitOption,
+    WeightsOption,
+    refuse_options,
+)
+from endpoint_handlers.console import Failure
+from endpoint_handlers.file_names import kind_of, with_ending
+from endpoint_handlers.tables.formats import TABLE_FORMATS, table_format
+from endpoint_handlers.tables.table import TableOptions
 
-
-@dataclass(frozen=True)
-class BulkOptions:
-    out: str | None = None
-    format: str | None = None
-    parameters: dict[str, Any] = field(default_factory=dict)
-    weights: str | None = None
-    url: str | None = None
-    token: str | None = field(default=None, repr=False)
-    concurrency: int = 4
-    wait: int = 900
-    column: str | None = None
-    sheet: str | None = None
-    encoding: str | None = None
-    references: Path | None = None
-    restart: bool = False
-    each: str | None = None
-    pair_column: str | None = None
-    truth: str | None = None
-    header: int | None = None
-    quotes: bool | None = None
-    excel: bool = False
-    decimal_comma: bool | None = None
-    overwrite: bool = False
-
-    def is_on(self, parameter: str) -> bool:
-        """Whether a parameter is given, and is not a way of writing false."""
-        return str(self.parameters.get(parameter)).strip().lower() not in _OFF
-
-    def with_default(self, parameter: str) -> "BulkOptions":
-        """Turn on a parameter that the output needs."""
-        if self.is_on(parameter):
-            return self
-        if self.parameters.get(parameter) is not None:
-            raise Failure(f"This output needs {parameter}. Leave -p {parameter} out.")
-        return replace(self, parameters=self.parameters | {parameter: True})
-
-    def refuse(self, reason: str, *names: str) -> None:
-        for name in names:
-            if getattr(self, name) is not None:
-                raise Failure(f"--{name.replace('_', '-')} {reason}")
+_TABLES = f"{', '.join(TABLE_FORMATS[:-1])} or {TABLE_FORMATS[-1]}"
 
 
-def _json_or_text(text: str) -> Any:
-    try:
-        return json.loads(text, parse_constant=str)
-    except (ValueError, RecursionError):
-        return text
-
-
-def parse_parameters(pairs: Iterable[str]) -> dict[str, Any]:
-    """A value is JSON, or else text. Each `name[]=text` adds to a list, as in a form."""
-    parameters: dict[str, Any] = {}
-    for pair in pairs:
-        typed, equals, value = pair.partition("=")
-        name = typed.strip().removesuffix("[]")
-        if not (name and equals):
-            raise Failure(f"Write a parameter as NAME=VALUE, not {pair!r}.")
-        if typed.strip().endswith("[]"):
-            earlier = parameters.get(name, [])
-            parameters[name] = [*(earlier if isinstance(earlier, list) else [earlier]), value]
-            continue
-        if name in parameters:
-            warn(f"Only the last -p {name} counts. For a list, repeat -p '{name}[]=VALUE'.")
-        parameters[name] = _json_or_text(value)
-    return parameters
-
-
-def kind_of(file: Path) -> str:
-    return file.suffix.lower().removeprefix(".")
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    out: Annotated[
+        str | None, Option(metavar="PATH", help="A file or a folder. Default: standard output.")
+    ] = None
+    format: Annotated[
+        str | None, Option(help=f"{_TABLES}. For speech, also txt, json, srt or vtt.")
+    ] = None
+    each: Annotated[
+        Literal["sentence", "segment"] | None,
+        Option(case_sensitive=False, help="A row for each sentence, or each timed segment."),
+    ] = None
+    excel: Annotated[bool, Option("--excel", help="CSV that opens by a double click.")] = False
+    decimal_comma: Annotated[
+        bool | None,
+        Option(
+            "--decimal-comma/--decimal-point",
+            help="For --excel: 0,5 and semicolons. Default: if the input has semicolons.",
+        ),
+    ] = None
+    parameter: ParameterOption = None
+    weights: WeightsOption = None
+    tokenizer: TokenizerOption = None
+    url: Annotated[str | None, Option(help="An endpoint, in place of this machine.")] = None
+    token: TokenOption = field(default=None, repr=False)
+    concurrency: Annotated[int, Option(min=1, max=256, help="Requests in flight to --url.")] = 4
+    wait: WaitOption = WAIT_SECONDS
+    table: TableOptions
+    truth: Annotated[
+        str | None, Option(metavar="NAME", help="The column of true labels, for accuracy and F1.")
+    ] = None
+    references: Annotated[
+        Path | None, Option(help="True transcripts, for the word error rate: a table or a folder.")
+    ] = None
+    overwrite: OverwriteOption = False
+    restart: Annotated[bool, Option("--restart", help="Discard an interrupted run.")] = False
 
 
 @dataclass(frozen=True)
@@ -93,24 +73,24 @@ class Destination:
     format: str | None
 
     @classmethod
-    def choose(cls, options: BulkOptions, formats: Collection[str]) -> "Destination":
+    def choose(cls, options: RunOptions, formats: Collection[str]) -> "Destination":
         where = cls._named(options, formats)
         if not options.excel:
-            options.refuse("needs --excel.", "decimal_comma")
+            refuse_options("needs --excel.", decimal_comma=options.decimal_comma)
             return where
         if where.format not in (None, "csv"):
             raise Failure(f"--excel is for CSV, and the output is {where.format}.")
         return cls(where.path, where.is_folder, "csv")
 
     @classmethod
-    def _named(cls, options: BulkOptions, formats: Collection[str]) -> "Destination":
+    def _named(cls, options: RunOptions, formats: Collection[str]) -> "Destination":
         allowed = ", ".join(formats)
         wanted = options.format and options.format.lower().removeprefix(".")
         if wanted and wanted not in formats:
             raise Failure(f"--format must be one of {allowed} for this model, not {wanted}.")
         if options.out in (None, "-"):
-            if wanted == "xlsx":
-                raise Failure("A workbook cannot go to standard output. Add --out.")
+            if wanted and wanted in TABLE_FORMATS and table_format(wanted).is_binary:
+                raise Failure(f"--format {wanted} cannot go to standard output. Add --out.")
             return cls(None, False, wanted)
         path = Path(str(options.out)).expanduser()
         exists = os.path.exists(path)  # unlike Path's, it does not raise on a bad path

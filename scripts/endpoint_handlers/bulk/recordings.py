@@ -6,11 +6,10 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from endpoint_handlers.bulk.notes import note
-from endpoint_handlers.bulk.options import kind_of
-from endpoint_handlers.console import Failure
+from endpoint_handlers.console import Failure, note
+from endpoint_handlers.file_names import kind_of
 from endpoint_handlers.project.folders import list_files
-from endpoint_handlers.tables.cells import TABLE_FORMATS
+from endpoint_handlers.tables.formats import TABLE_FORMATS
 
 SUBTITLES = ("srt", "vtt")
 OUTPUT_FORMATS = ("txt", "json", *SUBTITLES, *TABLE_FORMATS)

@@ -7,13 +7,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import jiwer
-
-from endpoint_handlers.bulk.notes import note
-from endpoint_handlers.bulk.options import BulkOptions
-from endpoint_handlers.console import Failure
+from endpoint_handlers.console import Failure, note
 from endpoint_handlers.tables.formats import read_table
 from endpoint_handlers.tables.header import matching
+from endpoint_handlers.tables.table import Reading, TableOptions
 from endpoint_handlers.tables.text_files import TextFile
 
 _FILE_COLUMNS = ("file", "file_name", "path", "audio")
@@ -41,8 +38,8 @@ def _keys(name: str) -> list[str]:
     return [key for tail in tails for key in (tail, os.path.splitext(tail)[0])]
 
 
-def _listed(source: Path, options: BulkOptions) -> list[tuple[str, str]]:
-    table = read_table(source, "text", options)
+def _listed(source: Path, options: TableOptions) -> list[tuple[str, str]]:
+    table = read_table(source, Reading(**vars(options) | {"column": "text"}))
     columns = [column for name in _FILE_COLUMNS for column in matching(table.columns, name)]
     if not columns:
         raise Failure(f"{source} needs the columns file and text.")
@@ -53,7 +50,7 @@ def _listed(source: Path, options: BulkOptions) -> list[tuple[str, str]]:
 
 
 class References:
-    def __init__(self, source: Path, recordings: Mapping[Path, str], options: BulkOptions) -> None:
+    def __init__(self, source: Path, recordings: Mapping[Path, str], options: TableOptions) -> None:
         """`source` is a table, a folder of .txt files, or the .txt file of a lone recording."""
         self._errors = self._words = self._scored = 0
         self.files = [source]
@@ -71,6 +68,8 @@ class References:
 
     def score(self, recording: Path, text: str) -> float | None:
         """Count a transcript in. Its own rate, if it has a reference with words in it."""
+        import jiwer  # slow to load, and most runs have no references
+
         if recording not in self._texts:
             return None
         expected, heard = plain_words(_without_speakers(self._texts[recording])), plain_words(text)
@@ -89,7 +88,7 @@ class References:
         )
 
 
-def _read(file: Path, options: BulkOptions) -> str:
+def _read(file: Path, options: TableOptions) -> str:
     return "".join(TextFile.open(file, options.encoding).lines())
 
 

@@ -6,16 +6,16 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from endpoint_handlers.arguments import refuse_options
 from endpoint_handlers.bulk.blocks import Item
-from endpoint_handlers.bulk.journal import VERSION
-from endpoint_handlers.bulk.notes import note
-from endpoint_handlers.bulk.options import BulkOptions, kind_of
-from endpoint_handlers.console import Failure
-from endpoint_handlers.outputs import distinct, short_names
+from endpoint_handlers.client.parameters import is_on
+from endpoint_handlers.console import Failure, note
+from endpoint_handlers.file_names import kind_of, short_names
+from endpoint_handlers.outputs import distinct
 from endpoint_handlers.project.folders import Folder
 from endpoint_handlers.tables.formats import read_table
 from endpoint_handlers.tables.header import is_blank, matching
-from endpoint_handlers.tables.table import Table, listed
+from endpoint_handlers.tables.table import Reading, Table, TableOptions, listed
 
 _PAIR = "text_pair"
 
@@ -42,25 +42,34 @@ class Column:
 
 class Rows:
     def __init__(
-        self, folder: Folder, files: list[Path], options: BulkOptions, *, version: int = VERSION
+        self, folder: Folder, files: list[Path], options: TableOptions, parameters: dict[str, Any]
     ) -> None:
-        self.files = distinct(files) if version >= 3 else list(dict.fromkeys(files))
-        self._verbatim = bool(folder.table("run").get("verbatim")) and version > 1
-        self.tables = {
-            name: read_table(
-                file, options.column, options, verbatim=self._verbatim, version=version
-            )
-            for name, file in zip(short_names(self.files, self.files), self.files, strict=True)
-        }
+        self.files = self.distinct(files)
+        self.reading = self.choose_reading(folder, options)
+        names = short_names(self.files, self.files)
+        self.tables = dict(zip(names, map(self.read, self.files), strict=True))
         self.total = sum(table.count for table in self.tables.values())
-        self._pairs = {} if version == 1 else self._pair_columns(folder, options)
+        self._pairs = self.pair_columns(folder, parameters)
 
-    def _pair_columns(self, folder: Folder, options: BulkOptions) -> dict[str, Column]:
+    def distinct(self, files: list[Path]) -> list[Path]:
+        return distinct(files)
+
+    def choose_reading(self, folder: Folder, options: TableOptions) -> Reading:
+        return Reading(**vars(options), verbatim=bool(folder.table("run").get("verbatim")))
+
+    def read(self, file: Path) -> Table:
+        return read_table(file, self.reading)
+
+    def pair_columns(self, folder: Folder, parameters: dict[str, Any]) -> dict[str, Column]:
+        """The column of each file that holds the second text of a pair."""
+        options = self.reading
         if not folder.table("run").get("pairs"):
-            options.refuse(f"needs a model that takes pairs, unlike {folder.name}.", "pair_column")
+            reason = f"needs a model that takes pairs, unlike {folder.name}."
+            refuse_options(reason, pair_column=options.pair_column)
             return {}
-        if options.is_on("split_sentences"):
-            options.refuse("cannot go with splitting into sentences.", "pair_column")
+        if is_on(parameters, "split_sentences"):
+            reason = "cannot go with splitting into sentences."
+            refuse_options(reason, pair_column=options.pair_column)
             return {}
         columns = {}
         for name, table in self.tables.items():
@@ -72,7 +81,7 @@ class Rows:
         return columns
 
     def _text(self, cell: Any) -> str:
-        return "" if cell is None else str(cell) if self._verbatim else clean(str(cell))
+        return "" if cell is None else str(cell) if self.reading.verbatim else clean(str(cell))
 
     def items(self) -> Iterator[Item]:
         for name, table in self.tables.items():
@@ -86,11 +95,11 @@ class Rows:
                 yield Item(source, number, content, len(text) + len(other), problem)
 
     def fingerprint(self) -> str:
-        """Of the rows as read, so that --column, --sheet and --encoding count too."""
+        """A hash of the rows as read, so that --column, --sheet and --encoding count too."""
         digest = hashlib.sha256()
         for name, table in self.tables.items():
             pair = self._pairs.get(name)
             for _, values, text, problem in table:
                 second = (pair.of(values),) if pair else ()
                 digest.update(ascii((values, text, problem, *second)).encode())
-        return digest.hexdigest() + (" verbatim" if self._verbatim else "")
+        return digest.hexdigest() + (" verbatim" if self.reading.verbatim else "")

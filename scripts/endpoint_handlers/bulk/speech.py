@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from endpoint_handlers.bulk import earlier_runs, transcripts
+from endpoint_handlers.bulk import transcripts
 from endpoint_handlers.bulk.blocks import Item
 from endpoint_handlers.bulk.journal import Result
-from endpoint_handlers.bulk.options import BulkOptions, Destination
+from endpoint_handlers.bulk.options import Destination, RunOptions
 from endpoint_handlers.bulk.recordings import (
     OUTPUT_FORMATS,
     SUBTITLES,
@@ -17,10 +17,14 @@ from endpoint_handlers.bulk.recordings import (
     with_samples,
 )
 from endpoint_handlers.bulk.references import References
+from endpoint_handlers.bulk.runs import BulkRun, refuse_text_options
 from endpoint_handlers.console import Failure, warn
-from endpoint_handlers.outputs import fits, output_names, protect, short_names
+from endpoint_handlers.file_names import fits, output_names, short_names
+from endpoint_handlers.outputs import protect, write_text
 from endpoint_handlers.project.folders import Folder
-from endpoint_handlers.tables.cells import TABLE_FORMATS, ExcelCsv, to_json, write_table, write_text
+from endpoint_handlers.tables.cells import to_json
+from endpoint_handlers.tables.delimited import ExcelCsv
+from endpoint_handlers.tables.formats import TABLE_FORMATS, write_table
 
 _SEGMENT_COLUMNS = ("segment_number", "start", "end", "speaker", "language")
 _LABELS = ("speaker", "language")  # only where the reply has them
@@ -40,22 +44,20 @@ def _choose_format(destination: Destination, files: int, *, each: bool) -> str:
     return kind
 
 
-class SpeechJob:
+class SpeechRun(BulkRun):
     unit = "file"
 
-    def __init__(
-        self, folder: Folder, given: list[Path], options: BulkOptions, batch: int | None
-    ) -> None:
+    def __init__(self, folder: Folder, given: list[Path], options: RunOptions) -> None:
+        super().__init__(folder, given, options)
+        refuse_text_options(folder, truth=options.truth)
         if options.each == "sentence":
             raise Failure(f"--each sentence is for text, and {folder.name} takes recordings.")
-        self.batch, self._options = batch, options
-        self.sample = (folder.path / folder.table("smoke")["audio"]).read_bytes()
         self.destination = where = Destination.choose(options, OUTPUT_FORMATS)
         self._files = find_recordings(given)
         self._names = short_names(self._files, given)
         self.total = len(self._files)
         self._kind = _choose_format(where, self.total, each=bool(options.each))
-        self._layout, parameters = transcripts.split_layout(with_samples(options.parameters))
+        self._layout, parameters = transcripts.split_layout(with_samples(self.given_parameters))
         timed = options.each or where.format in ("json", *SUBTITLES)
         by_word = self._kind in SUBTITLES and folder.table("run").get("word_times")
         times = {"return_timestamps": "word" if by_word else True} if timed else {}
@@ -63,7 +65,7 @@ class SpeechJob:
         self._references = None
         if options.references:
             named = dict(zip(self._files, self._names, strict=True))
-            self._references = References(options.references.expanduser(), named, options)
+            self._references = References(options.references.expanduser(), named, options.table)
         self._outputs, self._problems = [where.path], dict[int, str]()
         if where.path and where.is_folder:
             self._name_outputs(where.path)
@@ -93,15 +95,9 @@ class SpeechJob:
                     digest.update(hashlib.file_digest(stream, "sha256").digest())
         return digest.hexdigest()
 
-    def as_version(self, version: int) -> earlier_runs.Run:
-        if version > 1:
-            return earlier_runs.Run({}, self.items())
-        timed = {"return_timestamps": True} if "return_timestamps" in self.parameters else {}
-        return earlier_runs.Run({"parameters": timed | self._options.parameters}, self.items())
-
     def to_result(self, reply: Any) -> Result:
         result = transcripts.as_transcript(reply)
-        if (self._kind in SUBTITLES or self._options.each) and not transcripts.has_times(result):
+        if (self._kind in SUBTITLES or self.options.each) and not transcripts.has_times(result):
             raise Failure("This output needs times, and the model's reply holds no `chunks`.")
         return result
 
@@ -124,13 +120,13 @@ class SpeechJob:
         else:
             text = to_json(result) if self._kind == "json" else transcripts.spoken_text(result)
             text += "\n"
-        write_text(file, text, backup=not self._options.overwrite)
+        write_text(file, text, backup=not self.options.overwrite)
 
     def _rows(self, result: Result) -> list[Result]:
         """A recording that failed, or has no speech, keeps one row."""
         if "error" in result:
             return [result]
-        if self._options.each:
+        if self.options.each:
             remarks = {"truncated": True} if result.get("truncated") else {}
             return [row | remarks for row in transcripts.segment_rows(result) or [{"text": ""}]]
         row = result | {"text": transcripts.spoken_text(result)}
@@ -139,14 +135,14 @@ class SpeechJob:
         return [row]
 
     def _columns(self) -> list[str]:
-        first = _SEGMENT_COLUMNS if self._options.each else ()
+        first = _SEGMENT_COLUMNS if self.options.each else ()
         shown = [name for name in first if name not in _LABELS or name in self._found]
         others = [name for name in self._found if name != "error"]
         last = ["wer", "error"] if self._references else ["error"]
         return list(dict.fromkeys(["file", *shown, "text", *others, *last]))
 
     def deliver(self, results: Iterator[Result]) -> None:
-        options, path = self._options, self.destination.path
+        options, path = self.options, self.destination.path
         if self._kind in TABLE_FORMATS:
             columns = self._columns()
             rows = (
@@ -154,8 +150,10 @@ class SpeechJob:
                 for file, rate, result in zip(self._names, self._rates, results, strict=False)
                 for row in self._rows(result)
             )
-            excel = ExcelCsv(bool(options.decimal_comma)) if options.excel else None
-            write_table(path, self._kind, columns, rows, excel=excel, backup=not options.overwrite)
+            excel = ExcelCsv(decimal_comma=bool(options.decimal_comma)) if options.excel else None
+            write_table(
+                path, self._kind, columns, rows, variant=excel, backup=not options.overwrite
+            )
         elif not self.destination.is_folder and "error" not in (result := next(results)):
             self._write(path, result)
         if self._references:

@@ -6,20 +6,24 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from endpoint_handlers.bulk import earlier_runs
+from endpoint_handlers.arguments import refuse_options
 from endpoint_handlers.bulk.blocks import Item
 from endpoint_handlers.bulk.columns import new_names, to_columns
 from endpoint_handlers.bulk.journal import Result
-from endpoint_handlers.bulk.notes import note
-from endpoint_handlers.bulk.options import BulkOptions, Destination, kind_of
+from endpoint_handlers.bulk.options import Destination, RunOptions
 from endpoint_handlers.bulk.rows import Column, Rows
+from endpoint_handlers.bulk.runs import BulkRun
 from endpoint_handlers.bulk.truth import Truth
-from endpoint_handlers.console import Failure
-from endpoint_handlers.outputs import output_names, protect
+from endpoint_handlers.client.parameters import is_on
+from endpoint_handlers.console import Failure, note
+from endpoint_handlers.file_names import kind_of, output_names
+from endpoint_handlers.outputs import protect
 from endpoint_handlers.project.folders import Folder
-from endpoint_handlers.tables.cells import TABLE_FORMATS, ExcelCsv, write_table
+from endpoint_handlers.tables.delimited import ExcelCsv
+from endpoint_handlers.tables.formats import TABLE_FORMATS, table_format, write_table
 from endpoint_handlers.tables.table import Table
 
+_SPLIT = "split_sentences"
 _SENTENCE_COLUMNS = ("sentence_number", "sentence", "start", "end")
 _LAST_COLUMNS = ("correct", "plain_text", "error")
 _HTML = re.compile(r"(?:<|&lt;)(?:/p|/li|/div|br)\b", re.IGNORECASE)
@@ -28,7 +32,9 @@ _ROWS_GLANCED_AT = 100
 
 def _usual_format(file: Path, destination: Destination) -> str:
     kind = kind_of(file)
-    return "tsv" if kind == "txt" else "csv" if kind == "xlsx" and not destination.path else kind
+    if kind not in TABLE_FORMATS:
+        return "tsv"
+    return "csv" if table_format(kind).is_binary and not destination.path else kind
 
 
 def _by_sentence(result: Result, cell: Any) -> list[Result]:
@@ -49,26 +55,29 @@ def _by_sentence(result: Result, cell: Any) -> list[Result]:
     ] or [shared]
 
 
-class TextJob:
+class TextRun(BulkRun):
     unit = "row"
 
-    def __init__(
-        self, folder: Folder, files: list[Path], options: BulkOptions, batch: int | None
-    ) -> None:
+    def __init__(self, folder: Folder, given: list[Path], options: RunOptions) -> None:
+        super().__init__(folder, given, options)
+        reason = f"is for speech, and {folder.name} takes text."
+        refuse_options(reason, references=options.references)
         if options.each == "segment":
-            raise Failure(f"--each segment is for speech, and {folder.name} takes text.")
-        if options.each:
-            options = options.with_default("split_sentences")
-        if options.is_on("split_sentences"):
-            options.refuse("needs a label for each row, and not for each sentence.", "truth")
-        self._folder, self._files, self._options = folder, files, options
-        self.batch, self.parameters = batch, options.parameters
-        sample = folder.table("smoke")["inputs"]
-        self.sample = sample[0] if isinstance(sample, list) else sample
+            raise Failure(f"--each segment {reason}")
+        self.parameters = self.given_parameters
+        if options.each and not is_on(self.parameters, _SPLIT):
+            if self.parameters.get(_SPLIT) is not None:
+                raise Failure(f"This output needs {_SPLIT}. Leave -p {_SPLIT} out.")
+            self.parameters = self.parameters | {_SPLIT: True}
+        self._splits = is_on(self.parameters, _SPLIT)
+        if self._splits:
+            refuse_options(
+                "needs a label for each row, and not for each sentence.", truth=options.truth
+            )
         self.destination = Destination.choose(options, TABLE_FORMATS)
-        self._rows = rows = Rows(folder, files, options)
+        self._rows = rows = Rows(folder, given, options.table, self.parameters)
         self.total, self._outputs = rows.total, self._plan()
-        protect(files, [*(file for file, _, _ in self._outputs), self.destination.journal])
+        protect(given, [*(file for file, _, _ in self._outputs), self.destination.journal])
         self._true_labels = {
             name: Column(name, table, options.truth, "--truth")
             for name, table in rows.tables.items()
@@ -93,7 +102,7 @@ class TextJob:
     def _remark_on_input(self) -> None:
         if blank := self.total - sum(table.texts for table in self._rows.tables.values()):
             note(f"Rows with no text get no result: {blank:,} of {self.total:,}")
-        if self._options.is_on("split_sentences") and "html" not in self.parameters:
+        if self._splits and "html" not in self.parameters:
             first = itertools.islice(self.items(), _ROWS_GLANCED_AT)
             if any(_HTML.search(str(item.content)) for item in first):
                 note("Some texts look like HTML. -p html=true reads them so.")
@@ -104,21 +113,16 @@ class TextJob:
     def fingerprint(self) -> str:
         return self._rows.fingerprint()
 
-    def as_version(self, version: int) -> earlier_runs.Run:
-        rows = Rows(self._folder, self._files, self._options, version=version)
-        return earlier_runs.Run({"input": rows.fingerprint()}, rows.items())
-
     def to_result(self, reply: Any) -> Result:
-        splits = self._options.is_on("split_sentences")
-        result = {"sentences": []} if splits and reply == [] else to_columns(reply)
-        if self._options.each and "sentences" not in result:
+        result = {"sentences": []} if self._splits and reply == [] else to_columns(reply)
+        if self.options.each and "sentences" not in result:
             raise Failure("--each sentence needs sentences, and the model's reply holds none.")
         if self._truth:
             self._truth.check(result)
         return result
 
     def take(self, result: Result) -> None:
-        for part in _by_sentence(result, "") if self._options.each else [result]:
+        for part in _by_sentence(result, "") if self.options.each else [result]:
             self._new_columns.update(part)
         if self._truth:
             self._truth.learn_labels(result)
@@ -133,18 +137,18 @@ class TextJob:
             rows = itertools.chain.from_iterable(
                 self._joined(name, table, results, names) for name, table in tables.items()
             )
-            excel, backup = self._excel(tables), not self._options.overwrite
-            write_table(file, kind, [*own, *names.values()], rows, excel=excel, backup=backup)
+            excel, backup = self._excel(tables), not self.options.overwrite
+            write_table(file, kind, [*own, *names.values()], rows, variant=excel, backup=backup)
         if self._truth:
             note(self._truth.report(self.total))
 
     def _excel(self, tables: dict[str, Table]) -> ExcelCsv | None:
         """Whoever's Excel saved the input with semicolons also expects them."""
-        if not self._options.excel:
+        if not self.options.excel:
             return None
         semicolons = any(table.separator == ";" for table in tables.values())
-        asked = self._options.decimal_comma
-        return ExcelCsv(semicolons if asked is None else asked)
+        asked = self.options.decimal_comma
+        return ExcelCsv(decimal_comma=semicolons if asked is None else asked)
 
     def _joined(
         self, file: str, table: Table, results: Iterator[Result], names: dict[str, str]
@@ -153,6 +157,6 @@ class TextJob:
         for (_, values, cell, _), result in zip(table, results, strict=False):
             if self._truth:
                 result["correct"] = self._truth.add(self._true_labels[file].of(values), result)
-            for part in _by_sentence(result, cell) if self._options.each else [result]:
+            for part in _by_sentence(result, cell) if self.options.each else [result]:
                 part.setdefault("file", file)
                 yield values | {column: part.get(name) for name, column in names.items()}

@@ -1,15 +1,14 @@
-"""What a run needs of a model, and the model that runs in this process."""
+"""What a caller needs of a model, and the model that runs in this process."""
 
 import importlib.util
 import os
 from pathlib import Path
 from typing import Any, Protocol
 
-from endpoint_handlers.bulk.notes import note
-from endpoint_handlers.console import Failure, warn
+from endpoint_handlers.console import Failure, note, warn
 from endpoint_handlers.project.folders import Folder
 
-# These change results, as do those of a folder's [run] table.
+# Environment variables that change results. A folder lists more as `settings` under [run].
 _SETTINGS = ("DEVICE", "DTYPE", "SEGMENTATION_MODEL", "SPEAKER_MODEL")
 
 
@@ -21,7 +20,7 @@ class Model(Protocol):
     concurrency: int
 
     def describe(self, earlier: dict[str, Any] | None) -> dict[str, Any]:
-        """What must stay the same for a run to resume. `earlier` is what it was."""
+        """All that decides its replies. `earlier` is an earlier description, to compare with."""
 
     def start(self) -> None: ...
 

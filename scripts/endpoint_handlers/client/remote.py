@@ -10,10 +10,9 @@ from typing import Any
 import httpx2 as httpx
 from tenacity import RetryCallState, Retrying, retry_if_result, wait_random_exponential
 
-from endpoint_handlers.bulk.notes import note
-from endpoint_handlers.bulk.options import BulkOptions
 from endpoint_handlers.client.models import Refused, checked
-from endpoint_handlers.console import Failure, redacted, warn
+from endpoint_handlers.client.parameters import form_fields
+from endpoint_handlers.console import Failure, note, redacted, warn
 from endpoint_handlers.project.folders import Folder
 
 _BUSY = (429, 502, 503)
@@ -46,7 +45,7 @@ class Answer:
 
     @property
     def is_busy(self) -> bool:
-        """No request is to blame, so it is worth waiting."""
+        """The endpoint is starting or overloaded, so the same request may succeed later."""
         return self.status in _BUSY or not self.connected
 
     @property
@@ -85,6 +84,24 @@ def choose_token(url: httpx.URL, given: str | None) -> str | None:
     return token or None
 
 
+def shown_url(url: httpx.URL) -> str:
+    """Without the parts that may hold a secret."""
+    return str(url.copy_with(userinfo=b"", query=None))
+
+
+def error_message(body: bytes | bytearray, default: str) -> str:
+    """A JSON body's `error` is a text or, in OpenAI's format, an object with a `message`."""
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        error = json.loads(body)["error"]
+        return str(error["message"] if isinstance(error, dict) else error)
+    return default
+
+
+def safe_message(said: str, token: str | None) -> str:
+    """A server's words go into the output, and may echo the token."""
+    return redacted(said.replace(token, "<token>") if token else said)[:_LONGEST_MESSAGE]
+
+
 def _last(state: RetryCallState) -> Answer:
     assert state.outcome
     answer: Answer = state.outcome.result()
@@ -103,7 +120,7 @@ class Endpoint:
     ) -> None:
         """`setting` is the variable that would give this address its token."""
         self._url, self._token, self._setting = url, choose_token(url, token), setting
-        self.shown = str(url.copy_with(userinfo=b"", query=None))
+        self.shown = shown_url(url)
         headers = {"Accept": "application/json"}  # the default container takes exact values only
         if self._token:
             headers["Authorization"] = f"Bearer {self._token}"
@@ -112,15 +129,11 @@ class Endpoint:
         self._reached = self._awake = False
 
     def request(self, inputs: Any, parameters: dict[str, Any]) -> httpx.Request:
-        """It can be sent any number of times."""
+        """A request that can be sent any number of times."""
         if isinstance(inputs, bytes) and self._url.path.endswith("/audio/transcriptions"):
-            # Times are a parameter of the handler. This route's formats have their own.
-            fields = {
-                f"{name}[]" if isinstance(value, list) else name: value
-                for name, value in parameters.items()
-                if name != "return_timestamps"
-            }
-            if parameters.get("return_timestamps"):
+            # This route has no `return_timestamps`. Its verbose format holds the times.
+            fields = form_fields(parameters)
+            if fields.pop("return_timestamps", None):
                 fields.setdefault("response_format", "verbose_json")
             form = self._client.build_request(
                 "POST", self._url, data=fields, files={"file": inputs}
@@ -155,19 +168,12 @@ class Endpoint:
                 reply = response.json() if "json" in kind else response.text
                 return Answer(seconds, status, checked(reply))
             except (Refused, ValueError) as error:
-                return Answer(seconds, status, error=self._safe(str(error)))
+                return Answer(seconds, status, error=safe_message(str(error), self._token))
         said = (response.text.strip() if "text/plain" in kind else "") or response.reason_phrase
-        with contextlib.suppress(ValueError, LookupError, TypeError):
-            given = response.json()["error"]
-            said = str(given["message"] if isinstance(given, dict) else given)
+        said = error_message(response.content, said)
         after = response.headers.get("Retry-After", "")
         pause = int(after) if after.isdecimal() else 0
-        return Answer(seconds, status, error=self._safe(said), retry_after=pause)
-
-    def _safe(self, said: str) -> str:
-        """A server's words go into the output, and may echo the token."""
-        said = said.replace(self._token, "<token>") if self._token else said
-        return redacted(said)[:_LONGEST_MESSAGE]
+        return Answer(seconds, status, error=safe_message(said, self._token), retry_after=pause)
 
     def persist(self, request: httpx.Request, wait: float, *, announce: bool = False) -> Answer:
         """Retry a busy endpoint for up to `wait` seconds, and a lost request a few times."""
@@ -222,9 +228,11 @@ class Endpoint:
 
 
 class RemoteModel:
-    def __init__(self, folder: Folder, options: BulkOptions) -> None:
-        self._folder, self.concurrency, self._wait = folder, options.concurrency, options.wait
-        self._endpoint = Endpoint(parse_url(str(options.url)), options.token, self.concurrency)
+    def __init__(
+        self, folder: Folder, url: str, token: str | None, *, concurrency: int, wait: int
+    ) -> None:
+        self._folder, self.concurrency, self._wait = folder, concurrency, wait
+        self._endpoint = Endpoint(parse_url(url), token, concurrency)
         self._sample: Any = None
 
     def describe(self, earlier: dict[str, Any] | None) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from rich.console import Console
 from endpoint_handlers.console import Failure, say, warn
 from endpoint_handlers.hub import endpoint_settings
 from endpoint_handlers.hub.commits import CONSOLE
-from endpoint_handlers.hub.endpoint_settings import DeployOptions
+from endpoint_handlers.hub.options import DeployOptions
 from endpoint_handlers.hub.target import Target
 from endpoint_handlers.project import hub_client
 from endpoint_handlers.project.folders import Folder

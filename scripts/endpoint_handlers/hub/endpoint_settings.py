@@ -3,10 +3,10 @@
 The keys are the arguments of huggingface_hub's calls that create and update an endpoint.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 from endpoint_handlers.console import Failure
+from endpoint_handlers.hub.options import DeployOptions
 from endpoint_handlers.project.folders import MANIFEST, Folder
 from endpoint_handlers.project.staging import START_SCRIPT
 
@@ -20,24 +20,6 @@ SERVER_PORT = 8000
 _SERVER_ENV = {"MODEL_ID": "/repository", "PORT": str(SERVER_PORT)}
 _DEFAULT_IMAGE: dict[str, Any] = {"huggingface": {}}
 _HARDWARE = ("accelerator", "instance_type", "instance_size")
-
-
-@dataclass(frozen=True)
-class DeployOptions:
-    repo: str | None = None
-    name: str | None = None
-    namespace: str | None = None
-    revision: str | None = None
-    region: str | None = None
-    instance_type: str | None = None
-    instance_size: str | None = None
-    reset: bool = False
-    timeout: int = 1800
-    yes: bool = False
-    access: str | None = None
-    server: bool = False
-    min_replicas: int | None = None
-    max_replicas: int | None = None
 
 
 def _recommended_hardware(folder: Folder) -> dict[str, Any]:

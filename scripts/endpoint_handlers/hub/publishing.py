@@ -1,6 +1,6 @@
 """`publish`: stage, check, and push those bytes in one commit."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from huggingface_hub import get_token
 
@@ -8,6 +8,7 @@ from endpoint_handlers.check import preflight
 from endpoint_handlers.console import Failure, say, warn
 from endpoint_handlers.hub import commits
 from endpoint_handlers.hub.kept_weights import Choice, is_model_code, keep_weights
+from endpoint_handlers.hub.options import PublishOptions
 from endpoint_handlers.hub.plans import PUBLISH_TITLE, Plan, plan_publish
 from endpoint_handlers.hub.target import Target, conversions_of
 from endpoint_handlers.project import card, hub_client, record, speaker_models
@@ -42,17 +43,6 @@ _OVERRIDING = (
 )
 # tokenizer.json takes the place of these.
 _VOCABULARIES = ("vocab.json", "vocab.txt", "merges.txt", "*.model")
-
-
-@dataclass(frozen=True)
-class PublishOptions:
-    repo: str | None = None
-    weights: str | None = None
-    bundle: bool = False
-    dry_run: bool = False
-    force: bool = False
-    public: bool = False
-    create_pr: bool = False
 
 
 def _find_target(folder: Folder, options: PublishOptions) -> Target:

@@ -6,6 +6,8 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
+from endpoint_handlers.client.parameters import parse_parameters
+
 app = typer.Typer()
 
 
@@ -35,10 +37,9 @@ def listen(
 
     Ctrl-C completes the open turn. Exit status 3: some turns failed.
     """
-    from endpoint_handlers.bulk.options import parse_parameters
     from endpoint_handlers.live import client, display, sources
 
-    parameters = parse_parameters(parameter or [])
+    parameters = parse_parameters(parameter)
     if file is None or str(file) == "-":
         source = sources.standard_input(format, rate)
     else:

@@ -10,7 +10,14 @@ from typing import Any
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 from websockets.sync.client import ClientConnection, connect
 
-from endpoint_handlers.client.remote import choose_token, parse_url
+from endpoint_handlers.client.parameters import form_fields
+from endpoint_handlers.client.remote import (
+    choose_token,
+    error_message,
+    parse_url,
+    safe_message,
+    shown_url,
+)
 from endpoint_handlers.console import Failure
 from endpoint_handlers.live.sources import Source
 
@@ -21,7 +28,6 @@ _ADVICE = {
     403: "Check --url and the token. Only a speech model on the project's server has this route.",
     404: "Check --url. Only a speech model on the project's server has this route.",
 }
-_LONGEST_MESSAGE = 500
 
 
 def append_event(audio: bytes) -> str:
@@ -38,16 +44,13 @@ def connected(url: str, token: str | None, parameters: Event) -> Iterator[Client
     root = address.path.rstrip("/").removesuffix("/realtime").removesuffix("/v1")
     scheme = address.scheme.replace("http", "ws")
     address = address.copy_with(scheme=scheme, path=f"{root}/v1/realtime")
-    shown = address.copy_with(userinfo=b"", query=None)
-    query = {f"{n}[]" if isinstance(v, list) else n: v for n, v in parameters.items()}
+    shown, query = shown_url(address), form_fields(parameters)
     headers = {"Authorization": f"Bearer {token}"} if token else {}
     try:
         socket = connect(str(address.copy_merge_params(query)), additional_headers=headers)
     except InvalidStatus as refusal:
-        status, said = refusal.response.status_code, refusal.response.reason_phrase
-        with contextlib.suppress(ValueError, LookupError, TypeError):
-            said = str(json.loads(refusal.response.body)["error"]["message"])
-        said = (said.replace(token, "<token>") if token else said)[:_LONGEST_MESSAGE]
+        response, status = refusal.response, refusal.response.status_code
+        said = safe_message(error_message(response.body, response.reason_phrase), token)
         message = f"{shown} answered: {said} (HTTP {status}). {_ADVICE.get(status, '')}"
         raise Failure(message.strip()) from None
     except (OSError, WebSocketException) as error:

@@ -3,51 +3,29 @@
 import itertools
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
+from endpoint_handlers.arguments import refuse_options
 from endpoint_handlers.bulk.blocks import in_order
-from endpoint_handlers.bulk.command import takes_audio
-from endpoint_handlers.bulk.options import BulkOptions
 from endpoint_handlers.client.models import LocalModel, Refused
 from endpoint_handlers.client.remote import Answer, Endpoint, may_share_token, parse_url
-from endpoint_handlers.console import Failure, aligned, printable, say
-from endpoint_handlers.outputs import stdout_kept_clean
+from endpoint_handlers.console import Failure, aligned, printable, say, stdout_kept_clean
 from endpoint_handlers.probe.differences import Difference, Span, find_differences
 from endpoint_handlers.probe.inputs import Input, Inputs
 from endpoint_handlers.probe.latency import Latency, milliseconds
+from endpoint_handlers.probe.options import CompareOptions, Tolerance
 from endpoint_handlers.probe.reports import check_reports, write_reports
 from endpoint_handlers.project.folders import Folder
-from endpoint_handlers.signals import unwinding_on_signals
 
 BEYOND_TOLERANCE = 3
 
 _BUSY_SECONDS = 10  # once an endpoint is awake, a status that lasts longer is its answer
 _INPUTS_SHOWN, _DIFFERENCES_SHOWN = 10, 3  # in the terminal
 _EXCERPT, _CONTEXT = 300, 30  # characters
-
-
-@dataclass(frozen=True)
-class Tolerance:
-    score: float
-    words: float  # a share of a reply's
-    inputs: float  # the share that may pass those two, or differ in any other way
-
-    def allows(self, difference: Difference) -> bool:
-        limits = {"score": self.score, "words": self.words}
-        return difference.kind in limits and difference.size <= limits[difference.kind]
-
-
-@dataclass(frozen=True)
-class CompareOptions:
-    against: str | None
-    against_token: str | None = field(repr=False)
-    tolerance: Tolerance
-    limit: int | None
-    reports: list[Path]
 
 
 class _Remote:
@@ -89,8 +67,13 @@ class _Comparison:
         self._tolerance, self._speech = tolerance, speech
         self._seconds: tuple[list[float], list[float]] = [], []  # of each side's replies
         self._differing: list[tuple[str, str | None, list[Difference]]] = []
-        self._count = self._same = self.answered = 0  # the last, by at least one side
+        self._count = self._same = 0
+        self.answered = 0  # inputs that at least one side answered
         self.first_error: str | None = None
+
+    def _allows(self, difference: Difference) -> bool:
+        limits = {"score": self._tolerance.score, "words": self._tolerance.words}
+        return difference.kind in limits and difference.size <= limits[difference.kind]
 
     def add(self, one: Input, old: Answer, new: Answer) -> None:
         self._count += 1
@@ -102,7 +85,7 @@ class _Comparison:
         answered = old.error is None or new.error is None
         self.answered += answered
         if found := find_differences(old, new, speech=self._speech):
-            found.sort(key=self._tolerance.allows)
+            found.sort(key=self._allows)
             sides = one.content.values() if isinstance(one.content, dict) else [one.content]
             text = None if self._speech else " | ".join(sides)[:_EXCERPT]
             self._differing.append((one.name, text, found))
@@ -112,7 +95,7 @@ class _Comparison:
     def report(self, model: str, names: Sequence[str], left_out: int) -> dict[str, Any]:
         """Two refusals say nothing of the answers, so they make no comparison."""
         inputs, compared = self._count + left_out, self._same + len(self._differing)
-        allows = self._tolerance.allows
+        allows = self._allows
         self._differing.sort(key=lambda one: (allows(one[2][0]), one[2][0].rank))
         beyond = sum(not allows(found[0]) for _, _, found in self._differing)
         old, new = (
@@ -192,19 +175,20 @@ def _print(report: dict[str, Any]) -> None:
         say(printable(line))
 
 
-@unwinding_on_signals()
-def compare(folder: Folder, files: list[Path], options: BulkOptions, own: CompareOptions) -> int:
+def compare(folder: Folder, files: list[Path], options: CompareOptions) -> int:
     """The exit status."""
-    inputs = Inputs(folder, files, options)
-    check_reports(own.reports, inputs.files)
-    url = parse_url(str(options.url))
+    inputs = Inputs(folder, files, options.table, options.parameter)
+    check_reports(options.reports, inputs.files)
+    url = parse_url(options.url)
     first, second = Endpoint(url, options.token, options.concurrency), None
-    if own.against:
-        options.refuse("cannot go with --against: the endpoint has its own.", "weights")
-        address = parse_url(own.against, "--against")
-        token = own.against_token or (options.token if may_share_token(url, address) else None)
+    if options.against:
+        refuse_options(
+            "cannot go with --against: the endpoint has its own.", weights=options.weights
+        )
+        address = parse_url(options.against, "--against")
+        token = options.against_token or (options.token if may_share_token(url, address) else None)
         second = Endpoint(address, token, options.concurrency, "AGAINST_TOKEN")
-    comparison = _Comparison(own.tolerance, speech=takes_audio(folder))
+    comparison = _Comparison(options.tolerance, speech=folder.takes_audio)
     with stdout_kept_clean():
         old = _Remote(first, inputs, options.wait)
         new = (
@@ -215,10 +199,10 @@ def compare(folder: Folder, files: list[Path], options: BulkOptions, own: Compar
         # One input to a request, since the original handlers do not all take lists.
         answered = in_order(
             lambda one: (old.ask(one.content), new.ask(one.content)),
-            itertools.islice(inputs, own.limit),
+            itertools.islice(inputs, options.limit),
             options.concurrency,
         )
-        total = min(inputs.total, own.limit or inputs.total)
+        total = min(inputs.total, options.limit or inputs.total)
         for one, answers in tqdm(answered, total=total, unit="input", disable=None, leave=False):
             comparison.add(one, *answers)
     if not comparison.answered:
@@ -226,6 +210,6 @@ def compare(folder: Folder, files: list[Path], options: BulkOptions, own: Compar
         raise Failure(f"Neither side answered any input, so nothing was compared: {cause}")
     report = comparison.report(folder.name, (old.name, new.name), inputs.left_out)
     shown = {"verdict": _verdict(report), "table": _sides(report)}
-    write_reports(own.reports, report, "compare", backup=not options.overwrite, **shown)
+    write_reports(options.reports, report, "compare", **shown)
     _print(report)
     return 0 if report["passed"] else BEYOND_TOLERANCE

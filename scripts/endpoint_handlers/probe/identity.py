@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from endpoint_handlers.bulk.command import takes_audio
 from endpoint_handlers.client.remote import Answer, Endpoint
 from endpoint_handlers.console import Failure
 from endpoint_handlers.probe.differences import is_transcript
@@ -17,7 +16,7 @@ def _field_names(reply: Any) -> set[str]:
 
 
 def _fits(folder: Folder, answer: Answer) -> bool:
-    if takes_audio(folder) and is_transcript(answer.reply):
+    if folder.takes_audio and is_transcript(answer.reply):
         return True
     expected = _field_names(folder.table("smoke")["expect"])
     return answer.error is None and expected <= _field_names(answer.reply)

@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from endpoint_handlers.bulk.blocks import Item
-from endpoint_handlers.bulk.command import prepare, refuse_other_kind, takes_audio
-from endpoint_handlers.bulk.options import BulkOptions
 from endpoint_handlers.bulk.recordings import find_recordings, with_samples
 from endpoint_handlers.bulk.rows import Rows
+from endpoint_handlers.bulk.runs import find_inputs
+from endpoint_handlers.client.parameters import parse_parameters
 from endpoint_handlers.console import warn
-from endpoint_handlers.outputs import short_names
+from endpoint_handlers.file_names import short_names
 from endpoint_handlers.project.folders import Folder
+from endpoint_handlers.tables.table import TableOptions
 
 
 @dataclass(frozen=True)
@@ -22,29 +23,28 @@ class Input:
 
 
 class Inputs:
-    """They are read as they are needed."""
+    """The inputs in order. A recording is read only when its turn comes."""
 
-    def __init__(self, folder: Folder, files: list[Path], options: BulkOptions) -> None:
-        given = prepare(folder, files)
-        refuse_other_kind(folder, options)
-        self.parameters, smoke = with_samples(options.parameters), folder.table("smoke")
+    def __init__(
+        self, folder: Folder, files: list[Path], table: TableOptions, parameters: list[str] | None
+    ) -> None:
+        given, samples = find_inputs(folder, files, table), folder.sample_inputs()
+        self.parameters, self.sample = with_samples(parse_parameters(parameters)), samples[0]
         self._rows: Rows | None = None
-        self.left_out = 0  # so far, of those that cannot be read
-        if takes_audio(folder):
-            self.sample = (folder.path / smoke["audio"]).read_bytes()
-            given = given or [folder.path / smoke["audio"]]
+        self.left_out = 0  # the inputs so far that could not be read
+        if folder.takes_audio:
+            given = given or [folder.path / folder.table("smoke")["audio"]]
             self.files = find_recordings(given)
             names = short_names(self.files, given)
             self._items = [
                 Item(name, "", file) for name, file in zip(names, self.files, strict=True)
             ]
         else:
-            texts = smoke["inputs"] if isinstance(smoke["inputs"], list) else [smoke["inputs"]]
-            self.sample, self.files = texts[0], given
-            self._items = [Item("the sample", "", text) for text in texts]
-            self._rows = Rows(folder, given, options) if given else None
+            self.files = given
+            self._items = [Item("the sample", "", text) for text in samples]
+            self._rows = Rows(folder, given, table, self.parameters) if given else None
         tables = self._rows.tables.values() if self._rows else ()
-        self.total = sum(table.texts for table in tables) or len(self._items)
+        self.total = sum(one.texts for one in tables) or len(self._items)
 
     def __iter__(self) -> Iterator[Input]:
         for item in self._rows.items() if self._rows else self._items:

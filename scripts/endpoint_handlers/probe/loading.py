@@ -3,52 +3,41 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from endpoint_handlers.bulk.blocks import in_order
-from endpoint_handlers.bulk.command import takes_audio
-from endpoint_handlers.bulk.options import BulkOptions
 from endpoint_handlers.client.remote import Answer, Endpoint, parse_url
 from endpoint_handlers.console import Failure, printable, say, warn
 from endpoint_handlers.probe import workload
 from endpoint_handlers.probe.identity import refuse_another_model
 from endpoint_handlers.probe.inputs import Inputs
 from endpoint_handlers.probe.latency import milliseconds
+from endpoint_handlers.probe.options import LoadOptions, LoadPlan
 from endpoint_handlers.probe.reports import check_reports, write_reports
-from endpoint_handlers.probe.steps import MOST_ERRORS, Plan, Step, best_step, climb, reason_to_stop
+from endpoint_handlers.probe.steps import MOST_ERRORS, Step, best_step, climb, reason_to_stop
 from endpoint_handlers.probe.workload import AUDIO, TEXTS, TOKENS, Unit, Work
 from endpoint_handlers.project.folders import Folder
-from endpoint_handlers.signals import unwinding_on_signals
 
 _MOST_COUNTED = 32  # requests whose tokens are counted
 _COUNTING_CLIENTS = 4
 _ERRORS_SHOWN = 3
 
 
-@dataclass(frozen=True)
-class LoadOptions:
-    plan: Plan
-    batch: int
-    price: float | None  # an hour
-    dry_run: bool
-    reports: list[Path]
-
-
-def _choose_work(folder: Folder, inputs: Inputs, own: LoadOptions) -> tuple[list[Work], Unit]:
-    most = own.plan.max_requests
-    if own.batch > 1 and (takes_audio(folder) or "batch" not in folder.table("run")):
+def _choose_work(folder: Folder, inputs: Inputs, options: LoadOptions) -> tuple[list[Work], Unit]:
+    most = options.plan.max_requests
+    if options.batch > 1 and (folder.takes_audio or "batch" not in folder.table("run")):
         raise Failure(f"--batch needs a model that takes lists of texts, unlike {folder.name}.")
-    if takes_audio(folder):
+    if folder.takes_audio:
         return workload.first_of(workload.of_recordings(inputs), most), AUDIO
-    texts = workload.of_texts(inputs, own.batch)
+    texts = workload.of_texts(inputs, options.batch)
     if "generated_text" in str(folder.table("smoke")["expect"]):
         return workload.first_of(texts, min(most, _MOST_COUNTED)), TOKENS
     return workload.first_of(texts, most), TEXTS
 
 
-def _announce(work: Sequence[Work], unit: Unit, plan: Plan, address: str) -> None:
+def _announce(work: Sequence[Work], unit: Unit, plan: LoadPlan, address: str) -> None:
     steps = len(plan.clients)
     sent = [work[number % len(work)] for number in range(plan.max_requests)]
     amount = steps * sum(one.amount for one in sent)
@@ -141,18 +130,22 @@ def _plots(steps: Sequence[Step], unit: Unit) -> list[dict[str, Any]]:
 
 
 def _measure(
-    endpoint: Endpoint, work: list[Work], parameters: dict[str, Any], unit: Unit, own: LoadOptions
+    endpoint: Endpoint,
+    work: list[Work],
+    parameters: dict[str, Any],
+    unit: Unit,
+    options: LoadOptions,
 ) -> list[Step]:
     requests = [endpoint.request(one.inputs, parameters) for one in work]
 
     def send(number: int) -> tuple[Answer, float]:
         return endpoint.send(requests[number % len(work)]), work[number % len(work)].amount
 
-    steps, header = [], _header(unit, own.price)
+    steps, header = [], _header(unit, options.price)
     say("\n" + "  ".join(header))
-    for step in climb(send, own.plan):
+    for step in climb(send, options.plan):
         steps.append(step)
-        say("  ".join(map(str.rjust, _row(step, unit, own.price), map(len, header))))
+        say("  ".join(map(str.rjust, _row(step, unit, options.price), map(len, header))))
     if (first := steps[0]).rate is None:
         commonest = max(first.errors, key=first.errors.__getitem__)
         raise Failure(
@@ -162,14 +155,13 @@ def _measure(
     return steps
 
 
-@unwinding_on_signals()
-def load(folder: Folder, files: list[Path], options: BulkOptions, own: LoadOptions) -> None:
-    inputs = Inputs(folder, files, options)
-    check_reports(own.reports, inputs.files)
-    endpoint = Endpoint(parse_url(str(options.url)), options.token, own.plan.max_clients)
-    work, unit = _choose_work(folder, inputs, own)
-    _announce(work, unit, own.plan, endpoint.shown)
-    if own.dry_run:
+def load(folder: Folder, files: list[Path], options: LoadOptions) -> None:
+    inputs = Inputs(folder, files, options.table, options.parameter)
+    check_reports(options.reports, inputs.files)
+    endpoint = Endpoint(parse_url(options.url), options.token, options.plan.max_clients)
+    work, unit = _choose_work(folder, inputs, options)
+    _announce(work, unit, options.plan, endpoint.shown)
+    if options.dry_run:
         return
     refuse_another_model(endpoint, folder, endpoint.wake(inputs.sample, {}, options.wait))
     if unit is TOKENS:
@@ -178,22 +170,22 @@ def load(folder: Folder, files: list[Path], options: BulkOptions, own: LoadOptio
         else:
             warn(f"{endpoint.shown} did not count tokens in `details`, so the rate is in texts.")
             unit = TEXTS
-    steps = _measure(endpoint, work, inputs.parameters, unit, own)
-    best, verdict = best_step(steps), _verdict(steps, unit, own.price)
+    steps = _measure(endpoint, work, inputs.parameters, unit, options)
+    best, verdict = best_step(steps), _verdict(steps, unit, options.price)
     say("\n" + "\n".join(map(printable, verdict)))
     report = {
         "model": folder.name,
         "url": endpoint.shown,
         "unit": unit.name,
-        "batch": own.batch,
-        "price_per_hour": own.price,
+        "batch": options.batch,
+        "price_per_hour": options.price,
         "clients": best.clients,
         "rate": best.rate,
-        "cost": _cost(best, unit, own.price),
+        "cost": _cost(best, unit, options.price),
         "cost_of": unit.priced,
         "saturated": reason_to_stop(steps) is not None,
         "steps": steps,
     }
-    table = [_header(unit, own.price), *(_row(step, unit, own.price) for step in steps)]
+    table = [_header(unit, options.price), *(_row(step, unit, options.price) for step in steps)]
     shown = {"verdict": verdict, "table": table, "plots": _plots(steps, unit)}
-    write_reports(own.reports, report, "load", backup=not options.overwrite, **shown)
+    write_reports(options.reports, report, "load", **shown)

@@ -10,6 +10,7 @@ from multiprocessing.pool import ThreadPool
 
 from endpoint_handlers.client.remote import Answer
 from endpoint_handlers.probe.latency import Latency
+from endpoint_handlers.probe.options import LoadPlan
 
 # Sends the request with this number, and gives its answer and its amount of work.
 Send = Callable[[int], tuple[Answer, float]]
@@ -18,18 +19,6 @@ _GROWTH = 1.05  # less than this is within the noise between two steps
 _FLAT_STEPS = 2  # batching can pay at four clients where it did not at two
 MOST_ERRORS = 0.05  # the share of a step's requests that may fail
 _PAUSE_AFTER_ERROR = 0.1  # seconds, or clients would flood an endpoint that turns them away
-
-
-@dataclass(frozen=True)
-class Plan:
-    seconds: float
-    max_clients: int
-    max_requests: int  # in a step
-
-    @property
-    def clients(self) -> list[int]:
-        most = min(self.max_clients, self.max_requests)
-        return [*(2**power for power in range((most - 1).bit_length())), most]
 
 
 @dataclass(frozen=True)
@@ -47,7 +36,7 @@ class Step:
         return sum(self.errors.values())
 
 
-def run_step(send: Send, clients: int, plan: Plan) -> Step:
+def run_step(send: Send, clients: int, plan: LoadPlan) -> Step:
     """The clock runs until the last answer, so every request that is counted is also timed."""
     numbers, stopped = itertools.count(), threading.Event()
     seconds: list[float] = []
@@ -87,7 +76,7 @@ def reason_to_stop(steps: Sequence[Step]) -> str | None:
     return "throughput stopped growing" if earlier and max(last) < max(earlier) * _GROWTH else None
 
 
-def climb(send: Send, plan: Plan) -> Iterator[Step]:
+def climb(send: Send, plan: LoadPlan) -> Iterator[Step]:
     steps = []
     for clients in plan.clients:
         steps.append(run_step(send, clients, plan))

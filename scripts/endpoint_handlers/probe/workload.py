@@ -7,8 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from endpoint_handlers.bulk.notes import note
-from endpoint_handlers.console import Failure, warn
+from endpoint_handlers.console import Failure, note, warn
 from endpoint_handlers.probe.inputs import Input
 
 _MOST_BYTES = 256 * 2**20  # of inputs held in memory

@@ -143,12 +143,23 @@ class Folder:
         """The key in config.json that names each, by the sub-folder that it is bundled in."""
         return dict(self.table("weights").get("base_models", {}))
 
+    @property
+    def takes_audio(self) -> bool:
+        return "audio" in self.table("smoke")
+
+    def sample_inputs(self) -> list[Any]:
+        """The sample request's texts, or its one recording as bytes."""
+        smoke = self.table("smoke")
+        if self.takes_audio:
+            return [(self.path / smoke["audio"]).read_bytes()]
+        return smoke["inputs"] if isinstance(smoke["inputs"], list) else [smoke["inputs"]]
+
     def sample_request(self) -> dict[str, Any]:
         """The sample as JSON, which every container takes."""
         smoke = self.table("smoke")
         inputs = smoke.get("inputs")
-        if "audio" in smoke:
-            inputs = base64.b64encode((self.path / smoke["audio"]).read_bytes()).decode()
+        if self.takes_audio:
+            inputs = base64.b64encode(*self.sample_inputs()).decode()
         return {"inputs": inputs, "parameters": smoke.get("parameters", {})}
 
 

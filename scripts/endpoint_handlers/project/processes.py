@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
@@ -25,21 +24,19 @@ def handler_environment(**changes: str) -> dict[str, str]:
 
 @contextlib.contextmanager
 def staging_folder(parent: Path | None = None) -> Iterator[Path]:
-    """A hidden folder to stage in. It can hold gigabytes, so SIGTERM removes it too."""
-    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        with tempfile.TemporaryDirectory(dir=parent, prefix=".staging-") as scratch:
-            yield Path(scratch)
-    finally:
-        signal.signal(signal.SIGTERM, before)
+    with tempfile.TemporaryDirectory(dir=parent, prefix=".staging-") as scratch:
+        yield Path(scratch)
+
+
+def _python_path(first: Path) -> str:
+    return os.pathsep.join(filter(None, (str(first), os.environ.get("PYTHONPATH"))))
 
 
 def run_staged(staged: Path, arguments: list[str], failure: str) -> str:
     """Run Python on staged code, in a process of its own: this one never imports torch."""
-    path = filter(None, (str(staged), os.environ.get("PYTHONPATH")))
     done = subprocess.run(
         [sys.executable, "-P", *arguments],
-        env=handler_environment(PYTHONPATH=os.pathsep.join(path), HF_HUB_DISABLE_PROGRESS_BARS="1"),
+        env=handler_environment(PYTHONPATH=_python_path(staged), HF_HUB_DISABLE_PROGRESS_BARS="1"),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -58,8 +55,7 @@ def _script(folder: Folder, weights: str | None) -> tuple[list[str], dict[str, s
     if weights:
         command += ["--weights", str(Path(weights).expanduser())]
     # A folder outside the checkout has no shared/ beside it.
-    path = filter(None, (str(folder.root), os.environ.get("PYTHONPATH")))
-    return command, handler_environment(PYTHONPATH=os.pathsep.join(path))
+    return command, handler_environment(PYTHONPATH=_python_path(folder.root))
 
 
 def smoke(folder: Folder, weights: str | None) -> None:

@@ -1,19 +1,27 @@
-"""CSV and TSV: which separator a file has, and whether its quotes enclose cells."""
+"""CSV and TSV. Reading finds which separator a file has, and whether its quotes enclose cells."""
 
+import codecs
 import csv
 import itertools
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
 
 from endpoint_handlers.console import Failure, warn
+from endpoint_handlers.outputs import to_utf8
+from endpoint_handlers.tables.cells import EXCEL_CELL, as_text, to_grid, to_json
 from endpoint_handlers.tables.header import Cells, filled, likely_header
 from endpoint_handlers.tables.table import Reading, Table, from_grid, no_header
 from endpoint_handlers.tables.text_files import TextFile
 
-SEPARATORS = ",;\t|"
+_SEPARATORS = ",;\t|"
 
 _NO_SEPARATOR = "\uffff"  # not a character, so that no text holds it
 _LONGEST_CELL = 2**31 - 1
+_FORMULA = re.compile(r"\s*(?![+-]\d[\d.,]*(?:[eE][+-]?\d+)?%?\s*$)[=+@-]")
+_PLAIN = (float, int, type(None))
 
 
 def _reader(lines: Iterable[str], separator: str, *, padded: bool, strict: bool) -> Iterator[Cells]:
@@ -23,34 +31,38 @@ def _reader(lines: Iterable[str], separator: str, *, padded: bool, strict: bool)
 
 
 @dataclass(frozen=True)
-class Layout:
+class DelimitedHead:
+    """A file's first rows, as one separator splits them."""
+
     separator: str
     head: list[Cells]
-    header: int | None
+    header: int | None  # its index among them
 
     @property
     def names(self) -> Cells:
         return likely_header(self.head) if self.header is None else self.head[self.header]
 
 
-def find_layout(file: TextFile, separators: str, reading: Reading) -> Layout:
+def split_head(file: TextFile, separators: str, reading: Reading) -> DelimitedHead:
     """The separator that gives the widest header. Each line is read alone: a title is not CSV."""
     lines = list(itertools.islice(file.lines(), reading.head_rows))
-    layouts = []
+    splits = []
     for separator in separators:
         readers = (_reader([line], separator, padded=True, strict=False) for line in lines)
         head = [cells for reader in readers for cells in reader]
-        layouts.append(Layout(separator, head, reading.find_header(head)))
-    return max(layouts, key=lambda one: (one.header is not None, filled(one.names), len(one.names)))
+        splits.append(DelimitedHead(separator, head, reading.find_header(head)))
+    return max(splits, key=lambda one: (one.header is not None, filled(one.names), len(one.names)))
 
 
 class _Grid:
     """The rows from the header on, each with the line that it starts on."""
 
-    def __init__(self, file: TextFile, layout: Layout, skipped: int, *, verbatim: bool) -> None:
-        self._file, self._names, self._skipped = file, layout.names, skipped
+    def __init__(
+        self, file: TextFile, split: DelimitedHead, skipped: int, *, verbatim: bool
+    ) -> None:
+        self._file, self._names, self._skipped = file, split.names, skipped
         # Spreadsheets leave a lone column's commas unquoted when their own separator is another.
-        self.separator = layout.separator if len(layout.names) > 1 else _NO_SEPARATOR
+        self.separator = split.separator if len(split.names) > 1 else _NO_SEPARATOR
         # A prompt's first space is its own, unless the header has one after its separators too.
         self._padded = not verbatim or f"{self.separator} " in next(self._lines())
         self.line = skipped + 1
@@ -97,11 +109,11 @@ class _Grid:
         self.has_quoted_breaks |= len(lines) > 1 and not doubtful
 
 
-def read_delimited(file: TextFile, layout: Layout, reading: Reading) -> Table:
-    if layout.header is None:
-        raise no_header(file.path, reading, layout.head)
-    reading.note_rows_above(file.path, layout.head, layout.header)
-    grid = _Grid(file, layout, layout.header, verbatim=reading.verbatim)
+def read_delimited(file: TextFile, split: DelimitedHead, reading: Reading) -> Table:
+    if split.header is None:
+        raise no_header(file.path, reading, split.head)
+    reading.note_rows_above(file.path, split.head, split.header)
+    grid = _Grid(file, split, split.header, verbatim=reading.verbatim)
 
     def table(rows: Iterator[tuple[int, Cells]]) -> Table:
         return from_grid(file.path, rows, reading, separator=grid.separator)
@@ -115,13 +127,78 @@ def read_delimited(file: TextFile, layout: Layout, reading: Reading) -> Table:
         if reading.quotes or grid.separator not in ("\t", _NO_SEPARATOR):
             advice = 'Put the whole cell in quotes, and write a quote in it as ""'
             raise Failure(f"{cause}. {advice}. --no-quotes reads quotes as text.") from None
-        if reading.version > 1:
-            warn(f"{cause}, so each line is read as a row, and quotes as text.")
+        warn(f"{cause}, so each line is read as a row, and quotes as text.")
         return table(grid.plain())
-    if not grid.doubt or reading.quotes or reading.version == 1:
+    if not grid.doubt or reading.quotes:
         return quoted
     if grid.separator != "\t" or grid.has_quoted_breaks:
         warn(f"{file.path}, {grid.doubt}. They are read as one. --no-quotes keeps them apart.")
         return quoted
     warn(f"{file.path}, {grid.doubt}. They are kept apart. --quotes reads them as one.")
     return table(grid.plain())
+
+
+def _csv_cell(value: Any) -> Any:
+    if isinstance(value, str):
+        # A spreadsheet would run it, quoted or not.
+        return f"'{value}" if _FORMULA.match(value) else value
+    if isinstance(value, _PLAIN):
+        return value
+    return to_json(value) if isinstance(value, dict | list) else as_text(value)
+
+
+class _LineEnds:
+    """Ends the rows. Asked to end them with LF itself, csv would leave a cell's CR unquoted."""
+
+    def __init__(self, stream: BinaryIO, end: str = "\n") -> None:
+        self._stream, self._end = stream, end
+
+    def write(self, row: str) -> None:
+        self._stream.write(to_utf8(row.removesuffix("\r\n") + self._end))
+
+
+class Csv:
+    is_binary = False
+    separator = ","  # for writing. A file that is read may have any
+
+    def read(self, path: Path, reading: Reading) -> Table:
+        file = TextFile.open(path, reading.encoding)
+        return read_delimited(file, split_head(file, _SEPARATORS, reading), reading)
+
+    def write(
+        self, stream: BinaryIO, columns: Sequence[str], rows: Iterable[dict[str, Any]]
+    ) -> None:
+        writer = csv.writer(_LineEnds(stream), delimiter=self.separator)
+        writer.writerows(map(_csv_cell, cells) for cells in to_grid(columns, rows))
+
+
+class Tsv(Csv):
+    separator = "\t"
+
+
+class ExcelCsv(Csv):
+    """Where numbers have a decimal comma, Excel expects semicolons between the cells."""
+
+    def __init__(self, *, decimal_comma: bool) -> None:
+        self._decimal_comma, self.separator = decimal_comma, ";" if decimal_comma else ","
+
+    def _cell(self, value: Any) -> Any:
+        if self._decimal_comma and isinstance(value, float):
+            return str(value).replace(".", ",")
+        return _csv_cell(value)
+
+    def write(
+        self, stream: BinaryIO, columns: Sequence[str], rows: Iterable[dict[str, Any]]
+    ) -> None:
+        stream.write(codecs.BOM_UTF8)  # or Excel reads the system's own encoding
+        writer = csv.writer(_LineEnds(stream, "\r\n"), delimiter=self.separator)
+        too_long = []
+        for number, values in enumerate(to_grid(columns, rows), 1):
+            writer.writerow(cells := list(map(self._cell, values)))
+            if any(isinstance(cell, str) and len(cell) > EXCEL_CELL for cell in cells):
+                too_long.append(number)
+        if too_long:
+            warn(
+                f"Excel will break a cell of over {EXCEL_CELL:,} characters in row {too_long[0]} "
+                f"({len(too_long):,} in all). An .xlsx output has room for them."
+            )

@@ -7,12 +7,11 @@ import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from endpoint_handlers.bulk import earlier_runs
-from endpoint_handlers.bulk.journal import VERSION
-from endpoint_handlers.bulk.notes import note
-from endpoint_handlers.console import Failure
+from typer import Option
+
+from endpoint_handlers.console import Failure, note
 from endpoint_handlers.tables.header import (
     DEFAULT_COLUMN,
     HEAD_ROWS,
@@ -33,15 +32,30 @@ _ROWS_AT_ONCE = 256
 _NAMES_SHOWN = 20
 
 
-@dataclass(frozen=True)
-class Reading:
+@dataclass(frozen=True, kw_only=True)
+class TableOptions:
+    """Where the texts are in a table. Every command that reads one has these options."""
+
+    column: Annotated[str | None, Option(help="The column to read. Default: text.")] = None
+    pair_column: Annotated[
+        str | None, Option(metavar="NAME", help="The second text of a pair.")
+    ] = None
+    sheet: Annotated[str | None, Option(help="Default: the one that has the column.")] = None
+    header: Annotated[
+        int | None, Option(min=1, metavar="ROW", help="The header's row, from 1. Default: found.")
+    ] = None
+    quotes: Annotated[
+        bool | None,
+        Option("--quotes/--no-quotes", help="Whether quotes enclose cells. Default: found."),
+    ] = None
+    encoding: Annotated[str | None, Option(help="Such as cp1252. Default: UTF-8 or UTF-16.")] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading(TableOptions):
     """How to read a file as a table."""
 
-    column: str | None = None
-    header: int | None = None  # its row, counted from 1
-    quotes: bool | None = None  # whether they enclose cells
     verbatim: bool = False  # white space is part of a text
-    version: int = VERSION  # an earlier one has the faults that its resume files were written under
 
     @property
     def wanted(self) -> str:
@@ -55,20 +69,13 @@ class Reading:
         return cell not in (None, "") if self.verbatim else not is_blank(cell)
 
     def find_header(self, head: Sequence[Cells]) -> int | None:
-        if self.version == 1:
-            return earlier_runs.find_header_as_version_1(head, self.column)
         if self.header is None:
             return find_header(head, self.column)
         named = self.header <= len(head) and matching(head[self.header - 1], self.wanted)
         return self.header - 1 if named else None
 
     def note_rows_above(self, file: Path, head: Sequence[Cells], header: int | None) -> None:
-        if (
-            header
-            and any(map(filled, head[:header]))
-            and not self.header
-            and self.version == VERSION
-        ):
+        if header and any(map(filled, head[:header])) and not self.header:
             left_out = "what is above it is left out. --header names another"
             note(f"{file}: the header is row {header + 1}, and {left_out}.")
 

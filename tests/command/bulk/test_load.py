@@ -8,7 +8,8 @@ from playwright.sync_api import sync_playwright
 
 from endpoint_handlers.client.remote import Answer
 from endpoint_handlers.probe.latency import Latency
-from endpoint_handlers.probe.steps import Plan, Step, best_step, reason_to_stop, run_step
+from endpoint_handlers.probe.options import LoadPlan
+from endpoint_handlers.probe.steps import Step, best_step, reason_to_stop, run_step
 from support.audio import clip_file, samples
 from support.bulk import Container, handler_of, numbered
 from support.handlers import ROOT
@@ -133,9 +134,9 @@ def test_the_climb_ends_after_two_steps_without_growth(rates, ends, best):
 
 
 def test_a_steps_figures():
-    step = run_step(lambda number: (Answer(number + 1), 1), 4, Plan(60, 4, 100))
+    step = run_step(lambda number: (Answer(number + 1), 1), 4, LoadPlan(60, 4, 100))
     assert (step.requests, step.latency) == (100, Latency(50.5, 95))
-    assert Plan(1, 12, 100).clients == [1, 2, 4, 8, 12]
+    assert LoadPlan(1, 12, 100).clients == [1, 2, 4, 8, 12]
 
 
 @pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on the PATH")

@@ -16,10 +16,11 @@ from openpyxl.utils.escape import unescape
 
 from endpoint_handlers.bulk.blocks import BLOCK_SIZE, Item, in_blocks
 from endpoint_handlers.bulk.columns import to_columns
-from endpoint_handlers.bulk.options import parse_parameters
+from endpoint_handlers.client.parameters import parse_parameters
 from endpoint_handlers.console import Failure
-from endpoint_handlers.outputs import output_names
-from endpoint_handlers.tables.cells import write_table, write_text
+from endpoint_handlers.file_names import output_names
+from endpoint_handlers.outputs import write_text
+from endpoint_handlers.tables.formats import write_table
 from endpoint_handlers.tables.xlsx import workbook_writer
 from support.bulk import COMMAND, numbered, rows_of, sheet_rows
 from support.toy import read, write

@@ -14,10 +14,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
 
-from endpoint_handlers.bulk.options import BulkOptions
 from endpoint_handlers.console import Failure
-from endpoint_handlers.tables.cells import write_table
-from endpoint_handlers.tables.formats import read_table
+from endpoint_handlers.tables.formats import read_table, write_table
+from endpoint_handlers.tables.table import Reading
 from support.bulk import Container, handler_of, lists_folder, workbook
 from support.toy import write
 
@@ -124,13 +123,13 @@ def test_a_stray_byte_is_found_on_any_line(tmp_path_factory, before, end, mark):
     file = tmp_path_factory.getbasetemp() / "stray.txt"
     file.write_bytes(f"{mark}{f'un café{end}' * before}".encode() + b"caf\xe9" + b"\nmore" * 9)
     with pytest.raises(Failure, match=f", line {before + 1}: the byte 0xE9"):
-        read_table(file, None, BulkOptions())
+        read_table(file, Reading())
 
 
 @pytest.mark.parametrize("text", ["\x95Project management ñ", "\x1b[31mcafé\0", "é"])
 def test_a_short_or_odd_text_is_not_taken_for_another_encoding(tmp_path, text):
     write(tmp_path, {"a.txt": text.encode()})
-    assert [row[2] for row in read_table(tmp_path / "a.txt", None, BulkOptions())] == [text]
+    assert [row[2] for row in read_table(tmp_path / "a.txt", Reading())] == [text]
 
 
 @pytest.mark.parametrize(
@@ -208,9 +207,9 @@ def test_a_malformed_row_is_kept_and_reported(run, toy, tmp_path):
 )
 def test_which_row_is_the_header(tmp_path, name, lines, options, texts):
     option, _, value = options.partition(" ")
-    chosen = BulkOptions(header=int(value) if option == "--header" else None)
+    header = int(value) if option == "--header" else None
     file = save(tmp_path / name, lines)
-    read = read_table(file, value if option == "--column" else None, chosen)
+    read = read_table(file, Reading(column=value if option == "--column" else None, header=header))
     assert [text or "None" for _, _, text, _ in read] == texts.split()
 
 
@@ -346,7 +345,7 @@ cells = st.text('ab é,;\t|"\n=', max_size=8).map(lambda text: f"x{text}")
 def test_whatever_csv_writes_is_read_back(tmp_path_factory, rows, separator):
     file = tmp_path_factory.getbasetemp() / "written.csv"
     file.write_text(table(rows, separator=separator), encoding="utf-8")
-    read = read_table(file, None, BulkOptions(encoding="utf-8", quotes=True))
+    read = read_table(file, Reading(encoding="utf-8", quotes=True))
     assert [tuple(values.values()) for _, values, _, _ in read] == rows
 
 
@@ -357,7 +356,7 @@ def merged_workbook(file, rows, *ranges):
     for cells in ranges:
         book.active.merge_cells(cells)
     book.save(file)
-    return [list(row[1].values()) for row in read_table(file, None, BulkOptions())]
+    return [list(row[1].values()) for row in read_table(file, Reading())]
 
 
 def test_each_row_of_a_merged_cell_has_its_value(tmp_path):
@@ -403,7 +402,7 @@ def test_text_that_looks_like_an_escape_is_kept(tmp_path, shared):
     workbook(tmp_path / "a.xlsx", S=[[text] for text in ("text", *stored)])
     if shared:
         share_strings(tmp_path / "a.xlsx")
-    read = read_table(tmp_path / "a.xlsx", None, BulkOptions())
+    read = read_table(tmp_path / "a.xlsx", Reading())
     assert [text for _, _, text, _ in read] == list(stored.values())
 
 
@@ -432,7 +431,7 @@ def share_strings(file):
 def test_whatever_is_written_to_a_workbook_is_read_back(tmp_path_factory, pieces):
     file, text = tmp_path_factory.getbasetemp() / "written.xlsx", "".join(["a", *pieces])
     write_table(file, "xlsx", ["text"], [{"text": text}])
-    assert [row[2] for row in read_table(file, None, BulkOptions())] == [text]
+    assert [row[2] for row in read_table(file, Reading())] == [text]
 
 
 def test_a_workbook_with_no_cells_is_called_empty(run, toy):

@@ -3,6 +3,7 @@
 import socket
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -57,12 +58,13 @@ def test_rows_keep_their_order_with_several_requests_in_flight(run, lists, conta
     assert run(lists, source, "--url", container.url).out == run(lists, source).out
 
 
-def test_a_waking_busy_and_flaky_endpoint_is_retried(run, lists, container, source):
+def test_a_waking_busy_and_flaky_endpoint_is_retried(run, lists, container, source, monkeypatch):
     faults = {1: 503, 2: 502, 3: 503, 6: 429, 8: "drop", 9: 504}
     container.before = lambda number, data: faults.get(number)
-    start = time.monotonic()
+    pauses = []
+    monkeypatch.setattr("tenacity.nap.time", SimpleNamespace(sleep=pauses.append))
     outcome = run(lists, source, "--url", container.url)
-    assert time.monotonic() - start >= 1  # as Retry-After asks
+    assert max(pauses) >= 1  # as Retry-After asks
     assert "Waiting up to 900 s" in outcome.err
     assert outcome.out == run(lists, source).out
 

@@ -1,13 +1,13 @@
-"""Read an Excel workbook, a row at a time."""
+"""The .xlsx format, and reading a workbook a row at a time."""
 
 import contextlib
 import itertools
 import re
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from openpyxl.cell.text import Text
 from openpyxl.reader.excel import ExcelReader
@@ -16,13 +16,15 @@ from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
 from openpyxl.xml.functions import iterparse
 
 from endpoint_handlers.console import Failure
+from endpoint_handlers.tables.cells import to_grid
 from endpoint_handlers.tables.header import Cells, filled, matching
 from endpoint_handlers.tables.table import Reading, Table, from_grid, no_header
 from endpoint_handlers.tables.xlsx.merged_cells import filled_down, find_merged
 from endpoint_handlers.tables.xlsx.number_formats import as_code
+from endpoint_handlers.tables.xlsx.workbook_writer import write_workbook
 
-# Of an underscore, a control code, a surrogate or a noncharacter. No program escapes a letter,
-# so `_x0041_` is text, from a writer such as pandas that leaves its underscore as it is.
+# Excel's escape of an underscore, a control code, a surrogate or a noncharacter. No program escapes
+# a letter, so `_x0041_` is text, from a writer such as pandas that leaves its underscore as it is.
 _ESCAPE = re.compile(r"_x(?i:00[57]F|00[0189][0-9A-F]|D[89A-F][0-9A-F]{2}|FFF[EF])_")
 _OLE = b"\xd0\xcf\x11\xe0"  # how an .xls file starts, and any workbook with a password
 
@@ -40,13 +42,6 @@ class _Reader(ExcelReader):
                     node.clear()
 
 
-def _open(path: Path, reading: Reading, *, results: bool) -> contextlib.closing[Any]:
-    kind = _Reader if reading.version >= 3 else ExcelReader
-    reader = kind(path, read_only=True, data_only=results)
-    reader.read()
-    return contextlib.closing(reader.wb)
-
-
 def _cells(sheet: Any) -> Iterator[Cells]:
     sheet.reset_dimensions()  # some programs write wrong ones
     return iter(sheet.iter_rows())
@@ -56,69 +51,10 @@ def _is_formula(cell: Any) -> bool:
     return hasattr(cell, "ref") or (isinstance(cell, str) and cell.startswith("="))
 
 
-def _rows(path: Path, sheet: Any, reading: Reading) -> Iterator[Cells]:
-    """A formula gives its saved result, or itself where no spreadsheet has worked it out."""
-    with contextlib.ExitStack() as stack:
-        results = None  # opened at the first formula, as it doubles the reading
-        for index, cells in enumerate(_cells(sheet)):
-            values = [cell.value for cell in cells]
-            if results is None and any(map(_is_formula, values)):
-                book = stack.enter_context(_open(path, reading, results=True))
-                results = itertools.islice(_cells(book[sheet.title]), index, None)
-            if results is not None:
-                values = list(map(_result, values, next(results)))
-            yield [_shown(*pair, reading) for pair in zip(values, cells, strict=False)]
-
-
 def _result(formula: Any, saved: Any) -> Any:
     if saved.value is not None or saved.data_type == "str":  # the latter is an empty text
         return saved.value
     return getattr(formula, "text", None) if hasattr(formula, "ref") else formula
-
-
-def _unescaped(text: str) -> str:
-    text = _ESCAPE.sub(lambda found: unescape(found[0]), text)
-    # An emoji is escaped as two halves, and UTF-16 joins them.
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
-
-
-def _shown(value: Any, cell: Any, reading: Reading) -> Any:
-    if isinstance(value, str):
-        if "_x" in value:
-            value = _unescaped(value) if reading.version >= 3 else unescape(value)
-        return value.replace("\r\n", "\n")
-    if type(value) in (int, float) and reading.version > 1:
-        return as_code(value, cell.number_format) or value
-    return value
-
-
-def _read(path: Path, book: Any, reading: Reading, name: str | None) -> Table:
-    titles = [sheet.title for sheet in book.worksheets]
-    visible = [sheet.title for sheet in book.worksheets if sheet.sheet_state == "visible"]
-    if not (name or visible):
-        raise Failure(f"{path} has no visible sheet of cells. --sheet names a hidden one.")
-    if not (chosen := matching(titles, name) if name else visible):
-        raise Failure(f"{path} has no sheet {name!r}. It has {', '.join(map(repr, titles))}.")
-    heads = {
-        title: list(itertools.islice(_rows(path, book[title], reading), reading.head_rows))
-        for title in chosen
-    }
-    headers = {title: reading.find_header(head) for title, head in heads.items()}
-    found = {title: header for title, header in headers.items() if header is not None}
-    if not found:
-        raise no_header(path, reading, max(heads.values(), key=lambda head: sum(map(filled, head))))
-    if len(found) > 1:
-        sheets = ", ".join(map(repr, found))
-        raise Failure(f"{path} has the column on the sheets {sheets}. Name one with --sheet.")
-    ((title, header),) = found.items()
-    reading.note_rows_above(path, heads[title], header)
-    grid: Iterator[tuple[int, Cells]]
-    grid = itertools.islice(enumerate(_rows(path, book[title], reading), 1), header, None)
-    if reading.version >= 3:
-        with book[title]._get_source() as source:
-            # A name that is merged down from the header is no row's value.
-            grid = filled_down(grid, [x for x in find_merged(source) if x.min_row > header + 1])
-    return from_grid(path, grid, reading, separator=None)
 
 
 def _what_else(path: Path) -> str:
@@ -131,16 +67,87 @@ def _what_else(path: Path) -> str:
     return "it is another kind of file. If it is CSV, give it that ending"
 
 
-def read_workbook(path: Path, reading: Reading, sheet: str | None) -> Table:
-    if not zipfile.is_zipfile(path):
-        raise Failure(f"{path} cannot be read as a workbook: {_what_else(path)}.")
-    try:
-        # It warns of styles and features that it drops, and only values are wanted.
-        with warnings.catch_warnings(action="ignore"), _open(path, reading, results=False) as book:
-            return _read(path, book, reading, sheet)
-    except Failure:
-        raise
-    except Exception as error:
-        raise Failure(
-            f"{path} cannot be read as a workbook ({error}). Save it as .xlsx, with no password."
-        ) from error
+class Workbook:
+    is_binary = True
+    reader: type[ExcelReader] = _Reader
+
+    def unescaped(self, text: str) -> str:
+        text = _ESCAPE.sub(lambda found: unescape(found[0]), text)
+        # An emoji is escaped as two halves, and UTF-16 joins them.
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+
+    def number(self, value: float, cell: Any) -> float | str:
+        return as_code(value, cell.number_format) or value
+
+    def merged_ranges(self, sheet: Any) -> list[Any]:
+        with sheet._get_source() as source:
+            return find_merged(source)
+
+    def _shown(self, value: Any, cell: Any) -> Any:
+        if isinstance(value, str):
+            return (self.unescaped(value) if "_x" in value else value).replace("\r\n", "\n")
+        return self.number(value, cell) if type(value) in (int, float) else value
+
+    def _open(self, path: Path, *, results: bool) -> contextlib.closing[Any]:
+        reader = self.reader(path, read_only=True, data_only=results)
+        reader.read()
+        return contextlib.closing(reader.wb)
+
+    def _rows(self, path: Path, sheet: Any) -> Iterator[Cells]:
+        """A formula gives its saved result, or itself where no spreadsheet has worked it out."""
+        with contextlib.ExitStack() as stack:
+            results = None  # opened at the first formula, as it doubles the reading
+            for index, cells in enumerate(_cells(sheet)):
+                values = [cell.value for cell in cells]
+                if results is None and any(map(_is_formula, values)):
+                    book = stack.enter_context(self._open(path, results=True))
+                    results = itertools.islice(_cells(book[sheet.title]), index, None)
+                if results is not None:
+                    values = list(map(_result, values, next(results)))
+                yield [self._shown(*pair) for pair in zip(values, cells, strict=False)]
+
+    def _read(self, path: Path, book: Any, reading: Reading) -> Table:
+        name = reading.sheet
+        titles = [sheet.title for sheet in book.worksheets]
+        visible = [sheet.title for sheet in book.worksheets if sheet.sheet_state == "visible"]
+        if not (name or visible):
+            raise Failure(f"{path} has no visible sheet of cells. --sheet names a hidden one.")
+        if not (chosen := matching(titles, name) if name else visible):
+            raise Failure(f"{path} has no sheet {name!r}. It has {', '.join(map(repr, titles))}.")
+        heads = {
+            title: list(itertools.islice(self._rows(path, book[title]), reading.head_rows))
+            for title in chosen
+        }
+        headers = {title: reading.find_header(head) for title, head in heads.items()}
+        found = {title: header for title, header in headers.items() if header is not None}
+        if not found:
+            raise no_header(
+                path, reading, max(heads.values(), key=lambda head: sum(map(filled, head)))
+            )
+        if len(found) > 1:
+            sheets = ", ".join(map(repr, found))
+            raise Failure(f"{path} has the column on the sheets {sheets}. Name one with --sheet.")
+        ((title, header),) = found.items()
+        reading.note_rows_above(path, heads[title], header)
+        grid = itertools.islice(enumerate(self._rows(path, book[title]), 1), header, None)
+        # A name that is merged down from the header is no row's value.
+        merged = [one for one in self.merged_ranges(book[title]) if one.min_row > header + 1]
+        return from_grid(path, filled_down(grid, merged), reading, separator=None)
+
+    def read(self, path: Path, reading: Reading) -> Table:
+        if not zipfile.is_zipfile(path):
+            raise Failure(f"{path} cannot be read as a workbook: {_what_else(path)}.")
+        try:
+            # openpyxl warns of styles and features that it drops, and only values are wanted.
+            with warnings.catch_warnings(action="ignore"), self._open(path, results=False) as book:
+                return self._read(path, book, reading)
+        except Failure:
+            raise
+        except Exception as error:
+            advice = "Save it as .xlsx, with no password"
+            raise Failure(f"{path} cannot be read as a workbook ({error}). {advice}.") from error
+
+    def write(
+        self, stream: BinaryIO, columns: Sequence[str], rows: Iterable[dict[str, Any]]
+    ) -> None:
+        write_workbook(stream, to_grid(columns, rows))
