@@ -196,7 +196,8 @@ def test_waiting_requests_share_a_batch(handler, batches, monkeypatch):
 def test_a_failed_request_leaves_the_next_unaffected(handler, monkeypatch):
     before = handler({"inputs": SENTENCES})
     with monkeypatch.context() as patch, pytest.raises(ArithmeticError, match="DTYPE=float32"):
-        patch.setattr(packed._Norm, "__call__", lambda self, x: x * torch.inf)
+        forward = packed.PackedModel.forward
+        patch.setattr(packed.PackedModel, "forward", lambda *given: forward(*given) * torch.inf)
         handler({"inputs": SENTENCES})
     assert handler.alive and handler({"inputs": SENTENCES}) == before
 
