@@ -24,12 +24,11 @@ class _ModelCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         source = self._handler
-        if isinstance(source, SupportsTranscription):
-            source, seconds = source.pipeline.engine, source.pipeline.audio_seconds
+        if isinstance(self._handler, SupportsTranscription):
+            source, seconds = self._handler.pipeline.engine, self._handler.pipeline.audio_seconds
             yield CounterMetricFamily("endpoint_audio_seconds", "Audio transcribed", seconds)
-        if not (
-            isinstance(source, SupportsStats) and isinstance(stats := source.stats, EngineStats)
-        ):
+        stats = source.stats if isinstance(source, SupportsStats) else None
+        if not isinstance(stats, EngineStats):  # a user's handler may mean something else by it
             return
         yield GaugeMetricFamily("endpoint_sequences_running", "In the batch", stats.running)
         yield GaugeMetricFamily("endpoint_sequences_waiting", "Waiting for a slot", stats.waiting)
