@@ -13,6 +13,7 @@ def main() -> None:
     models = [
         *folders,
         "serving",
+        "costs",
         "host",
         "recordings",
         "languages",

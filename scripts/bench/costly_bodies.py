@@ -1,46 +1,81 @@
-"""Bodies that are cheap to send and could be costly to serve, and a measure of what they cost."""
+"""Bodies that are cheap to send and could be costly to serve."""
 
 import base64
+import io
 import json
-import re
-import threading
-import time
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable
+from typing import Any
 
-import httpx2 as httpx
+import numpy as np
+import soundfile
 
-from support.audio import silence, wav
+Shape = Callable[[int], bytes]  # makes a JSON value of about that many bytes
 
 MEGABYTE = 1_000_000
 HOLE = "@hole@"
+
+SHORT = {"max_new_tokens": 1}
+SPLIT = {"split_sentences": True}
+CLIP = [0.0] * 100
+# For each route, requests with a HOLE where something large can go.
+TEMPLATES: dict[tuple[str, str], list[dict[str, Any]]] = {
+    ("custom_gpt", "/"): [
+        {"inputs": HOLE, "parameters": SHORT | {"repetition_penalty": 2}},
+        {"inputs": [HOLE], "parameters": SHORT | {"num_return_sequences": 64}},
+        {"inputs": "a", "parameters": HOLE},
+        {"inputs": "a", "parameters": {"stop": HOLE}},
+    ],
+    ("custom_gpt", "/v1/completions"): [
+        {"prompt": HOLE, "max_tokens": 1, "n": 8, "echo": True, "stream": True},
+        {"prompt": "a", "temperature": HOLE},
+        {"prompt": "a", "stream": HOLE},
+    ],
+    ("bert_oja_skillless", "/"): [
+        {"inputs": HOLE},
+        {"inputs": HOLE, "parameters": SPLIT},
+        {"inputs": {"text": "a", "text_pair": HOLE}},
+        {"inputs": "a", "parameters": {"function_to_apply": HOLE}},
+    ],
+    ("whisper_vllm", "/"): [
+        {"inputs": HOLE},
+        {"inputs": {"raw": HOLE, "sampling_rate": 768_000}},
+        {"inputs": CLIP, "parameters": {"timestamp_granularities": HOLE}},
+        {"inputs": CLIP, "unknown": HOLE},
+    ],
+}
+FORM_ROUTES = ("/v1/audio/transcriptions", "/v1/audio/translations")
 
 _ITEMS = ("[]", "{}", "0", "0.0", "300", "null", '""', '"ab"', "[0]", "[0,0]", '{"text":"a"}')
 _LETTERS = ("a", "я", "😀", " ", "\\n", "- ", "A.\\n", "a.", "\u0301", "\\ud800", "A" * 999 + "😀")
 
 
-def repeated(unit, size):
+def repeated(unit: str, size: int) -> bytes:
     return unit.encode() * max(1, size // len(unit.encode()))
 
 
-def list_of(item):
+def list_of(item: str) -> Shape:
     return lambda size: b"[" + repeated(f"{item},", size) + f"{item}]".encode()
 
 
-def string_of(letters):
+def string_of(letters: str) -> Shape:
     return lambda size: b'"' + repeated(letters, size) + b'"'
 
 
-def _keys(size):
+def _keys(size: int) -> bytes:
     return b"{" + b",".join(b'"%x":0' % number for number in range(min(size // 10, 10**6))) + b"}"
 
 
-def _mixed(size):
+def _mixed(size: int) -> bytes:
     return b"[" + repeated("0,", size // 2) + string_of("a")(size // 2) + b"]"
 
 
-# Each makes a JSON value of about `size` bytes.
-SHAPES = {
+def _silence_in_base64(size: int) -> bytes:
+    file = io.BytesIO()
+    soundfile.write(file, np.zeros(size * 3 // 8, np.int16), 16_000, format="WAV")
+    return b'"' + base64.b64encode(file.getvalue()) + b'"'
+
+
+SHAPES: dict[str, Shape] = {
     **{f"list of {item}": list_of(item) for item in _ITEMS},
     **{f"string of {letters[-6:]!a}": string_of(letters) for letters in _LETTERS},
     "keys": _keys,
@@ -49,11 +84,11 @@ SHAPES = {
     "digits": lambda size: repeated("1", size),
     "numbers and a string": _mixed,
     "spaces": lambda size: repeated(" ", size) + b"0",
-    "base64": lambda size: b'"' + base64.b64encode(wav(silence(size / 43_000))) + b'"',
+    "base64": _silence_in_base64,
 }
 
 
-def filled(template, value):
+def filled(template: dict[str, Any], value: bytes) -> bytes:
     """A JSON body, with `value` where the template has its HOLE."""
     return json.dumps(template).encode().replace(json.dumps(HOLE).encode(), value)
 
@@ -74,47 +109,6 @@ FORMS = {
 }
 
 
-def form_body(name, size):
+def form_body(name: str, size: int) -> tuple[bytes, str]:
     start, unit, content_type = FORMS[name]
     return start.encode() + repeated(unit, size) + b"\r\n--b--\r\n", content_type
-
-
-@dataclass
-class Cost:
-    status: int
-    ending: bytes  # of the reply, which may be too large to keep
-    reply_bytes: int
-    seconds: float
-    megabytes: float  # the most memory that the server added
-    health_seconds: float  # the longest wait for /health meanwhile
-
-
-def _memory(process, name):
-    status = Path(f"/proc/{process.pid}/status").read_text()
-    return int(re.search(rf"{name}:\s+(\d+) kB", status)[1]) * 1024 / MEGABYTE
-
-
-def measure(server, path, body, content_type="application/json"):
-    done, waits = threading.Event(), [0.0]
-
-    def ask_health():
-        with httpx.Client(timeout=300) as http:
-            while not done.wait(0.02):
-                waits.append(http.get(f"{server.url}/health").elapsed.total_seconds())
-
-    Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")  # forget the earlier peak
-    before, started = _memory(server.process, "VmRSS"), time.monotonic()
-    asker = threading.Thread(target=ask_health)
-    asker.start()
-    pieces = (body[start : start + MEGABYTE] for start in range(0, len(body), MEGABYTE))
-    headers = {"Content-Type": content_type, "Content-Length": str(len(body))}
-    ending, size = b"", 0
-    try:
-        with server.http.stream("POST", path, content=pieces, headers=headers) as reply:
-            for chunk in reply.iter_bytes():
-                ending, size = (ending + chunk)[-1000:], size + len(chunk)
-    finally:
-        done.set()
-        asker.join()
-    added = _memory(server.process, "VmHWM") - before
-    return Cost(reply.status_code, ending, size, time.monotonic() - started, added, max(waits))

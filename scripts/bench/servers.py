@@ -38,7 +38,13 @@ def our_server(folder: str | Path, weights: str, python: Any = sys.executable) -
 
 @contextlib.contextmanager
 def listening(command: Sequence[str], environment: dict[str, str]) -> Iterator[int]:
-    """Run a server that takes --port, and give the port once it is healthy."""
+    with running(command, environment) as (_, port):
+        yield port
+
+
+@contextlib.contextmanager
+def running(command: Sequence[str], environment: dict[str, str]) -> Iterator[tuple[int, int]]:
+    """Run a server that takes --port, and give its process id and port once it is healthy."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     environment = os.environ | {"LOG_LEVEL": "WARNING"} | environment
@@ -49,7 +55,7 @@ def listening(command: Sequence[str], environment: dict[str, str]) -> Iterator[i
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise SystemExit(f"{' '.join(command)} did not start")
                 time.sleep(0.05)
-            yield port
+            yield process.pid, port
         finally:
             process.terminate()
 

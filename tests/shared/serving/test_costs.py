@@ -1,4 +1,4 @@
-"""No body makes the server take much memory, or keeps it from answering /health."""
+"""No body makes the server take much memory, or holds the GIL for long while /health waits."""
 
 import functools
 import json
@@ -11,42 +11,23 @@ import pytest
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-from bench import costly_bodies
-from bench.costly_bodies import HOLE, MEGABYTE, filled, list_of, measure, string_of
+from bench.costly_bodies import (
+    FORM_ROUTES,
+    FORMS,
+    HOLE,
+    MEGABYTE,
+    SHAPES,
+    SPLIT,
+    TEMPLATES,
+    filled,
+    form_body,
+    list_of,
+    string_of,
+)
+from bench.costs import measure
 from support import classifier, gpt
 from support.audio import SAMPLE_TEXT, samples
-from support.server import serving
-
-SHORT = {"max_new_tokens": 1}
-SPLIT = {"split_sentences": True}
-CLIP = [0.0] * 100
-# For each route, the places in a request where something large can go.
-PLACES = {
-    ("custom_gpt", "/"): [
-        {"inputs": HOLE, "parameters": SHORT | {"repetition_penalty": 2}},
-        {"inputs": [HOLE], "parameters": SHORT | {"num_return_sequences": 64}},
-        {"inputs": "a", "parameters": HOLE},
-        {"inputs": "a", "parameters": {"stop": HOLE}},
-    ],
-    ("custom_gpt", "/v1/completions"): [
-        {"prompt": HOLE, "max_tokens": 1, "n": 8, "echo": True, "stream": True},
-        {"prompt": "a", "temperature": HOLE},
-        {"prompt": "a", "stream": HOLE},
-    ],
-    (classifier.FOLDER, "/"): [
-        {"inputs": HOLE},
-        {"inputs": HOLE, "parameters": SPLIT},
-        {"inputs": {"text": "a", "text_pair": HOLE}},
-        {"inputs": "a", "parameters": {"function_to_apply": HOLE}},
-    ],
-    ("whisper_vllm", "/"): [
-        {"inputs": HOLE},
-        {"inputs": {"raw": HOLE, "sampling_rate": 768_000}},
-        {"inputs": CLIP, "parameters": {"timestamp_granularities": HOLE}},
-        {"inputs": CLIP, "unknown": HOLE},
-    ],
-}
-FORM_ROUTES = ("/v1/audio/transcriptions", "/v1/audio/translations")
+from support.server import echo_server, serving
 
 
 @pytest.fixture(scope="module")
@@ -72,19 +53,28 @@ def small(tmp_path_factory, gpt2_tokenizer):
 
 def bounded(server, path, body, content_type="application/json", text_bytes=0):
     """The request itself has a budget: its body in MAX_QUEUE_MB, or its text in MAX_JSON_MB."""
-    cost = measure(server, path, body, content_type)
+    cost = measure(server.process.pid, server.url, path, body, content_type)
     print(f"{len(body) / MEGABYTE:.1f} MB to {path}: {cost}"[-1400:])
     assert cost.status in (200, 400, 413), server.log[-3000:]
     assert cost.megabytes < 300 + max(len(body), text_bytes) / MEGABYTE
-    assert cost.health_seconds < 1
+    assert cost.health_cpu_seconds < 1
     return cost
+
+
+def test_the_measure_sees_a_held_gil_but_not_a_mere_wait():
+    with echo_server() as server:
+        held, waited = (
+            measure(server.process.pid, server.url, "/", json.dumps(request).encode())
+            for request in ({"inputs": "a", "hold_gil": 0.5}, {"inputs": "a", "seconds": 0.5})
+        )
+    assert held.health_cpu_seconds > 0.25 > waited.health_cpu_seconds
 
 
 def generated(count, largest, marks=()):
     """Seeded cases for each route. Sizes are spread evenly on a log scale."""
-    for (folder, path), templates in PLACES.items():
+    for (folder, path), templates in TEMPLATES.items():
         draw = random.Random(f"{folder} {path} {largest}")
-        for shape in draw.choices(sorted(costly_bodies.SHAPES), k=count):
+        for shape in draw.choices(sorted(SHAPES), k=count):
             place, size = draw.randrange(len(templates)), int(largest / 60 ** draw.random())
             case = (folder, path, templates[place], shape, size)
             yield pytest.param(*case, id=f"{folder}{path}-{place}-{shape}-{size}", marks=marks)
@@ -95,14 +85,14 @@ def generated(count, largest, marks=()):
     [*generated(2, 20 * MEGABYTE), *generated(25, 205 * MEGABYTE, pytest.mark.long)],
 )
 def test_a_generated_body(small, folder, path, template, shape, size):
-    bounded(small(folder), path, filled(template, costly_bodies.SHAPES[shape](size)))
+    bounded(small(folder), path, filled(template, SHAPES[shape](size)))
 
 
-@pytest.mark.parametrize("name", costly_bodies.FORMS)
+@pytest.mark.parametrize("name", FORMS)
 @pytest.mark.parametrize("size", [5, pytest.param(205, marks=pytest.mark.long)])
 def test_a_generated_form(small, name, size):
     path = random.Random(f"{name} {size}").choice(FORM_ROUTES)
-    cost = bounded(small("whisper_vllm"), path, *costly_bodies.form_body(name, size * MEGABYTE))
+    cost = bounded(small("whisper_vllm"), path, *form_body(name, size * MEGABYTE))
     assert cost.status == 400
 
 

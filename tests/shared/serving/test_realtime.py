@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 from http.client import HTTPConnection
+from types import SimpleNamespace
 from urllib.parse import quote
 
 import psutil
@@ -18,6 +19,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from endpoint_handlers.cli import main
+from endpoint_handlers.live import sources
 from shared.cancellation import Cancellation
 from shared.serving import live_load
 from support.audio import ENGLISH, RATE, clip_file, joined, samples, silence, words
@@ -236,15 +238,23 @@ def listen(server, *arguments):
     return stopped.value.code
 
 
-def test_listen_sends_a_file_at_its_real_pace(server, tmp_path):
+def test_listen_sends_a_file(server, tmp_path):
     """From another folder, and with no shared/ on the path, as the installed command runs."""
     command = [*LISTEN, "--url", server.url, "--events", clip_file("en-all-circuits-busy-now")]
     environment = os.environ | {"PYTHONPATH": str(ROOT / "scripts"), "ENDPOINT_TOKEN": KEY}
     with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=tmp_path, env=environment) as run:
-        timed = [(time.monotonic(), json.loads(line)) for line in run.stdout]
-    assert run.returncode == 0 and timed[-1][0] - timed[0][0] > len(CLIP) / RATE / 2
-    (line,) = transcripts([event for _, event in timed])
+        events = list(map(json.loads, run.stdout))
+    assert run.returncode == 0
+    (line,) = transcripts(events)
     assert line.startswith("priority 1 sum")
+
+
+def test_listen_waits_until_each_message_of_a_file_is_due(server, monkeypatch):
+    pauses = []  # the clock moves only by these
+    clock = SimpleNamespace(monotonic=lambda: sum(pauses), sleep=pauses.append)
+    monkeypatch.setattr(sources, "time", clock)
+    assert not listen(server, clip_file("en-all-circuits-busy-now"))
+    assert sum(pauses) == pytest.approx(len(CLIP) / RATE, abs=0.01) and max(pauses) < 0.05
 
 
 @pytest.mark.parametrize(
