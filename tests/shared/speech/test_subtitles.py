@@ -191,7 +191,7 @@ def test_blank_words_cost_no_more_than_their_number():
 
 
 def test_the_widest_cues_cost_little_more_than_the_usual_ones():
-    segments = [Segment(" a" * 1000, 1, 1)]
+    segments = [Segment(" x" * 1000, 1, 1)]
     widest = lines_run(lambda: build_cues(segments, Layout(200, 6)))
     assert widest < 2 * lines_run(lambda: build_cues(segments))
 
