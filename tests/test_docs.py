@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +11,7 @@ from pathlib import Path
 import httpx2
 import pytest
 
+from bench.servers import free_port
 from support.handlers import ROOT
 from support.server import wait_until
 
@@ -74,8 +74,7 @@ def answers(port):
 def test_a_guide_prints_what_it_shows(page, tmp_path):
     for entry in ROOT.glob("[!.]*"):
         (tmp_path / entry.name).symlink_to(entry)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     shell = {"shell": True, "cwd": tmp_path, "env": os.environ | {"PATH": path, "COLUMNS": "200"}}
     with contextlib.ExitStack() as stack:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -32,6 +33,14 @@ _START_SECONDS = 600
 _BOUNDARY = "benchmark-boundary-7d1c"
 
 
+def free_port() -> int:
+    """Below those that the kernel hands out, or a connection could take it while a model loads."""
+    while True:
+        port = 15_000 + secrets.randbelow(17_000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+
+
 def our_server(folder: str | Path, weights: str, python: Any = sys.executable) -> list[str]:
     return [str(python), str(ROOT / folder / "handler.py"), "--serve", "--weights", weights]
 
@@ -45,8 +54,7 @@ def listening(command: Sequence[str], environment: dict[str, str]) -> Iterator[i
 @contextlib.contextmanager
 def running(command: Sequence[str], environment: dict[str, str]) -> Iterator[tuple[int, int]]:
     """Run a server that takes --port, and give its process id and port once it is healthy."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     environment = os.environ | {"LOG_LEVEL": "WARNING"} | environment
     with subprocess.Popen([*command, "--port", str(port)], env=environment, stdout=2) as process:
         try:

@@ -15,7 +15,7 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from bench.servers import VLLM_ON_A_CPU
+from bench.servers import VLLM_ON_A_CPU, free_port
 from endpoint_handlers.project.folders import Folder, list_files
 from shared.entry import matches
 from support.handlers import ROOT
@@ -80,8 +80,7 @@ def form(audio, **fields):
 @contextlib.contextmanager
 def serving(folder, weights=None, command=None, **environment):
     """`python handler.py --serve`, or a command that takes its port from PORT."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     if command is None:
         command = [sys.executable, ROOT / folder / "handler.py", "--serve", "--port", str(port)]
         command += ["--weights", weights] if weights else []
