@@ -25,11 +25,11 @@ ModelArgument = Annotated[str, Argument(metavar="MODEL", help="A model folder's 
 ModelsArgument = Annotated[
     str, Argument(metavar="MODEL", help="A model folder's name or path, or all.")
 ]
-WeightsOption = Annotated[
+WeightsSource = Annotated[
     str | None,
     Option(metavar="ID_OR_PATH", help="A Hub repo, a folder, an adapter or a checkpoint file."),
 ]
-TokenizerOption = Annotated[
+Tokenizer = Annotated[
     str | None,
     Option(
         metavar="ID_OR_PATH",
@@ -38,17 +38,13 @@ TokenizerOption = Annotated[
         help="A Hub repo or a folder with the tokenizer, for weights that have none.",
     ),
 ]
-RepoOption = Annotated[
+Repo = Annotated[
     str | None, Option(metavar="OWNER/NAME", help="The Hub repo. Default: <you>/<MODEL>.")
 ]
-BundleOption = Annotated[
-    bool, Option("--bundle", help="Include the base models and the speaker models.")
-]
-DryRunOption = Annotated[
-    bool, Option("--dry-run", help="Show what would change, and write nothing.")
-]
-ForceOption = Annotated[bool, Option("--force", help="Also replace files that no publish wrote.")]
-ParameterOption = Annotated[
+Bundle = Annotated[bool, Option("--bundle", help="Include the base models and the speaker models.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Show what would change, and write nothing.")]
+Force = Annotated[bool, Option("--force", help="Also replace files that no publish wrote.")]
+Parameter = Annotated[
     list[str] | None,
     Option(
         "--parameter",
@@ -57,14 +53,14 @@ ParameterOption = Annotated[
         help="For the handler. Repeatable. NAME[]=VALUE adds to a list.",
     ),
 ]
-TokenOption = Annotated[
+EndpointToken = Annotated[
     str | None,
     Option(
         envvar="ENDPOINT_TOKEN", help="For --url. Default: your Hub login, on the platform only."
     ),
 ]
-WaitOption = Annotated[int, Option(min=0, help="Seconds to wait for a busy endpoint.")]
-OverwriteOption = Annotated[
+Wait = Annotated[int, Option(min=0, help="Seconds to wait for a busy endpoint.")]
+Overwrite = Annotated[
     bool, Option("--overwrite", help="Keep no backup of an output that is replaced.")
 ]
 

@@ -4,26 +4,17 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from typer import Argument, Option
 
-from endpoint_handlers.arguments import (
-    BundleOption,
-    DryRunOption,
-    ForceOption,
-    ModelArgument,
-    ModelsArgument,
-    RepoOption,
-    TokenizerOption,
-    WeightsOption,
-    with_option_groups,
-)
+from endpoint_handlers import arguments
+from endpoint_handlers.arguments import with_option_groups
 from endpoint_handlers.bulk.options import RunOptions
+from endpoint_handlers.client.parameters import parse_parameters
 from endpoint_handlers.console import Failure, complain, say
 from endpoint_handlers.hub.options import DeployOptions, PublishOptions
-from endpoint_handlers.live import cli as live
 from endpoint_handlers.probe.options import CompareOptions, LoadOptions
 from endpoint_handlers.project.folders import Folder, find_folder, find_folders
 from endpoint_handlers.signals import unwinding_on_signals
@@ -36,7 +27,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-app.add_typer(live.app)
 
 _FILES = f"Recordings and folders, or {', '.join(INPUT_FORMATS)}."
 FilesArgument = Annotated[list[Path], Argument(metavar="FILE...", help=_FILES)]
@@ -64,7 +54,9 @@ def _for_each(model: str, work: Callable[[Folder], None], **single: str | None) 
 
 @app.command()
 def smoke(
-    model: ModelsArgument = "all", weights: WeightsOption = None, tokenizer: TokenizerOption = None
+    model: arguments.ModelsArgument = "all",
+    weights: arguments.WeightsSource = None,
+    tokenizer: arguments.Tokenizer = None,
 ) -> None:
     """Answer a real sample with small weights, and check the reply."""
     from endpoint_handlers.project import processes
@@ -74,10 +66,10 @@ def smoke(
 
 @app.command()
 def serve(
-    model: ModelArgument,
-    weights: WeightsOption = None,
+    model: arguments.ModelArgument,
+    weights: arguments.WeightsSource = None,
     port: Annotated[int, Option(min=1, max=65535, help="The port on loopback.")] = 8000,
-    tokenizer: TokenizerOption = None,
+    tokenizer: arguments.Tokenizer = None,
 ) -> None:
     """Run the endpoint on this machine."""
     from endpoint_handlers.project import processes
@@ -87,11 +79,11 @@ def serve(
 
 @app.command()
 def stage(
-    model: ModelArgument,
+    model: arguments.ModelArgument,
     out: Annotated[Path, Option(metavar="DIR", help="An empty folder, or an earlier stage.")],
-    weights: WeightsOption = None,
-    bundle: BundleOption = False,
-    tokenizer: TokenizerOption = None,
+    weights: arguments.WeightsSource = None,
+    bundle: arguments.Bundle = False,
+    tokenizer: arguments.Tokenizer = None,
 ) -> None:
     """Write the self-contained repo into a folder."""
     from endpoint_handlers.project import staging
@@ -101,10 +93,10 @@ def stage(
 
 @app.command()
 def check(
-    model: ModelsArgument = "all",
-    weights: WeightsOption = None,
-    bundle: BundleOption = False,
-    tokenizer: TokenizerOption = None,
+    model: arguments.ModelsArgument = "all",
+    weights: arguments.WeightsSource = None,
+    bundle: arguments.Bundle = False,
+    tokenizer: arguments.Tokenizer = None,
 ) -> None:
     """Check the staged repo, and run it as each container would."""
     from endpoint_handlers.check.preflight import check_folder
@@ -114,7 +106,7 @@ def check(
 
 @app.command()
 @with_option_groups
-def publish(model: ModelsArgument, options: PublishOptions) -> None:
+def publish(model: arguments.ModelsArgument, options: PublishOptions) -> None:
     """Check, then push to the Hub in one commit.
 
     Without --weights, a repo keeps the weights it has, and one with none gets the defaults.
@@ -131,14 +123,14 @@ def publish(model: ModelsArgument, options: PublishOptions) -> None:
 
 @app.command()
 def rollback(
-    model: ModelArgument,
-    repo: RepoOption = None,
+    model: arguments.ModelArgument,
+    repo: arguments.Repo = None,
     to: Annotated[
         str | None,
         Option(metavar="COMMIT", help="A commit, or `original` for before the first publish."),
     ] = None,
-    dry_run: DryRunOption = False,
-    force: ForceOption = False,
+    dry_run: arguments.DryRun = False,
+    force: arguments.Force = False,
 ) -> None:
     """Undo the last publish, or go back to an earlier one, in a new commit.
 
@@ -151,7 +143,7 @@ def rollback(
 
 @app.command()
 @with_option_groups
-def deploy(model: ModelArgument, options: DeployOptions) -> None:
+def deploy(model: arguments.ModelArgument, options: DeployOptions) -> None:
     """Create the endpoint, or move it to the published commit. This costs money."""
     from endpoint_handlers.hub import deploying
 
@@ -168,7 +160,7 @@ def new(name: Annotated[str, Argument(metavar="NAME", help="Such as my_model.")]
 
 @app.command()
 @with_option_groups
-def run(model: ModelArgument, files: FilesArgument, options: RunOptions) -> None:
+def run(model: arguments.ModelArgument, files: FilesArgument, options: RunOptions) -> None:
     """Transcribe recordings, or add the model's results to a table.
 
     With --out, the same command resumes an interrupted run. Exit status 3: some items failed.
@@ -180,7 +172,7 @@ def run(model: ModelArgument, files: FilesArgument, options: RunOptions) -> None
 
 @app.command()
 @with_option_groups
-def compare(model: ModelArgument, files: FilesArgument, options: CompareOptions) -> None:
+def compare(model: arguments.ModelArgument, files: FilesArgument, options: CompareOptions) -> None:
     """Send the same inputs to two endpoints, or to one and this machine, and show what differs.
 
     Exit status 3: they differ by more than the tolerance, or too few inputs were answered.
@@ -193,7 +185,7 @@ def compare(model: ModelArgument, files: FilesArgument, options: CompareOptions)
 @app.command()
 @with_option_groups
 def load(
-    model: ModelArgument,
+    model: arguments.ModelArgument,
     options: LoadOptions,
     files: Annotated[
         list[Path] | None,
@@ -206,11 +198,52 @@ def load(
     loading.load(find_folder(model), files or [], options)
 
 
-def main(arguments: list[str] | None = None) -> None:
+@app.command()
+def listen(
+    url: Annotated[str, Option(help="The project's server, such as http://127.0.0.1:8000.")],
+    file: Annotated[
+        Path | None,
+        Argument(metavar="[FILE]", help="A recording. Default: raw audio on standard input."),
+    ] = None,
+    token: Annotated[
+        str | None,
+        Option(envvar="ENDPOINT_TOKEN", help="Default: your Hub login, on the platform only."),
+    ] = None,
+    parameter: Annotated[
+        list[str] | None,
+        Option("--parameter", "-p", metavar="NAME=VALUE", help="Such as language=fr. Repeatable."),
+    ] = None,
+    format: Annotated[
+        Literal["pcm", "pcmu", "pcma"], Option(help="Of standard input. pcm is 16-bit mono.")
+    ] = "pcm",
+    rate: Annotated[int, Option(min=1, help="Of pcm on standard input, in Hz.")] = 24_000,
+    silence: Annotated[int, Option(metavar="MS", help="The pause that ends a turn.")] = 500,
+    events: Annotated[bool, Option("--events", help="Print every event, as JSON lines.")] = False,
+) -> None:
+    """Transcribe speech while it is spoken. A file is sent at its real pace.
+
+    Ctrl-C completes the open turn. Exit status 3: some turns failed.
+    """
+    from endpoint_handlers.live import client, display, sources
+
+    parameters = parse_parameters(parameter)
+    if file is None or str(file) == "-":
+        source = sources.standard_input(format, rate)
+    else:
+        source = sources.recording(file)
+    with (
+        client.connected(url, token, parameters) as socket,
+        display.showing(as_json=events) as show,
+    ):
+        failures = client.transcribe(socket, source, silence, show)
+    raise typer.Exit(3 if failures else 0)
+
+
+def main(command_line: list[str] | None = None) -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:
         with unwinding_on_signals():
-            app(arguments, prog_name="endpoint-handlers")
+            app(command_line, prog_name="endpoint-handlers")
     except (Failure, OSError) as failure:
         complain(str(failure))
         sys.exit(1)

@@ -8,23 +8,27 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from endpoint_handlers.bulk.journal import Result
-from endpoint_handlers.client.models import Model, Refused
+from endpoint_handlers.client.models import Model
 from endpoint_handlers.console import Failure
 
 Given = TypeVar("Given")
 Made = TypeVar("Made")
 
 BLOCK_SIZE = 4 * 2**20  # characters, or bytes of recordings
-_AHEAD = 4  # finished blocks wait for a slow one before them. This bounds them, for each thread
+_AHEAD = 4  # for each thread, the most finished blocks that wait for a slow one before them
 
 
 class Item(NamedTuple):
     source: str
     place: int | str  # follows the source in a message
-    content: str | dict[str, str] | Path | None  # a text, a pair, a recording, or nothing
+    content: Any  # a text, a pair, a recording, or None
     size: int = 0
     problem: str | None = None  # found on reading it
     known: Result | None = None  # from an earlier run
+
+    @property
+    def name(self) -> str:
+        return f"{self.source}{self.place}"
 
     @property
     def ready_result(self) -> Result | None:
@@ -50,6 +54,7 @@ def in_blocks(items: Iterable[Item], most: int) -> Iterator[list[Item]]:
 def in_order(
     function: Callable[[Given], Made], values: Iterable[Given], threads: int
 ) -> Iterator[tuple[Given, Made]]:
+    """Each value and its result. Unlike a pool's `imap`, it reads only a few values ahead."""
     if threads == 1:
         yield from ((value, function(value)) for value in values)
         return
@@ -90,31 +95,26 @@ class Asker:
             results[index] = result
         return results
 
-    def _ask(self, inputs: list[Any]) -> list[Any]:
-        if len(inputs) == 1 and (not self.takes_lists or isinstance(inputs[0], bytes)):
-            return [self.model.ask(inputs[0], self.parameters)]
-        replies = self.model.ask(inputs, self.parameters)
+    def _ask(self, inputs: list[Any]) -> tuple[list[Any], str | None]:
+        """A reply for each input, or else the error."""
+        alone = len(inputs) == 1 and (not self.takes_lists or isinstance(inputs[0], bytes))
+        answer = self.model.ask(inputs[0] if alone else inputs, self.parameters)
+        if answer.error is not None:
+            return [], answer.message or "The request was refused"
+        replies = [answer.reply] if alone else answer.reply
         if not isinstance(replies, list) or len(replies) != len(inputs):
-            raise Refused("The reply does not hold one result for each input")
-        return replies
+            return [], "The reply does not hold one result for each input"
+        return replies, None
 
     def _settle(self, inputs: list[Any], *, whole: bool = False) -> list[Result]:
         """Halve a refused request until only the items to blame are left."""
-        try:
-            return list(map(self.to_result, self._ask(inputs)))
-        except Refused as refusal:
-            reason = str(refusal) or "The request was refused"
-        if whole:
-            self._stop_if_all_would_fail(reason)
+        replies, error = self._ask(inputs)
+        if error is None:
+            return list(map(self.to_result, replies))
+        # If the sample fails in the same words, a parameter or the endpoint is at fault.
+        if whole and self._ask([self.sample])[1] == error:
+            raise Failure(error)
         if len(inputs) == 1:
-            return [{"error": reason}]
+            return [{"error": error}]
         half = len(inputs) // 2
         return self._settle(inputs[:half]) + self._settle(inputs[half:])
-
-    def _stop_if_all_would_fail(self, reason: str) -> None:
-        """If the sample fails in the same words, a parameter or the endpoint is at fault."""
-        try:
-            self._ask([self.sample])
-        except Refused as refusal:
-            if str(refusal) == reason:
-                raise Failure(reason) from None

@@ -3,7 +3,7 @@
 import itertools
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from endpoint_handlers.arguments import refuse_options
 from endpoint_handlers.bulk.blocks import Asker, Item, in_blocks, in_order
-from endpoint_handlers.bulk.journal import Journal, Result, open_journal
+from endpoint_handlers.bulk.journal import Journal, open_journal
 from endpoint_handlers.bulk.options import RunOptions
 from endpoint_handlers.bulk.runs import BulkRun, find_inputs
 from endpoint_handlers.bulk.speech import SpeechRun
@@ -36,24 +36,10 @@ def _model(folder: Folder, options: RunOptions) -> Model:
     )
 
 
-class _Tally:
-    def __init__(self, bulk: BulkRun) -> None:
-        self._bulk = bulk
-        self.failed = 0
-
-    def add(self, items: Iterable[Item], results: Iterable[Result]) -> None:
-        for item, result in zip(items, results, strict=True):
-            self._bulk.take(result)
-            if "error" in result:
-                self.failed += 1
-                complain(f"{item.source}{item.place}: {result['error']}")
-
-
-def _work(bulk: BulkRun, items: Iterator[Item], model: Model, journal: Journal) -> int:
-    tally = _Tally(bulk)
+def _work(bulk: BulkRun, items: Iterator[Item], model: Model, journal: Journal) -> None:
     if done := journal.most_items:
         note(f"Resuming after {min(done, bulk.total):,} of {bulk.total:,} {bulk.unit}s")
-        tally.add(itertools.islice(items, journal.items), journal.results())
+        bulk.take_all(itertools.islice(items, journal.items), journal.results())
     sample = bulk.folder.sample_inputs()[0]
     sender = Asker(model, bulk.parameters, bulk.batch is not None, sample, bulk.to_result)
     blocks = in_blocks(items, bulk.batch or 1)
@@ -61,9 +47,9 @@ def _work(bulk: BulkRun, items: Iterator[Item], model: Model, journal: Journal) 
         if any(item.ready_result is None for item in first):
             break
         journal.append(results := sender.answer(first))
-        tally.add(first, results)
+        bulk.take_all(first, results)
     else:
-        return tally.failed
+        return
     model.start()
     pause = 0.1 if sys.stderr.isatty() else _SECONDS_BETWEEN_LOGGED_BARS
     with tqdm(
@@ -72,16 +58,15 @@ def _work(bulk: BulkRun, items: Iterator[Item], model: Model, journal: Journal) 
         rest = itertools.chain([first], blocks)
         for block, results in in_order(sender.answer, rest, model.concurrency):
             journal.append(results)
-            tally.add(block, results)
+            bulk.take_all(block, results)
             bar.update(len(block))
-    return tally.failed
 
 
 def _resume(bulk: BulkRun, model: Model, journal: Journal) -> Iterator[Item]:
     """The items, once it is sure that the journal is of this same run."""
-    if not journal.path:
-        return iter(bulk.items())
     items, earlier = iter(bulk.items()), None
+    if not journal.path:
+        return items
     if journal.earlier:
         from endpoint_handlers.bulk.earlier_runs import EarlierRuns  # it loads openpyxl
 
@@ -97,14 +82,13 @@ def _resume(bulk: BulkRun, model: Model, journal: Journal) -> Iterator[Item]:
     return earlier.with_results(items) if earlier else items
 
 
-def _carry_out(bulk: BulkRun, model: Model) -> int:
-    """The number of items that failed."""
+def _carry_out(bulk: BulkRun, model: Model) -> None:
     where = bulk.destination
     with open_journal(where.journal, where.path, restart=bulk.options.restart) as journal:
         items = _resume(bulk, model, journal)
         try:
             with stdout_kept_clean():
-                failed = _work(bulk, items, model, journal)
+                _work(bulk, items, model, journal)
         except BaseException:
             if journal.items and journal.path:
                 note(f"Stopped after {journal.items:,} {bulk.unit}s. The same command resumes.")
@@ -113,7 +97,6 @@ def _carry_out(bulk: BulkRun, model: Model) -> int:
                 note(f"Stopped after {journal.items:,} {bulk.unit}s. Only --out can resume.")
             raise
         bulk.deliver(journal.results())
-    return failed
 
 
 def run(folder: Folder, files: list[Path], options: RunOptions) -> int:
@@ -122,12 +105,12 @@ def run(folder: Folder, files: list[Path], options: RunOptions) -> int:
     kind = SpeechRun if folder.takes_audio else TextRun
     model, bulk = _model(folder, options), kind(folder, files, options)
     try:
-        failed = _carry_out(bulk, model)
+        _carry_out(bulk, model)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains as it exits
         return _PIPE_CLOSED
     if bulk.destination.path:
         note(f"The results are in {bulk.destination.path}")
-    if failed:
-        complain(f"{failed:,} of {bulk.total:,} {bulk.unit}s failed.")
-    return SOME_FAILED if failed else 0
+    if bulk.failed:
+        complain(f"{bulk.failed:,} of {bulk.total:,} {bulk.unit}s failed.")
+    return SOME_FAILED if bulk.failed else 0

@@ -4,36 +4,25 @@ import bisect
 import statistics
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+
+Confusion = Counter[tuple[str, str]]  # rows, by their true label and their predicted one
 
 
-class Figures(NamedTuple):
-    precision: float
-    recall: float
-    f1: float
-    rows: int  # that truly have the label
-
-
-class Confusion:
-    def __init__(self, labels: Sequence[str], counts: Counter[tuple[str, str]]) -> None:
-        """`counts` is by the true label and the predicted one."""
-        self.labels, self.counts, self.total = labels, counts, counts.total()
-        self.correct = sum(counts[label, label] for label in labels)
-        self.accuracy = self.correct / self.total
-        self._true, self._predicted = Counter[str](), Counter[str]()
-        for (true, predicted), count in counts.items():
-            self._true[true] += count
-            self._predicted[predicted] += count
-
-    def figures(self, label: str) -> Figures:
-        right, true, given = self.counts[label, label], self._true[label], self._predicted[label]
-        return Figures(right / (given or 1), right / (true or 1), 2 * right / (true + given), true)
-
-    def macro_average(self) -> Figures:
-        precision, recall, f1, _ = map(
-            statistics.fmean, zip(*map(self.figures, self.labels), strict=True)
+def label_figures(labels: Sequence[str], counts: Confusion) -> list[tuple[str, list[float], int]]:
+    """Each label's precision, recall and F1, and its true rows. Their macro average comes last."""
+    true, given = Counter[str](), Counter[str]()
+    for (actual, predicted), count in counts.items():
+        true[actual] += count
+        given[predicted] += count
+    rows = []
+    for label in labels:
+        right, actual_rows, given_rows = counts[label, label], true[label], given[label]
+        f1 = 2 * right / (actual_rows + given_rows)
+        rows.append(
+            (label, [right / (given_rows or 1), right / (actual_rows or 1), f1], actual_rows)
         )
-        return Figures(precision, recall, f1, self.total)
+    macro = map(statistics.fmean, zip(*(figures for _, figures, _ in rows), strict=True))
+    return [*rows, ("Macro average", list(macro), counts.total())]
 
 
 def best_threshold(negatives: Sequence[float], positives: Sequence[float]) -> tuple[float, float]:

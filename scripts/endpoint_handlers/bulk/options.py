@@ -8,16 +8,8 @@ from typing import Annotated, Literal
 
 from typer import Option
 
-from endpoint_handlers.arguments import (
-    WAIT_SECONDS,
-    OverwriteOption,
-    ParameterOption,
-    TokenizerOption,
-    TokenOption,
-    WaitOption,
-    WeightsOption,
-    refuse_options,
-)
+from endpoint_handlers import arguments
+from endpoint_handlers.arguments import refuse_options
 from endpoint_handlers.console import Failure
 from endpoint_handlers.file_names import kind_of, with_ending
 from endpoint_handlers.tables.formats import TABLE_FORMATS, table_format
@@ -46,13 +38,13 @@ class RunOptions:
             help="For --excel: 0,5 and semicolons. Default: if the input has semicolons.",
         ),
     ] = None
-    parameter: ParameterOption = None
-    weights: WeightsOption = None
-    tokenizer: TokenizerOption = None
+    parameter: arguments.Parameter = None
+    weights: arguments.WeightsSource = None
+    tokenizer: arguments.Tokenizer = None
     url: Annotated[str | None, Option(help="An endpoint, in place of this machine.")] = None
-    token: TokenOption = field(default=None, repr=False)
+    token: arguments.EndpointToken = field(default=None, repr=False)
     concurrency: Annotated[int, Option(min=1, max=256, help="Requests in flight to --url.")] = 4
-    wait: WaitOption = WAIT_SECONDS
+    wait: arguments.Wait = arguments.WAIT_SECONDS
     table: TableOptions
     truth: Annotated[
         str | None, Option(metavar="NAME", help="The column of true labels, for accuracy and F1.")
@@ -60,7 +52,7 @@ class RunOptions:
     references: Annotated[
         Path | None, Option(help="True transcripts, for the word error rate: a table or a folder.")
     ] = None
-    overwrite: OverwriteOption = False
+    overwrite: arguments.Overwrite = False
     restart: Annotated[bool, Option("--restart", help="Discard an interrupted run.")] = False
 
 

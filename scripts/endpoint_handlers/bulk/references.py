@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from endpoint_handlers.console import Failure, note
@@ -39,7 +40,7 @@ def _keys(name: str) -> list[str]:
 
 
 def _listed(source: Path, options: TableOptions) -> list[tuple[str, str]]:
-    table = read_table(source, Reading(**vars(options) | {"column": "text"}))
+    table = read_table(source, replace(Reading(**vars(options)), column="text"))
     columns = [column for name in _FILE_COLUMNS for column in matching(table.columns, name)]
     if not columns:
         raise Failure(f"{source} needs the columns file and text.")
@@ -67,7 +68,7 @@ class References:
             raise Failure(f"{source} names none of the recordings.")
 
     def score(self, recording: Path, text: str) -> float | None:
-        """Count a transcript in. Its own rate, if it has a reference with words in it."""
+        """Add a transcript to the total, and give its own rate if its reference has words."""
         import jiwer  # slow to load, and most runs have no references
 
         if recording not in self._texts:

@@ -11,7 +11,7 @@ from endpoint_handlers.bulk.blocks import Item
 from endpoint_handlers.bulk.journal import Result
 from endpoint_handlers.bulk.options import Destination, RunOptions
 from endpoint_handlers.client.parameters import parse_parameters
-from endpoint_handlers.console import Failure
+from endpoint_handlers.console import Failure, complain
 from endpoint_handlers.project.folders import MANIFEST, Folder
 from endpoint_handlers.tables.table import TableOptions
 
@@ -44,6 +44,7 @@ class BulkRun(ABC):
 
     unit: str  # what messages call an item
     total: int
+    failed = 0
     parameters: dict[str, Any]  # `given_parameters`, and those that the output needs
     destination: Destination
 
@@ -53,6 +54,13 @@ class BulkRun(ABC):
         # The most items in a request. None sends each by itself, not in a list, as the default
         # container needs recordings to be sent.
         self.batch = None if folder.takes_audio and options.url else _batch(folder)
+
+    def take_all(self, items: Iterable[Item], results: Iterable[Result]) -> None:
+        for item, result in zip(items, results, strict=True):
+            self.take(result)
+            if "error" in result:
+                self.failed += 1
+                complain(f"{item.name}: {result['error']}")
 
     @abstractmethod
     def items(self) -> Iterable[Item]: ...

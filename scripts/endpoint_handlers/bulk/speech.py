@@ -19,7 +19,7 @@ from endpoint_handlers.bulk.recordings import (
 from endpoint_handlers.bulk.references import References
 from endpoint_handlers.bulk.runs import BulkRun, refuse_text_options
 from endpoint_handlers.console import Failure, warn
-from endpoint_handlers.file_names import fits, output_names, short_names
+from endpoint_handlers.file_names import fits, output_names
 from endpoint_handlers.outputs import protect, write_text
 from endpoint_handlers.project.folders import Folder
 from endpoint_handlers.tables.cells import to_json
@@ -53,8 +53,9 @@ class SpeechRun(BulkRun):
         if options.each == "sentence":
             raise Failure(f"--each sentence is for text, and {folder.name} takes recordings.")
         self.destination = where = Destination.choose(options, OUTPUT_FORMATS)
-        self._files = find_recordings(given)
-        self._names = short_names(self._files, given)
+        self._items = find_recordings(given)
+        self._files = [item.content for item in self._items]
+        self._names = [item.name for item in self._items]
         self.total = len(self._files)
         self._kind = _choose_format(where, self.total, each=bool(options.each))
         self._layout, parameters = transcripts.split_layout(with_samples(self.given_parameters))
@@ -66,11 +67,13 @@ class SpeechRun(BulkRun):
         if options.references:
             named = dict(zip(self._files, self._names, strict=True))
             self._references = References(options.references.expanduser(), named, options.table)
-        self._outputs, self._problems = [where.path], dict[int, str]()
+        self._outputs = [where.path]
         if where.path and where.is_folder:
             self._name_outputs(where.path)
         inputs = self._files + (self._references.files if self._references else [])
-        outputs = (file for index, file in enumerate(self._outputs) if index not in self._problems)
+        outputs = (
+            file for file, item in zip(self._outputs, self._items, strict=False) if not item.problem
+        )
         protect(inputs, [*outputs, where.journal])
         self._rates: list[float | None] = []
         self._found: dict[str, Any] = {}  # the results' keys, in order
@@ -80,11 +83,11 @@ class SpeechRun(BulkRun):
         self._outputs = [folder / name for name in names]
         for index, name in enumerate(names):
             if not fits(os.path.basename(name)):
-                self._problems[index] = f"Its name is too long to end in .{self._kind}. Shorten it"
+                problem = f"Its name is too long to end in .{self._kind}. Shorten it"
+                self._items[index] = self._items[index]._replace(problem=problem)
 
-    def items(self) -> Iterator[Item]:
-        for index, (name, file) in enumerate(zip(self._names, self._files, strict=True)):
-            yield Item(name, "", file, file.stat().st_size, self._problems.get(index))
+    def items(self) -> list[Item]:
+        return self._items
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from endpoint_handlers.bulk.journal import Result
-from endpoint_handlers.bulk.metrics import Confusion, best_threshold
+from endpoint_handlers.bulk.metrics import Confusion, best_threshold, label_figures
 from endpoint_handlers.console import Failure, aligned
 from endpoint_handlers.tables.header import folded
 from endpoint_handlers.tables.table import listed
@@ -55,8 +55,8 @@ class Truth:
         self._in_order = True  # whether every result has scored them all, in the same order
         self._checked = False
         self._matched: dict[str, str] | None = None
-        self._counts: Counter[tuple[str, str]] = Counter()
-        self._scores = array("d"), array("d")  # of the second label, where it is false and true
+        self._counts: Confusion = Counter()
+        self._scores = array("d"), array("d")  # the second label's, by whether it is the true one
 
     def check(self, result: Result) -> None:
         """Stop at the first result if the figures would mean nothing."""
@@ -80,7 +80,7 @@ class Truth:
             self._in_order &= scored == list(self._labels)
 
     def add(self, typed: Any, result: Result) -> bool | None:
-        """Count a row in, once all labels are learnt. Whether the model was right."""
+        """Count a row, and say whether the model was right. Call it after every `learn_labels`."""
         if typed is None or "label" not in result:
             return None
         if self._matched is None:
@@ -99,17 +99,17 @@ class Truth:
         seen = {label for pair in self._counts for label in pair}
         labels = [label for label in self._labels if label in seen]
         unknown = sorted(seen - set(labels))
-        confusion = Confusion([*labels, *unknown], self._counts)
-        counted = f"{confusion.correct:,} of {confusion.total:,} rows"
-        lines = [f"Accuracy: {confusion.accuracy:.4f} ({counted})"]
-        if left_out := total - confusion.total:
+        labels += unknown
+        correct, counted = sum(self._counts[one, one] for one in labels), self._counts.total()
+        lines = [f"Accuracy: {correct / counted:.4f} ({correct:,} of {counted:,} rows)"]
+        if left_out := total - counted:
             lines.append(f"Rows with no true label or no result are left out: {left_out:,}")
         if unknown:
             lines.append(f"The model never gave the true labels {listed(unknown)}.")
         for key, label in (self._matched or {}).items():
             if _key(label) not in (key, f"label_{key}"):
                 lines.append(f"The true label {self._typed[key]} is read as {label}.")
-        lines += ["", *_figures(confusion), "", *_matrix(confusion)]
+        lines += ["", *_figures(labels, self._counts), "", *_matrix(labels, self._counts)]
         if all(self._scores):
             threshold, f1 = best_threshold(*self._scores)
             rule = f"{_SCORE}{list(self._labels)[1]} >= {threshold}"
@@ -117,15 +117,13 @@ class Truth:
         return "\n".join(lines)
 
 
-def _figures(confusion: Confusion) -> list[str]:
-    rows = [(label, confusion.figures(label)) for label in confusion.labels]
-    rows.append(("Macro average", confusion.macro_average()))
-    cells = [[name, *(f"{one:.4f}" for one in row[:3]), f"{row.rows:,}"] for name, row in rows]
+def _figures(labels: Sequence[str], counts: Confusion) -> list[str]:
+    rows = label_figures(labels, counts)
+    cells = [[name, *(f"{x:.4f}" for x in figures), f"{true:,}"] for name, figures, true in rows]
     return aligned([["Label", "Precision", "Recall", "F1", "Rows"], *cells])
 
 
-def _matrix(confusion: Confusion) -> list[str]:
-    labels, counts = confusion.labels, confusion.counts
+def _matrix(labels: Sequence[str], counts: Confusion) -> list[str]:
     if len(labels) > _MOST_SHOWN:  # too wide to read, so each cell that is not 0 gets a line
         cells = [[*pair, f"{count:,}"] for pair, count in counts.most_common()]
         return aligned([["True", "Predicted", "Rows"], *cells])

@@ -25,8 +25,8 @@ def installed_modules() -> Mapping[str, list[str]]:
 
 # A speech folder works without these, but for speakers and for phrases in unspaced subtitles.
 _OPTIONAL_IN_SHARED = ("budoux", "kaldi_native_fbank", "scipy")
-# In the first release shared/ needed these for every model that decodes, so folders may list them.
-_ONCE_IN_SHARED = {"onnx", "onnxruntime"}
+# A folder may require these for the voice detector, whether or not any code imports them.
+_ALWAYS_ALLOWED = {"onnx", "onnxruntime"}
 
 
 def _lines(staged: Staged) -> Iterator[tuple[str, str]]:
@@ -76,7 +76,7 @@ def match_imports(staged: Staged, modules: Modules) -> Iterator[str]:
                 f"`optional_imports` in {MANIFEST} if the handler runs without it."
             )
     imported = {found.package for imports in modules.imports.values() for found in imports}
-    imported |= _ONCE_IN_SHARED
+    imported |= _ALWAYS_ALLOWED
     for requirement, comment in required.items():
         if not comment and not any(_provides(requirement, module) for module in imported):
             yield (

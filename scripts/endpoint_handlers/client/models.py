@@ -2,18 +2,45 @@
 
 import importlib.util
 import os
+import time
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 from endpoint_handlers.console import Failure, note, warn
 from endpoint_handlers.project.folders import Folder
 
+TIMED_OUT = (408, 504)
+
 # Environment variables that change results. A folder lists more as `settings` under [run].
 _SETTINGS = ("DEVICE", "DTYPE", "SEGMENTATION_MODEL", "SPEAKER_MODEL")
 
 
-class Refused(Exception):
-    """One request failed. Others may succeed."""
+@dataclass(frozen=True)
+class Answer:
+    """What one attempt at a request gave."""
+
+    seconds: float
+    status: int | None = None  # None without HTTP, or without a response
+    reply: Any = None
+    error: str | None = None  # an error object that comes with status 200 is one too
+    connected: bool = True
+    retry_after: int = 0
+
+    @property
+    def message(self) -> str:
+        shown = self.status is not None and not 200 <= self.status < 300
+        return f"{self.error} (HTTP {self.status})" if shown else str(self.error)
+
+    @property
+    def is_busy(self) -> bool:
+        """The endpoint is starting or overloaded, so the same request may succeed later."""
+        return self.status in (429, 502, 503) or not self.connected
+
+    @property
+    def is_cut_off(self) -> bool:
+        """The network failed, or else this request takes too long."""
+        return self.status in TIMED_OUT or (self.status is None and self.connected)
 
 
 class Model(Protocol):
@@ -24,16 +51,14 @@ class Model(Protocol):
 
     def start(self) -> None: ...
 
-    def ask(self, inputs: Any, parameters: dict[str, Any]) -> Any:
-        """The handler's reply. Raises Refused, or Failure if the run cannot go on."""
+    def ask(self, inputs: Any, parameters: dict[str, Any]) -> Answer:
+        """Raises Failure only if no other request could succeed either."""
 
 
-def checked(reply: Any) -> Any:
+def error_in(reply: Any) -> str | None:
     """Some handlers return an error object in place of raising."""
     first = reply[0] if isinstance(reply, list) and len(reply) == 1 else reply
-    if isinstance(first, dict) and first.get("error"):
-        raise Refused(str(first["error"]))
-    return reply
+    return str(first["error"]) if isinstance(first, dict) and first.get("error") else None
 
 
 def _choose_weights(folder: Folder, given: str | None) -> str:
@@ -50,6 +75,7 @@ def _choose_weights(folder: Folder, given: str | None) -> str:
 
 
 class LocalModel:
+    name = "this machine"
     # Requests in flight together would share batches, and rounding would depend on timing.
     concurrency = 1
 
@@ -77,12 +103,13 @@ class LocalModel:
         except StartupError as error:
             raise Failure(str(error)) from error
 
-    def ask(self, inputs: Any, parameters: dict[str, Any]) -> Any:
+    def ask(self, inputs: Any, parameters: dict[str, Any]) -> Answer:
+        start = time.perf_counter()
         try:
             reply = self._handler({"inputs": inputs, "parameters": parameters})
         except Exception as error:
             if not getattr(self._handler, "alive", True):
                 raise Failure(f"The model has stopped: {error}") from error
             kind = "" if isinstance(error, ValueError) else f"{type(error).__name__}: "
-            raise Refused(f"{kind}{error}") from error
-        return checked(reply)
+            return Answer(time.perf_counter() - start, error=f"{kind}{error}")
+        return Answer(time.perf_counter() - start, reply=reply, error=error_in(reply))

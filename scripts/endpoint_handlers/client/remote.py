@@ -4,19 +4,16 @@ import base64
 import contextlib
 import json
 import time
-from dataclasses import dataclass
 from typing import Any
 
 import httpx2 as httpx
 from tenacity import RetryCallState, Retrying, retry_if_result, wait_random_exponential
 
-from endpoint_handlers.client.models import Refused, checked
+from endpoint_handlers.client.models import TIMED_OUT, Answer, error_in
 from endpoint_handlers.client.parameters import form_fields
 from endpoint_handlers.console import Failure, note, redacted, warn
 from endpoint_handlers.project.folders import Folder
 
-_BUSY = (429, 502, 503)
-_TIMED_OUT = (408, 504)
 _ONE_REQUEST_FAILED = (400, 413, 415, 422, 500)
 _NO_SUCH_ROUTE = (404, 405)
 _TRANSCRIPTIONS = "/api/v1/audio/transcriptions"
@@ -25,33 +22,6 @@ _LONGEST_PAUSE_SECONDS = 30
 _TIMEOUT = httpx.Timeout(30, read=3600, write=600, pool=None)
 _LONGEST_MESSAGE = 500
 _BACK_OFF = wait_random_exponential(multiplier=0.5, max=_LONGEST_PAUSE_SECONDS)
-
-
-@dataclass(frozen=True)
-class Answer:
-    """What one attempt at a request gave."""
-
-    seconds: float
-    status: int | None = None  # None without HTTP, or without a response
-    reply: Any = None
-    error: str | None = None  # an error object that comes with status 200 is one too
-    connected: bool = True
-    retry_after: int = 0
-
-    @property
-    def message(self) -> str:
-        shown = self.status is not None and not 200 <= self.status < 300
-        return f"{self.error} (HTTP {self.status})" if shown else str(self.error)
-
-    @property
-    def is_busy(self) -> bool:
-        """The endpoint is starting or overloaded, so the same request may succeed later."""
-        return self.status in _BUSY or not self.connected
-
-    @property
-    def is_cut_off(self) -> bool:
-        """The network failed, or else this request takes too long."""
-        return self.status in _TIMED_OUT or (self.status is None and self.connected)
 
 
 def parse_url(text: str, option: str = "--url") -> httpx.URL:
@@ -166,9 +136,10 @@ class Endpoint:
         if response.is_success:
             try:
                 reply = response.json() if "json" in kind else response.text
-                return Answer(seconds, status, checked(reply))
-            except (Refused, ValueError) as error:
+            except ValueError as error:
                 return Answer(seconds, status, error=safe_message(str(error), self._token))
+            said = error_in(reply)
+            return Answer(seconds, status, reply, said and safe_message(said, self._token))
         said = (response.text.strip() if "text/plain" in kind else "") or response.reason_phrase
         said = error_message(response.content, said)
         after = response.headers.get("Retry-After", "")
@@ -217,7 +188,7 @@ class Endpoint:
         if answer.is_busy:
             raise Failure(f"{self.shown} was not ready within --wait: {answer.message}")
         status = answer.status
-        if status is None or status < 300 or status in (*_ONE_REQUEST_FAILED, *_TIMED_OUT):
+        if status is None or status < 300 or status in (*_ONE_REQUEST_FAILED, *TIMED_OUT):
             return
         if status == 403 and self._url.path.endswith(_TRANSCRIPTIONS) and self._awake:
             return  # hfendpoints' status for a bad request
@@ -259,9 +230,7 @@ class RemoteModel:
         if not matches(self._sample, smoke["expect"], shape_only=True):
             warn(f"{shown} does not reply as {name} does. Is it another model?")
 
-    def ask(self, inputs: Any, parameters: dict[str, Any]) -> Any:
+    def ask(self, inputs: Any, parameters: dict[str, Any]) -> Answer:
         answer = self._endpoint.persist(self._endpoint.request(inputs, parameters), self._wait)
         self._endpoint.stop_if_unusable(answer)
-        if answer.error is not None:
-            raise Refused(answer.message)
-        return answer.reply
+        return answer

@@ -5,31 +5,24 @@ from typing import Annotated, Literal
 
 from typer import Option
 
-from endpoint_handlers.arguments import (
-    BundleOption,
-    DryRunOption,
-    ForceOption,
-    RepoOption,
-    TokenizerOption,
-    WeightsOption,
-)
+from endpoint_handlers import arguments
 
 
 @dataclass(frozen=True, kw_only=True)
 class PublishOptions:
-    repo: RepoOption = None
-    weights: WeightsOption = None
-    bundle: BundleOption = False
-    dry_run: DryRunOption = False
-    force: ForceOption = False
+    repo: arguments.Repo = None
+    weights: arguments.WeightsSource = None
+    bundle: arguments.Bundle = False
+    dry_run: arguments.DryRun = False
+    force: arguments.Force = False
     public: Annotated[bool, Option("--public", help="Let the repo be public.")] = False
     create_pr: Annotated[bool, Option("--create-pr", help="Open a pull request.")] = False
-    tokenizer: TokenizerOption = None
+    tokenizer: arguments.Tokenizer = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeployOptions:
-    repo: RepoOption = None
+    repo: arguments.Repo = None
     name: Annotated[str | None, Option(help="The endpoint's name. Default: the repo's.")] = None
     namespace: Annotated[str | None, Option(help="The account that pays. Default: you.")] = None
     revision: Annotated[str | None, Option(help="The commit to run. Default: the latest.")] = None

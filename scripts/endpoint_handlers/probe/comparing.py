@@ -1,7 +1,6 @@
 """The `compare` command."""
 
 import itertools
-import time
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -10,12 +9,12 @@ from typing import Any
 from tqdm import tqdm
 
 from endpoint_handlers.arguments import refuse_options
-from endpoint_handlers.bulk.blocks import in_order
-from endpoint_handlers.client.models import LocalModel, Refused
-from endpoint_handlers.client.remote import Answer, Endpoint, may_share_token, parse_url
+from endpoint_handlers.bulk.blocks import Item, in_order
+from endpoint_handlers.client.models import Answer, LocalModel
+from endpoint_handlers.client.remote import Endpoint, may_share_token, parse_url
 from endpoint_handlers.console import Failure, aligned, printable, say, stdout_kept_clean
 from endpoint_handlers.probe.differences import Difference, Span, find_differences
-from endpoint_handlers.probe.inputs import Input, Inputs
+from endpoint_handlers.probe.inputs import Inputs
 from endpoint_handlers.probe.latency import Latency, milliseconds
 from endpoint_handlers.probe.options import CompareOptions, Tolerance
 from endpoint_handlers.probe.reports import check_reports, write_reports
@@ -29,35 +28,18 @@ _EXCERPT, _CONTEXT = 300, 30  # characters
 
 
 class _Remote:
-    def __init__(self, endpoint: Endpoint, inputs: Inputs, wait: int) -> None:
-        self._endpoint, self._parameters = endpoint, inputs.parameters
-        self.name, self._wait = endpoint.shown, min(wait, _BUSY_SECONDS)
-        # Without the sample's own parameters, some of which crash the original handlers.
-        endpoint.wake(inputs.sample, {}, wait)
+    """Unlike in a run, a status that every request would get is an answer to compare."""
 
-    def ask(self, content: Any) -> Answer:
-        answer = self._endpoint.persist(
-            self._endpoint.request(content, self._parameters), self._wait
-        )
+    def __init__(self, endpoint: Endpoint, sample: Any, wait: int) -> None:
+        self._endpoint, self.name, self._wait = endpoint, endpoint.shown, min(wait, _BUSY_SECONDS)
+        # Without the sample's own parameters, some of which crash the original handlers.
+        endpoint.wake(sample, {}, wait)
+
+    def ask(self, content: Any, parameters: dict[str, Any]) -> Answer:
+        answer = self._endpoint.persist(self._endpoint.request(content, parameters), self._wait)
         if not answer.connected:
             raise Failure(f"{self.name} has stopped answering: {answer.error}")
         return answer
-
-
-class _Local:
-    name = "this machine"
-
-    def __init__(self, model: LocalModel, inputs: Inputs) -> None:
-        self._model, self._parameters = model, inputs.parameters
-        model.start()
-
-    def ask(self, content: Any) -> Answer:
-        start = time.perf_counter()
-        try:
-            reply = self._model.ask(content, self._parameters)
-        except Refused as refusal:
-            return Answer(time.perf_counter() - start, error=str(refusal))
-        return Answer(time.perf_counter() - start, reply=reply)
 
 
 class _Comparison:
@@ -75,7 +57,7 @@ class _Comparison:
         limits = {"score": self._tolerance.score, "words": self._tolerance.words}
         return difference.kind in limits and difference.size <= limits[difference.kind]
 
-    def add(self, one: Input, old: Answer, new: Answer) -> None:
+    def add(self, one: Item, old: Answer, new: Answer) -> None:
         self._count += 1
         for seconds, answer in zip(self._seconds, (old, new), strict=True):
             if answer.error is None:
@@ -190,15 +172,16 @@ def compare(folder: Folder, files: list[Path], options: CompareOptions) -> int:
         second = Endpoint(address, token, options.concurrency, "AGAINST_TOKEN")
     comparison = _Comparison(options.tolerance, speech=folder.takes_audio)
     with stdout_kept_clean():
-        old = _Remote(first, inputs, options.wait)
-        new = (
-            _Remote(second, inputs, options.wait)
-            if second
-            else _Local(LocalModel(folder, options.weights), inputs)
-        )
+        old = _Remote(first, inputs.sample, options.wait)
+        new: _Remote | LocalModel
+        if second:
+            new = _Remote(second, inputs.sample, options.wait)
+        else:
+            new = LocalModel(folder, options.weights)
+            new.start()
         # One input to a request, since the original handlers do not all take lists.
         answered = in_order(
-            lambda one: (old.ask(one.content), new.ask(one.content)),
+            lambda one: [side.ask(one.content, inputs.parameters) for side in (old, new)],
             itertools.islice(inputs, options.limit),
             options.concurrency,
         )

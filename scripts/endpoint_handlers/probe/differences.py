@@ -10,7 +10,7 @@ import jiwer
 
 from endpoint_handlers.bulk.references import plain_words
 from endpoint_handlers.bulk.transcripts import spoken_text
-from endpoint_handlers.client.remote import Answer
+from endpoint_handlers.client.models import Answer
 
 KINDS = ("status", "shape", "label", "sentence", "words", "score")  # worst first
 

@@ -1,9 +1,7 @@
 """What `compare` and `load` send: the inputs that `run` would, or the folder's sample."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from endpoint_handlers.bulk.blocks import Item
 from endpoint_handlers.bulk.recordings import find_recordings, with_samples
@@ -11,15 +9,8 @@ from endpoint_handlers.bulk.rows import Rows
 from endpoint_handlers.bulk.runs import find_inputs
 from endpoint_handlers.client.parameters import parse_parameters
 from endpoint_handlers.console import warn
-from endpoint_handlers.file_names import short_names
 from endpoint_handlers.project.folders import Folder
 from endpoint_handlers.tables.table import TableOptions
-
-
-@dataclass(frozen=True)
-class Input:
-    name: str
-    content: Any  # a text, a pair, or a recording's bytes
 
 
 class Inputs:
@@ -34,11 +25,8 @@ class Inputs:
         self.left_out = 0  # the inputs so far that could not be read
         if folder.takes_audio:
             given = given or [folder.path / folder.table("smoke")["audio"]]
-            self.files = find_recordings(given)
-            names = short_names(self.files, given)
-            self._items = [
-                Item(name, "", file) for name, file in zip(names, self.files, strict=True)
-            ]
+            self._items = find_recordings(given)
+            self.files = [item.content for item in self._items]
         else:
             self.files = given
             self._items = [Item("the sample", "", text) for text in samples]
@@ -46,13 +34,12 @@ class Inputs:
         tables = self._rows.tables.values() if self._rows else ()
         self.total = sum(one.texts for one in tables) or len(self._items)
 
-    def __iter__(self) -> Iterator[Input]:
+    def __iter__(self) -> Iterator[Item]:
         for item in self._rows.items() if self._rows else self._items:
-            name = f"{item.source}{item.place}"
             if item.problem:
                 self.left_out += 1
-                warn(f"{name} is left out. {item.problem}.")
+                warn(f"{item.name} is left out. {item.problem}.")
             elif isinstance(item.content, Path):
-                yield Input(name, item.content.read_bytes())
+                yield item._replace(content=item.content.read_bytes())
             elif item.content is not None:
-                yield Input(name, item.content)
+                yield item

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from endpoint_handlers.bulk.blocks import in_order
-from endpoint_handlers.client.remote import Answer, Endpoint, parse_url
+from endpoint_handlers.client.models import Answer
+from endpoint_handlers.client.remote import Endpoint, parse_url
 from endpoint_handlers.console import Failure, printable, say, warn
 from endpoint_handlers.probe import workload
 from endpoint_handlers.probe.identity import refuse_another_model

@@ -6,15 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from endpoint_handlers.arguments import (
-    WAIT_SECONDS,
-    OverwriteOption,
-    ParameterOption,
-    TokenizerOption,
-    TokenOption,
-    WaitOption,
-    WeightsOption,
-)
+from endpoint_handlers import arguments
 from endpoint_handlers.tables.table import TableOptions
 
 
@@ -23,7 +15,7 @@ class ReportOptions:
     out: Annotated[
         list[Path] | None, Option(metavar="FILE", help="A .json or .html report. Repeatable.")
     ] = None
-    overwrite: OverwriteOption = False
+    overwrite: arguments.Overwrite = False
 
 
 @dataclass(frozen=True)
@@ -50,15 +42,15 @@ class CompareOptions:
     reports: ReportOptions
     tolerance: Tolerance
     limit: Annotated[int | None, Option(min=1, help="Send only the first inputs.")] = None
-    parameter: ParameterOption = None
-    weights: WeightsOption = None
-    tokenizer: TokenizerOption = None
-    token: TokenOption = field(default=None, repr=False)
+    parameter: arguments.Parameter = None
+    weights: arguments.WeightsSource = None
+    tokenizer: arguments.Tokenizer = None
+    token: arguments.EndpointToken = field(default=None, repr=False)
     against_token: Annotated[
         str | None, Option(envvar="AGAINST_TOKEN", help="The token for --against.")
     ] = field(default=None, repr=False)
     concurrency: Annotated[int, Option(min=1, max=256, help="Inputs in flight.")] = 1
-    wait: WaitOption = WAIT_SECONDS
+    wait: arguments.Wait = arguments.WAIT_SECONDS
     table: TableOptions
 
 
@@ -84,7 +76,7 @@ class LoadOptions:
     batch: Annotated[int, Option(min=1, help="Texts in each request.")] = 1
     plan: LoadPlan
     dry_run: Annotated[bool, Option("--dry-run", help="Only say how much it would send.")] = False
-    parameter: ParameterOption = None
-    token: TokenOption = field(default=None, repr=False)
-    wait: WaitOption = WAIT_SECONDS
+    parameter: arguments.Parameter = None
+    token: arguments.EndpointToken = field(default=None, repr=False)
+    wait: arguments.Wait = arguments.WAIT_SECONDS
     table: TableOptions

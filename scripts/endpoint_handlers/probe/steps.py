@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
 
-from endpoint_handlers.client.remote import Answer
+from endpoint_handlers.client.models import Answer
 from endpoint_handlers.probe.latency import Latency
 from endpoint_handlers.probe.options import LoadPlan
 

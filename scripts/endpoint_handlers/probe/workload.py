@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from endpoint_handlers.bulk.blocks import Item
 from endpoint_handlers.console import Failure, note, warn
-from endpoint_handlers.probe.inputs import Input
 
 _MOST_BYTES = 256 * 2**20  # of inputs held in memory
 
@@ -34,7 +34,7 @@ class Work:
     size: int  # bytes, or characters
 
 
-def of_recordings(inputs: Iterable[Input]) -> Iterator[Work]:
+def of_recordings(inputs: Iterable[Item]) -> Iterator[Work]:
     from shared.audio.recordings import read_recordings
     from shared.errors import RequestError
 
@@ -46,7 +46,7 @@ def of_recordings(inputs: Iterable[Input]) -> Iterator[Work]:
             warn(f"{one.name} is left out. {error}.")
 
 
-def of_texts(inputs: Iterable[Input], batch: int) -> Iterator[Work]:
+def of_texts(inputs: Iterable[Item], batch: int) -> Iterator[Work]:
     """Every request is full, and is never filled up with repeats, which a handler scores once."""
     contents, count = (one.content for one in inputs), 0
     while len(texts := list(itertools.islice(contents, batch))) == batch:

@@ -1,7 +1,7 @@
 """endpoint-handlers.json: what a publish wrote, which is all that a later one may replace."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from endpoint_handlers.console import Failure
@@ -10,10 +10,6 @@ from endpoint_handlers.project.files import Digest
 
 NAME = "endpoint-handlers.json"
 VERSION = 2
-
-
-def _digests(stored: dict[str, Any]) -> dict[str, Digest]:
-    return {name: Digest(**digest) for name, digest in stored.items()}
 
 
 @dataclass(frozen=True)
@@ -40,17 +36,12 @@ class Record:
                 raise Failure(f"A newer endpoint-handlers wrote {where}. Upgrade to work on it.")
             if stored["version"] == 1:
                 stored |= {"folder_commit": None, "converted_from": {}}
-            return cls(
-                model=stored["model"],
-                source_commit=stored["source_commit"],
-                folder_commit=stored["folder_commit"],
-                files=_digests(stored["files"]),
-                weights=stored["weights"] and Credit(**stored["weights"]),
-                weight_files=list(stored["weight_files"]),
-                converted_from=_digests(stored["converted_from"]),
-                card_fields=dict(stored["card_fields"]),
-                card_section=stored["card_section"],
-            )
+            stored["weights"] = stored["weights"] and Credit(**stored["weights"])
+            for name in ("files", "converted_from"):
+                stored[name] = {file: Digest(**digest) for file, digest in stored[name].items()}
+            stored["weight_files"] = list(stored["weight_files"])
+            stored["card_fields"] = dict(stored["card_fields"])
+            return cls(**{one.name: stored[one.name] for one in fields(cls)})
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise Failure(
                 f"{NAME} in {where} is damaged ({error!r}). Restore it from the repo's history, "

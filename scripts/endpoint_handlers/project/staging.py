@@ -8,7 +8,7 @@ from pathlib import Path
 from endpoint_handlers.console import Failure, say
 from endpoint_handlers.project import card, hub_client, record, speaker_models
 from endpoint_handlers.project.card import Card, Credit
-from endpoint_handlers.project.files import File, HubFile, digests, place
+from endpoint_handlers.project.files import Digest, File, HubFile, digests, place
 from endpoint_handlers.project.folders import MANIFEST, Folder, list_files, source_commit
 from endpoint_handlers.project.imports import Modules
 from endpoint_handlers.project.preparing import prepare_weights
@@ -21,8 +21,8 @@ START_SCRIPT = "serve.sh"
 
 # The server's files that belong at the top of a repo, and their names there.
 _AT_TOP = {"requirements.txt": "requirements-server.txt", START_SCRIPT: START_SCRIPT}
-# Names under `shared` in an endpoint.toml of the first release, and where their code is now.
-_MOVED = {"shared/whisper": ("shared/speech/whisper",)}
+# Names that `shared` in an endpoint.toml may hold, and that are not the paths of their code.
+_ALIASES = {"shared/whisper": "shared/speech/whisper"}
 _KERNEL_BUILDER = "shared.kernels.native.build"
 _CONVERTER = "shared.checkpoints.conversion"
 
@@ -67,12 +67,8 @@ def _vendored(folder: Folder) -> dict[str, Path]:
     wanted.add(_CONVERTER.replace(".", "/") + ".py")  # staging runs it from the staged repo
     for part in folder.manifest.get("shared", []):
         path = f"shared/{part}".rstrip("/")
-        found = {
-            name
-            for place in (path, *_MOVED.get(path, ()))
-            for name in available
-            if name in (place, f"{place}.py") or name.startswith(f"{place}/")
-        }
+        path = _ALIASES.get(path, path)
+        found = {n for n in available if n in (path, f"{path}.py") or n.startswith(f"{path}/")}
         if not found:
             raise Failure(f"{folder.name}/{MANIFEST} names {path}, which does not exist.")
         parents = (parent for name in found for parent in Path(name).parents)
@@ -204,9 +200,7 @@ def _earlier_stage(out: Path) -> list[Path]:
     stored = present.pop(record.NAME, None)
     earlier = Record.parse(stored.read_bytes() if stored else None, str(out))
     for name, file in present.items():
-        if name not in earlier.files or not digests({name: file})[name].matches(
-            earlier.files[name]
-        ):
+        if name not in earlier.files or not Digest.of(file).matches(earlier.files[name]):
             raise Failure(
                 f"{out} holds {name}, which `stage` did not write. Choose an empty folder."
             )

@@ -6,6 +6,8 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from endpoint_handlers.tables.table import Values
+
 EXCEL_CELL = 32_767  # characters
 
 
@@ -18,6 +20,6 @@ def as_text(value: Any) -> str:
 to_json = json.JSONEncoder(ensure_ascii=False, default=as_text).encode
 
 
-def to_grid(columns: Sequence[str], rows: Iterable[dict[str, Any]]) -> Iterator[Sequence[Any]]:
+def to_grid(columns: Sequence[str], rows: Iterable[Values]) -> Iterator[Sequence[Any]]:
     """The header, and then each row's values in its order."""
     return itertools.chain([columns], (list(map(row.get, columns)) for row in rows))

@@ -13,7 +13,7 @@ from endpoint_handlers.console import Failure, warn
 from endpoint_handlers.outputs import to_utf8
 from endpoint_handlers.tables.cells import EXCEL_CELL, as_text, to_grid, to_json
 from endpoint_handlers.tables.header import Cells, filled, likely_header
-from endpoint_handlers.tables.table import Reading, Table, from_grid, no_header
+from endpoint_handlers.tables.table import Reading, Table, Values, from_grid, no_header
 from endpoint_handlers.tables.text_files import TextFile
 
 _SEPARATORS = ",;\t|"
@@ -165,9 +165,7 @@ class Csv:
         file = TextFile.open(path, reading.encoding)
         return read_delimited(file, split_head(file, _SEPARATORS, reading), reading)
 
-    def write(
-        self, stream: BinaryIO, columns: Sequence[str], rows: Iterable[dict[str, Any]]
-    ) -> None:
+    def write(self, stream: BinaryIO, columns: Sequence[str], rows: Iterable[Values]) -> None:
         writer = csv.writer(_LineEnds(stream), delimiter=self.separator)
         writer.writerows(map(_csv_cell, cells) for cells in to_grid(columns, rows))
 
@@ -187,9 +185,7 @@ class ExcelCsv(Csv):
             return str(value).replace(".", ",")
         return _csv_cell(value)
 
-    def write(
-        self, stream: BinaryIO, columns: Sequence[str], rows: Iterable[dict[str, Any]]
-    ) -> None:
+    def write(self, stream: BinaryIO, columns: Sequence[str], rows: Iterable[Values]) -> None:
         stream.write(codecs.BOM_UTF8)  # or Excel reads the system's own encoding
         writer = csv.writer(_LineEnds(stream, "\r\n"), delimiter=self.separator)
         too_long = []

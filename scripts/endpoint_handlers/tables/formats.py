@@ -3,12 +3,12 @@
 import pkgutil
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, Protocol
+from typing import BinaryIO, Protocol
 
 from endpoint_handlers.console import Failure
 from endpoint_handlers.file_names import kind_of
 from endpoint_handlers.outputs import writing
-from endpoint_handlers.tables.table import Reading, Table
+from endpoint_handlers.tables.table import Reading, Table, Values
 
 # Each is imported on first use, since its library may be slow to load.
 INPUT_FORMATS = {
@@ -26,9 +26,7 @@ class TableFormat(Protocol):
 
     def read(self, path: Path, reading: Reading) -> Table: ...
 
-    def write(
-        self, stream: BinaryIO, columns: Sequence[str], rows: Iterable[dict[str, Any]]
-    ) -> None: ...
+    def write(self, stream: BinaryIO, columns: Sequence[str], rows: Iterable[Values]) -> None: ...
 
 
 def table_format(kind: str) -> TableFormat:
@@ -54,7 +52,7 @@ def write_table(
     file: Path | None,
     kind: str,
     columns: Sequence[str],
-    rows: Iterable[dict[str, Any]],
+    rows: Iterable[Values],
     *,
     variant: TableFormat | None = None,
     backup: bool = False,

@@ -10,7 +10,7 @@ from endpoint_handlers.console import Failure
 from endpoint_handlers.outputs import to_utf8
 from endpoint_handlers.tables.cells import to_json
 from endpoint_handlers.tables.header import matching
-from endpoint_handlers.tables.table import Reading, Row, Table, no_such_column
+from endpoint_handlers.tables.table import Reading, Row, Table, Values, no_such_column
 from endpoint_handlers.tables.text_files import TextFile
 
 _DEEPEST = 100  # whatever stores or writes a row goes down it by recursion
@@ -69,7 +69,5 @@ class JsonLines:
                 raise Failure(f"{path}, line {number}: {problem}. Write an object on each line.")
         raise no_such_column(path, reading.column, table.columns)
 
-    def write(
-        self, stream: BinaryIO, columns: Sequence[str], rows: Iterable[dict[str, Any]]
-    ) -> None:
+    def write(self, stream: BinaryIO, columns: Sequence[str], rows: Iterable[Values]) -> None:
         stream.writelines(to_utf8(f"{to_json(row)}\n") for row in rows)

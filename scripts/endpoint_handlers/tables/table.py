@@ -25,8 +25,9 @@ from endpoint_handlers.tables.header import (
     width,
 )
 
-# Its line or row in the file, its values, its text, and what is wrong with it.
-Row = tuple[int, dict[str, Any], Any, str | None]
+Values = dict[str, Any]  # a row's cells, by their column's name
+# A row's number in the file, its values, its text, and what is wrong with it.
+Row = tuple[int, Values, Any, str | None]
 
 _ROWS_AT_ONCE = 256
 _NAMES_SHOWN = 20

@@ -18,7 +18,7 @@ from openpyxl.xml.functions import iterparse
 from endpoint_handlers.console import Failure
 from endpoint_handlers.tables.cells import to_grid
 from endpoint_handlers.tables.header import Cells, filled, matching
-from endpoint_handlers.tables.table import Reading, Table, from_grid, no_header
+from endpoint_handlers.tables.table import Reading, Table, Values, from_grid, no_header
 from endpoint_handlers.tables.xlsx.merged_cells import filled_down, find_merged
 from endpoint_handlers.tables.xlsx.number_formats import as_code
 from endpoint_handlers.tables.xlsx.workbook_writer import write_workbook
@@ -147,7 +147,5 @@ class Workbook:
             advice = "Save it as .xlsx, with no password"
             raise Failure(f"{path} cannot be read as a workbook ({error}). {advice}.") from error
 
-    def write(
-        self, stream: BinaryIO, columns: Sequence[str], rows: Iterable[dict[str, Any]]
-    ) -> None:
+    def write(self, stream: BinaryIO, columns: Sequence[str], rows: Iterable[Values]) -> None:
         write_workbook(stream, to_grid(columns, rows))
