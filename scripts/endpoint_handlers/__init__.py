@@ -1,1 +1,1 @@
-"""The `endpoint-handlers` command. Handlers run in subprocesses, and are never imported here."""
+"""The `endpoint-handlers` command. Importing it loads neither a handler nor `shared`."""

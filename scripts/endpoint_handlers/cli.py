@@ -16,7 +16,7 @@ from endpoint_handlers.client.parameters import parse_parameters
 from endpoint_handlers.console import Failure, complain, say
 from endpoint_handlers.hub.options import DeployOptions, PublishOptions
 from endpoint_handlers.probe.options import CompareOptions, LoadOptions
-from endpoint_handlers.project.folders import Folder, find_folder, find_folders
+from endpoint_handlers.project.folders import Folder, all_folders, find_folder
 from endpoint_handlers.signals import unwinding_on_signals
 from endpoint_handlers.tables.formats import INPUT_FORMATS
 
@@ -34,13 +34,12 @@ FilesArgument = Annotated[list[Path], Argument(metavar="FILE...", help=_FILES)]
 
 def _for_each(model: str, work: Callable[[Folder], None], **single: str | None) -> None:
     """With `all`, go on past a folder that fails, and refuse the options in `single`."""
-    folders = find_folders(model)
     if model != "all":
-        return work(folders[0])
+        return work(find_folder(model))
     for name, value in single.items():
         if value:
             raise Failure(f"--{name} belongs to one model. Name it.")
-    failed = []
+    folders, failed = all_folders(), []
     for folder in folders:
         say(f"\n== {folder.name}")
         try:

@@ -45,7 +45,7 @@ def protect(inputs: Iterable[Path], outputs: Iterable[Path | None]) -> None:
 
 
 def _try_writing(file: Path, tried: set[Path]) -> None:
-    """It leaves nothing behind, not even the folders that the file will need."""
+    """Raise what writing the file would raise, without making it or its folders."""
     if not all(map(fits, file.parts)):
         raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG))
     if os.path.lexists(file):
@@ -76,7 +76,7 @@ def _same(old: Path, new: Path) -> bool:
 
 
 def _back_up(file: Path) -> Path:
-    """Numbered as by `cp --backup`, so that it is no recording's transcript or reference."""
+    """Copy it to NAME.~1~, which cannot be taken for a transcript or a reference."""
     names = (with_ending(file, f".~{number}~") for number in itertools.count(1))
     backup = next(itertools.filterfalse(os.path.lexists, names))
     try:
@@ -100,7 +100,7 @@ def _copy(source: BinaryIO, target: BinaryIO, start: int = 0) -> None:
 
 
 def _write_over(target: Path, new: Path) -> None:
-    """In place. What needs more room goes first, so that a full disk finds the old bytes whole."""
+    """Write in place. The file grows first, so a full disk leaves its old bytes whole."""
     size = target.stat().st_size
     with new.open("rb") as source:
         try:
@@ -115,7 +115,7 @@ def _write_over(target: Path, new: Path) -> None:
 
 
 def _replace(file: Path, target: Path, new: Path, *, backup: bool) -> None:
-    """`target` is where the name `file` leads."""
+    """`target` is `file` with its symbolic links resolved."""
     linked = target.stat().st_nlink > 1  # renaming would leave its other names behind
     # Writing in place can be cut short, so the earlier content is copied even with no `backup`.
     kept = _back_up(file) if (backup or linked) and not _same(file, new) else None

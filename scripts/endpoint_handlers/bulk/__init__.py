@@ -1,1 +1,1 @@
-"""`run`: many recordings or rows through one model, here or at an endpoint."""
+"""`run`: send many recordings or rows to a model, write the results, and resume."""

@@ -23,7 +23,7 @@ Result = dict[str, Any]  # an item's new columns
 
 
 def _parse(line: bytes) -> Any:
-    """None for a line that a kill or a power cut has torn."""
+    """None for a line that a kill or a power cut left unfinished."""
     with contextlib.suppress(ValueError):
         return json.loads(line) if line.endswith(b"\n") else None
     return None

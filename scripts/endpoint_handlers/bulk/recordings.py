@@ -22,7 +22,7 @@ wmv wv"""
 
 
 def find_recordings(given: list[Path]) -> list[Item]:
-    """A file that is named is always tried. A folder is searched for the usual endings."""
+    """A file that is named is always taken. A folder is searched for the usual endings."""
     found: dict[Path, Path] = {}
     skipped: Counter[str] = Counter()
     endings = set(_RECORDINGS.split())

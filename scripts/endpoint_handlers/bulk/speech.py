@@ -27,7 +27,7 @@ from endpoint_handlers.tables.delimited import ExcelCsv
 from endpoint_handlers.tables.formats import TABLE_FORMATS, write_table
 
 _SEGMENT_COLUMNS = ("segment_number", "start", "end", "speaker", "language")
-_LABELS = ("speaker", "language")  # only where the reply has them
+_LABELS = ("speaker", "language")  # these columns appear only if a reply has them
 
 
 def _choose_format(destination: Destination, files: int, *, each: bool) -> str:
@@ -126,7 +126,7 @@ class SpeechRun(BulkRun):
         write_text(file, text, backup=not self.options.overwrite)
 
     def _rows(self, result: Result) -> list[Result]:
-        """A recording that failed, or has no speech, keeps one row."""
+        """A recording's rows in a table. One that failed, or has no speech, keeps one row."""
         if "error" in result:
             return [result]
         if self.options.each:

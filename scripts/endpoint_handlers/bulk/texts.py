@@ -38,7 +38,7 @@ def _usual_format(file: Path, destination: Destination) -> str:
 
 
 def _by_sentence(result: Result, cell: Any) -> list[Result]:
-    """An advert with no sentences keeps one row."""
+    """A row for each sentence. A text with no sentences keeps one row."""
     shared = {name: result[name] for name in _LAST_COLUMNS if name in result}
     # The model got the cell trimmed, and offsets are of more use in the cell itself.
     trimmed = 0 if "plain_text" in result else len(str(cell)) - len(str(cell).lstrip())
@@ -153,7 +153,7 @@ class TextRun(BulkRun):
     def _joined(
         self, file: str, table: Table, results: Iterator[Result], names: dict[str, str]
     ) -> Iterator[dict[str, Any]]:
-        """An interrupted run has fewer results than rows."""
+        """Each row with its result's columns. An interrupted run has fewer results than rows."""
         for (_, values, cell, _), result in zip(table, results, strict=False):
             if self._truth:
                 result["correct"] = self._truth.add(self._true_labels[file].of(values), result)

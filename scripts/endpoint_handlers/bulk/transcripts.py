@@ -45,7 +45,7 @@ def has_times(result: Result) -> bool:
 
 
 def _chunks(result: Result) -> list[dict[str, Any]]:
-    """With `start` and `end`, as the segments of OpenAI's formats have them."""
+    """The timed parts of a reply, each with `start` and `end` as in OpenAI's formats."""
     if "chunks" not in result:
         return list(result.get("segments", ()))
     return [

@@ -4,23 +4,14 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from endpoint_handlers.check import checks, requirement_checks
-from endpoint_handlers.check.rehearsal import CONTAINERS, rehearsal
+from endpoint_handlers.check.rehearsal import rehearsal
 from endpoint_handlers.console import Failure, indented, say, warn
 from endpoint_handlers.project import hub_client
-from endpoint_handlers.project.card import Card
 from endpoint_handlers.project.files import File
 from endpoint_handlers.project.folders import Folder
 from endpoint_handlers.project.imports import Modules
-from endpoint_handlers.project.preparing import prepare_weights
 from endpoint_handlers.project.processes import staging_folder
-from endpoint_handlers.project.record import Record
-from endpoint_handlers.project.staging import (
-    Staged,
-    add_weights,
-    bundles_base_models,
-    stage_code,
-    write_card,
-)
+from endpoint_handlers.project.staging import Staged, bundles_base_models, stage_repo
 from endpoint_handlers.project.weights import Weights, base_models, find_weights, tensor_files
 
 
@@ -96,9 +87,9 @@ def rehearse(
         say("This handler downloads base models when it starts, so its first run here is online.")
     is_smoke = stand_in is not None or weights is None or weights.source == folder.weights("smoke")
     files = {**(stand_in or own), **staged.code}
-    with rehearsal(files, shape_only=not is_smoke, downloads=downloads) as setting:
-        for name, container in CONTAINERS.items():
-            _require(folder, {name: setting.run(container)})
+    with rehearsal(files, shape_only=not is_smoke, downloads=downloads) as containers:
+        for name, findings in containers.items():
+            _require(folder, {name: findings})
 
 
 def _default_weights(folder: Folder) -> Weights | None:
@@ -111,17 +102,9 @@ def _default_weights(folder: Folder) -> Weights | None:
 
 
 def check_folder(folder: Folder, source: str | None, *, bundle: bool = False) -> None:
-    with_bases = bundles_base_models(folder, bundle)
-    if with_bases and not source:
-        raise Failure("--bundle needs --weights.")
-    listed = folder.listed_files
-    weights = find_weights(source, listed, cache_ok=True) if source else _default_weights(folder)
     with staging_folder() as scratch:
-        staged = stage_code(folder, scratch, bundle=bundle)
-        if source and weights:
-            weights = prepare_weights(folder, staged.path, weights)
-            staged = add_weights(staged, weights, bundle=with_bases, scratch=True)
-        write_card(staged, weights.credit if weights else None, Card.parse(b""), Record())
+        staged, weights = stage_repo(folder, scratch, source, bundle=bundle, scratch=True)
+        weights = weights or _default_weights(folder)
         inspect(staged, weights)
-        rehearse(staged, weights, {}, bundle=with_bases)
+        rehearse(staged, weights, {}, bundle=bundles_base_models(folder, bundle))
     say(f"{folder.name} passed its check.")

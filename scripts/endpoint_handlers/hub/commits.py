@@ -94,7 +94,7 @@ def _send(
 
 
 def _copy_was_refused(error: Exception) -> bool:
-    """As it is between storage regions."""
+    """The Hub refuses to copy a file between storage regions."""
     if not isinstance(error, HfHubHTTPError):
         return True
     to_copy = error.response.url.path.endswith("/lfs-files/duplicate")

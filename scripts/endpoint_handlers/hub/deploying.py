@@ -156,7 +156,7 @@ def _update(
 
 
 def _is_ready(endpoint: InferenceEndpoint) -> bool:
-    """Any request wakes an endpoint that has scaled to zero."""
+    """Its request for the health route also wakes an endpoint that has scaled to zero."""
     with hub_client.attempt("follow the endpoint"):
         if endpoint.fetch().status not in ("running", "scaledToZero") or not endpoint.url:
             return False

@@ -51,7 +51,7 @@ def _is_pickled(repo: str) -> bool:
 
 
 def _needs_hook(staged: Staged, target: Target, own: Weights, force: bool) -> bool:
-    """To read settings in model code that is about to go, or to convert a base model."""
+    """The hook must run to keep settings from model code, or to convert a base model."""
     settings, present = staged.folder.table("stage"), target.head.files.keys()
     if "hook" not in settings or settings.get("replaces_copy"):
         return False

@@ -63,7 +63,7 @@ def _published_files(snapshot: Snapshot, stored: Record) -> Listing:
 
 
 def _guard_weights(head: Snapshot, plan: Plan, records: Sequence[Record], *, force: bool) -> None:
-    """Smoke weights ship as code, and do not count."""
+    """Refuse to leave the repo with no weights. Smoke weights do not count."""
     code = {name for each in records for name in each.files.keys() - each.weight_files}
     if weight_like({*head.files, *plan.added} - {*plan.removed} - code):
         return

@@ -82,7 +82,7 @@ class Target:
         return conversions_of(self.earlier.converted_from, self.ours)
 
     def pickles(self, folder: Folder) -> dict[str, Digest]:
-        """The pickles that a handler would load, but for those conversions."""
+        """The pickles that a handler would load if their conversions were not there."""
         names = _loaded_pickles(self.head.files.keys() - self.conversions, folder)
         return {name: self.head.files[name].digest for name in names}
 

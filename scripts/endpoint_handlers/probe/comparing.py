@@ -75,7 +75,7 @@ class _Comparison:
             self._same += 1
 
     def report(self, model: str, names: Sequence[str], left_out: int) -> dict[str, Any]:
-        """Two refusals say nothing of the answers, so they make no comparison."""
+        """An input that both sides refused counts as not compared."""
         inputs, compared = self._count + left_out, self._same + len(self._differing)
         allows = self._allows
         self._differing.sort(key=lambda one: (allows(one[2][0]), one[2][0].rank))

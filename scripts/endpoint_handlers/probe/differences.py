@@ -119,7 +119,7 @@ def _are_scores(items: Any) -> bool:
 
 
 def _fields(old: dict[str, Any], new: dict[str, Any]) -> Iterator[Difference]:
-    """A field that is new breaks no client."""
+    """Only a missing field is a difference, since a new one breaks no client."""
     if lost := [name for name in old if name not in new]:
         yield _whole("shape", f"Fields are missing: {', '.join(lost)}", old, new)
 

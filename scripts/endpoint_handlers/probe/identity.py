@@ -1,4 +1,4 @@
-"""Whether an endpoint runs the model that was named, whose name and unit a price will carry."""
+"""Whether an endpoint runs the model that was named, since `load` reports under that name."""
 
 from typing import Any
 

@@ -56,7 +56,7 @@ def _announce(work: Sequence[Work], unit: Unit, plan: LoadPlan, address: str) ->
 def _in_tokens(
     endpoint: Endpoint, work: list[Work], parameters: dict[str, Any], wait: int
 ) -> list[Work] | None:
-    """Counted beforehand: `details` slows a reply, and a request's seed fixes its tokens."""
+    """Count each request's tokens once beforehand, since `details` would slow the test."""
 
     def count(one: Work) -> int | None:
         request = endpoint.request(one.inputs, parameters | {"details": True})
@@ -111,7 +111,7 @@ def _verdict(steps: Sequence[Step], unit: Unit, price: float | None) -> list[str
 
 
 def _plots(steps: Sequence[Step], unit: Unit) -> list[dict[str, Any]]:
-    """Each has lines of (step's index, value), and an axis from 0 in four round parts."""
+    """A plot's lines hold (step's index, value). `part` is a round quarter of its axis."""
     timed = [(index, step.latency) for index, step in enumerate(steps) if step.latency]
     rates = [(index, step.rate) for index, step in enumerate(steps) if step.rate is not None]
     plots = {

@@ -15,8 +15,8 @@ from endpoint_handlers.probe.options import LoadPlan
 # Sends the request with this number, and gives its answer and its amount of work.
 Send = Callable[[int], tuple[Answer, float]]
 
-_GROWTH = 1.05  # less than this is within the noise between two steps
-_FLAT_STEPS = 2  # batching can pay at four clients where it did not at two
+_GROWTH = 1.05  # the least gain in rate that is more than noise
+_FLAT_STEPS = 2  # without growth, to stop: batching can pay at four clients and not at two
 MOST_ERRORS = 0.05  # the share of a step's requests that may fail
 _PAUSE_AFTER_ERROR = 0.1  # seconds, or clients would flood an endpoint that turns them away
 

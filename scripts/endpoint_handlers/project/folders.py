@@ -19,7 +19,7 @@ _REQUIRED = (("weights", "smoke"), ("smoke", "expect"))
 
 
 def _is_project(path: Path) -> bool:
-    # Anyone can plant code in a folder such as /tmp, which is what its sticky bit says.
+    # A sticky bit marks a folder such as /tmp, in which anyone could have planted code.
     return (
         os.path.isfile(path / "shared" / "entry.py")
         and not (path / MANIFEST).exists()
@@ -131,7 +131,7 @@ class Folder:
 
     @property
     def listed_files(self) -> list[list[str]]:
-        """Those, and the files that go with weights if they have them."""
+        """The required files' patterns, and those of the optional ones."""
         return self.required_files + self._file_choices("optional_files", [])
 
     @property
@@ -174,7 +174,3 @@ def find_folder(model: str) -> Folder:
             return Folder.read(path)
     names = ", ".join(file.parent.name for file in sorted(project_root().glob(f"*/{MANIFEST}")))
     raise Failure(f"There is no model {model!r}. Choose one of {names}, or give a folder's path.")
-
-
-def find_folders(model: str) -> list[Folder]:
-    return all_folders() if model == "all" else [find_folder(model)]

@@ -1,4 +1,4 @@
-"""Run a folder's handler.py as a script."""
+"""Run a folder's code in a process of its own."""
 
 import contextlib
 import os
@@ -33,7 +33,7 @@ def _python_path(first: Path) -> str:
 
 
 def run_staged(staged: Path, arguments: list[str], failure: str) -> str:
-    """Run Python on staged code, in a process of its own: this one never imports torch."""
+    """Run Python on staged code, which has its own `shared`. Gives what it printed."""
     done = subprocess.run(
         [sys.executable, "-P", *arguments],
         env=handler_environment(PYTHONPATH=_python_path(staged), HF_HUB_DISABLE_PROGRESS_BARS="1"),

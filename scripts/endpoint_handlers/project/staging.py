@@ -91,6 +91,7 @@ def _refuse_clashes(folder: Folder, own: set[str], others: set[str], whose: str)
 
 
 def bundles_base_models(folder: Folder, bundle: bool) -> bool:
+    """Whether --bundle asks for more than the speaker models."""
     return bundle and not speaker_models.are_all_to_bundle(folder, _vendored(folder))
 
 
@@ -194,6 +195,23 @@ def write_card(staged: Staged, credit: Credit | None, existing: Card, earlier: R
     )
 
 
+def stage_repo(
+    folder: Folder, out: Path, source: str | None, *, bundle: bool, scratch: bool = False
+) -> tuple[Staged, Weights | None]:
+    """The code, the weights at `source`, the card and the record, as for a new repo."""
+    base_models = bundles_base_models(folder, bundle)
+    if base_models and not source:
+        raise Failure("--bundle needs --weights.")
+    weights = find_weights(source, folder.listed_files, cache_ok=True) if source else None
+    staged = stage_code(folder, out, bundle=bundle)
+    if weights:
+        weights = prepare_weights(folder, out, weights)
+        staged = add_weights(staged, weights, bundle=base_models, scratch=scratch)
+    written = write_card(staged, weights.credit if weights else None, Card.parse(b""), Record())
+    (out / record.NAME).write_bytes(written.encode())
+    return staged, weights
+
+
 def _earlier_stage(out: Path) -> list[Path]:
     """The files to clear out, provided that each is as an earlier `stage` left it."""
     present = list_files(out)
@@ -214,23 +232,13 @@ def stage(folder: Folder, out: Path, source: str | None = None, *, bundle: bool 
         raise Failure(f"{out} is inside the folders being staged. Choose another.")
     if out.is_file():
         raise Failure(f"{out} is a file. Choose an empty folder.")
-    base_models = bundles_base_models(folder, bundle)
-    if base_models and not source:
-        raise Failure("--bundle needs --weights.")
     stale = _earlier_stage(out)
-    weights = find_weights(source, folder.listed_files, cache_ok=True) if source else None
     out.parent.mkdir(parents=True, exist_ok=True)
     with staging_folder(out.parent) as scratch:
-        staged = stage_code(folder, scratch, bundle=bundle)
-        if weights:
-            weights = prepare_weights(folder, staged.path, weights)
-            staged = add_weights(staged, weights, bundle=base_models)
-        credit = weights.credit if weights else None
-        written = write_card(staged, credit, Card.parse(b""), Record())
-        (staged.path / record.NAME).write_bytes(written.encode())
+        stage_repo(folder, scratch, source, bundle=bundle)
         for file in stale:
             file.unlink()
-        for name, file in list_files(staged.path).items():
+        for name, file in list_files(scratch).items():
             (out / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.move(file, out / name)
     say(f"Staged {folder.name} in {out}, with {source or 'no weights'}.")

@@ -30,7 +30,7 @@ _FORMATS = (
     ("*.pt",),
     ("*.pth",),
 )
-_ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")  # likewise
+_ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")  # also in the order of preference
 _COMPANIONS = (
     "*config.json",
     "added_tokens.json",
@@ -139,7 +139,7 @@ class Weights:
     ) -> "Weights":
         chosen = {name: files[name] for name in select(files, listed)}
         if not tensor_files(chosen):
-            # A checkpoint's state and config stand for it, as its tensors are slow to hash.
+            # Of a checkpoint's sub-folder only the JSON is taken, since tensors are slow to hash.
             others = {*matching(files, _UNPREPARED)} - {*matching(files, _TRAINING_STATE)}
             chosen |= {n: files[n] for n in others if "/" not in n or n.endswith(".json")}
         return cls(source, chosen, Credit(revision and source, revision, _licence(source, files)))

@@ -18,7 +18,7 @@ from endpoint_handlers.tables.text_files import TextFile
 
 _SEPARATORS = ",;\t|"
 
-_NO_SEPARATOR = "\uffff"  # not a character, so that no text holds it
+_NO_SEPARATOR = "\uffff"  # a Unicode noncharacter, which no text holds
 _LONGEST_CELL = 2**31 - 1
 _FORMULA = re.compile(r"\s*(?![+-]\d[\d.,]*(?:[eE][+-]?\d+)?%?\s*$)[=+@-]")
 _PLAIN = (float, int, type(None))
@@ -87,13 +87,13 @@ class _Grid:
 
         for cells in _reader(lines(), self.separator, padded=self._padded, strict=True):
             if len(taken) > 1 or len(cells) < len(self._names):
-                self._weigh(taken, cells)
+                self._check_quotes(taken, cells)
             yield self.line, cells
             self.line += len(taken)
             taken.clear()
 
-    def _weigh(self, lines: list[str], cells: Cells) -> None:
-        """A cell that opens with a quote swallows all up to the next one, such as an inch mark."""
+    def _check_quotes(self, lines: list[str], cells: Cells) -> None:
+        """Note a doubt if a stray quote, closed by an inch mark perhaps, has joined rows."""
         counts, named = [line.count(self.separator) + 1 for line in lines], len(self._names)
         if len(lines) == 1:
             doubtful = counts[0] == named and self.separator == "\t"

@@ -57,7 +57,7 @@ def find_header(head: Sequence[Cells], column: str | None) -> int | None:
     if not rows:
         return None
     first = next((index for index in rows if not _is_title(head, index)), rows[0])
-    # Nobody said that there is such a column, and "text" is also a common value.
+    # Without --column, a cell that says "text" may be a value and not a column's name.
     return None if column is None and _could_be_data(head, first) else first
 
 

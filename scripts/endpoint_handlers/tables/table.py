@@ -1,4 +1,4 @@
-"""A table that has been read once and set aside on disk, so that any length fits in memory."""
+"""A table that has been read once and kept on disk, so that it can be of any length."""
 
 import itertools
 import pickle

@@ -31,7 +31,7 @@ _OLE = b"\xd0\xcf\x11\xe0"  # how an .xls file starts, and any workbook with a p
 
 class _Reader(ExcelReader):
     def read_strings(self) -> None:
-        """openpyxl's own drops every `x005F_`, after which text cannot be told from an escape."""
+        """openpyxl's method drops every `x005F_`, so text could not be told from an escape."""
         if (part := self.package.find(SHARED_STRINGS)) is None:
             return
         with self.archive.open(part.PartName[1:]) as source:

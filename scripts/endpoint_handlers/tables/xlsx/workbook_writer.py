@@ -15,7 +15,7 @@ from endpoint_handlers.tables.cells import EXCEL_CELL
 _EXCEL_ROWS = 1_048_575  # below a header
 _EXACT_INTEGERS = 10**15
 _NOT_IN_XML = "\0-\b\v\f\x0e-\x1f\ud800-\udfff\ufffe\uffff"
-# Also an underscore that would open an escape, even one that the next escape would close.
+# An underscore is escaped too if Excel would take it for the start of an escape such as _x0041_.
 _NEEDS_ESCAPE = re.compile(f"[{_NOT_IN_XML}]|_(?=x[0-9A-Fa-f]{{4}}[_{_NOT_IN_XML}])")
 _OVERFLOW = "long cells"
 _PART = 32_000  # characters of a long cell in each row of that sheet
@@ -85,7 +85,7 @@ class _LongCells:
         self._last: dict[int, tuple[str, str]] = {}  # an advert is repeated beside each sentence
 
     def keep(self, text: str, sheet: str, row: int, column: int) -> str:
-        """A sentence that says where it is."""
+        """Store the text, and give the end of a sentence that says where it is."""
         if self._last.get(column, ("",))[0] != text:
             if self._sheets is None:
                 warn(f"Cells that are too long for Excel are whole on the sheet {_OVERFLOW!r}.")
