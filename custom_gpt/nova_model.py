@@ -16,7 +16,7 @@ from shared.finetunes.preparing import loadable
 
 __all__ = ["GPT", "CustomGPTConfig", "GPTConfig", "HuggingFaceGPT"]
 
-_SPREAD = 0.02
+_INIT_STD = 0.02
 
 
 def _norm(config: GPTConfig) -> nn.LayerNorm:
@@ -58,7 +58,7 @@ class _Block(nn.Module):
         return x + self.mlp(self.ln_2(x))
 
 
-class _Trunk(nn.Module):
+class _Transformer(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
         self.wte = nn.Embedding(config.vocab_size, config.n_embd)
@@ -78,8 +78,8 @@ class GPT(nn.Module):
 
     def __init__(self, config: Any) -> None:
         super().__init__()
-        self.config = config = GPTConfig.like(config)
-        self.transformer = _Trunk(config)
+        self.config = config = GPTConfig.from_attributes(config)
+        self.transformer = _Transformer(config)
         self.lm_head = nn.Linear(config.n_embd, config.vocab_size, bias=False)
         if config.tie_word_embeddings:
             self.lm_head.weight = self.transformer.wte.weight
@@ -89,7 +89,7 @@ class GPT(nn.Module):
             elif parameter.ndim == 2:
                 # Each layer adds twice to the residual stream, whose variance should not grow.
                 additions = 2 * config.n_layer if ".c_proj." in name else 1
-                nn.init.normal_(parameter, std=_SPREAD / additions**0.5)
+                nn.init.normal_(parameter, std=_INIT_STD / additions**0.5)
 
     def forward(self, idx: Tensor, targets: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """Logits and loss. `targets` come already shifted, and negative ones are skipped."""
@@ -148,7 +148,7 @@ class HuggingFaceGPT(PreTrainedModel):
         self.post_init()
 
     def _init_weights(self, module: nn.Module) -> None:
-        """GPT has done it."""
+        """`GPT` has initialised its own weights, and transformers must leave them alone."""
 
     def get_input_embeddings(self) -> nn.Module:
         return self.transformer.transformer.wte

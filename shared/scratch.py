@@ -21,7 +21,7 @@ _FOLDERS: set[Path] = set()
 
 @contextlib.contextmanager
 def scratch_folder(prefix: str, parent: Path | None = None) -> Iterator[Path]:
-    """A small process removes it, so not even SIGKILL leaves it behind.
+    """A shell process waits to remove the folder, so that not even SIGKILL leaves it behind.
 
     A signal handler would not be enough: a container's server owns the signals, and a merge can
     run out of memory.

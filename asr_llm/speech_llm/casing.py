@@ -71,9 +71,8 @@ def _write_tables() -> None:
         # Where two spellings tie, the first wins, so lower case goes first.
         spellings += f"{' '.join(sorted(forms, reverse=True))}\n".encode()
     arrays: dict[str, Any] = {"spellings": np.frombuffer(spellings, np.uint8)}
-    for name, table in (
-        {name: getattr(caser, name) for name in _COUNTS} | {"lines": lines}
-    ).items():
+    tables = {name: getattr(caser, name) for name in _COUNTS} | {"lines": lines}
+    for name, table in tables.items():
         hashes = np.fromiter(map(_hash, table.keys()), np.int64)
         order = hashes.argsort()
         arrays[f"{name}_hashes"] = hashes[order]

@@ -29,7 +29,7 @@ _CPU_PREFILL_TOKENS, _GPU_PREFILL_TOKENS = 512, 8192
 
 
 class ClipRequest(generation.Request):
-    """`frames` is at least as many as the chunk will give."""
+    """One chunk to transcribe. `frames` is an upper bound, which `fit` corrects after encoding."""
 
     watch_every = 4
 
@@ -44,7 +44,7 @@ class ClipRequest(generation.Request):
         self.chunk, self._options, self._tokenizer = chunk, options, tokenizer
         self.before, self.after = tokenizer.around_audio(options.prompt)
         length = len(self.before) + frames + len(self.after)
-        seen = (*self.before, -1, *self.after)
+        seen = (*self.before, -1, *self.after)  # for the penalties: no n-gram spans the audio
         super().__init__(options.sampling_params(new_tokens), length, seen)
 
     def fit(self, frames: Tensor, positions: int) -> AudioPrompt:
@@ -130,10 +130,8 @@ class LlamaLanguageModel(LanguageModel):
         self.plan = plan_cache(self.decoder, cache_budget(runtime, 2048), sequences, beam_widths)
         self._prefix, self._prefix_cache = tokenizer.around_audio()[0], None
         if self._prefix:
-            (prefilled,) = run_to_end(
-                self.decoder.prefill([self.decoder.embed_prompt(self._prefix)])
-            )
-            self._prefix_cache = prefilled.cache
+            embedded = self.decoder.embed_prompt(self._prefix)
+            self._prefix_cache = run_to_end(self.decoder.prefill([embedded]))[0].cache
 
     def prefill_prompts(self, prompts: Sequence[AudioPrompt]) -> Work[list[Prefilled]]:
         embed = self.decoder.embed_prompt

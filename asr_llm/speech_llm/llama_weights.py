@@ -1,4 +1,4 @@
-"""A Llama-family checkpoint, read without transformers and fused as both back ends want it."""
+"""A Llama-family checkpoint, read without transformers, as the shared decoder takes it."""
 
 import math
 from collections.abc import Iterator
@@ -45,11 +45,8 @@ class LlamaWeights:
         self._config, self._vocabulary = config, vocabulary
         self._kind = config.text("model_type")
         self._tied = config.values.get("tie_word_embeddings", self._kind == "smollm3")
-        self.tensors = tensors.renamed(
-            lambda name: (
-                None if name.endswith("inv_freq") or (self._tied and name == _HEAD) else name
-            )
-        )
+        unused = ("inv_freq", _HEAD) if self._tied else ("inv_freq",)
+        self.tensors = tensors.renamed(lambda name: None if name.endswith(unused) else name)
         width, heads = config.size("hidden_size"), config.size("num_attention_heads")
         self.spec = DecoderSpec(
             layers=config.size("num_hidden_layers"),
@@ -65,14 +62,13 @@ class LlamaWeights:
 
     def rotary_angles(self) -> Tensor:
         rope, width = _rope(self._config), self.spec.head_dim
-        speeds = 1 / rope["rope_theta"] ** (torch.arange(0, width, 2) / width)
+        frequencies = 1 / rope["rope_theta"] ** (torch.arange(0, width, 2) / width)
         if rope["rope_type"] == "llama3":
-            cycles = rope["original_max_position_embeddings"] * speeds / math.tau
+            cycles = rope["original_max_position_embeddings"] * frequencies / math.tau
             low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-            speeds = torch.lerp(
-                speeds / rope["factor"], speeds, ((cycles - low) / (high - low)).clamp(0, 1)
-            )
-        return torch.arange(self.spec.max_positions)[:, None] * speeds
+            smooth = ((cycles - low) / (high - low)).clamp(0, 1)
+            frequencies = torch.lerp(frequencies / rope["factor"], frequencies, smooth)
+        return torch.arange(self.spec.max_positions)[:, None] * frequencies
 
     def embeddings(self) -> tuple[Tensor, None]:
         return self._table(_EMBEDDINGS), None

@@ -36,6 +36,7 @@ class ASROptions(SpeechOptions):
 
     @property
     def rows(self) -> int:
+        """The beams that run: sampling uses only one."""
         return 1 if self.temperature > 0 else self.beams
 
     def sampling_params(self, new_tokens: int) -> SamplingParams:

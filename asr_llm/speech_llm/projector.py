@@ -18,7 +18,7 @@ _PARTS: dict[ProjectorLayout, set[str]] = {
     "swiglu": {"ln_pre", "proj.w1", "proj.w2", "proj.w3", "ln_post"},
     "mlp": {"linear_1", "norm", "linear_2", "norm_2"},
 }
-# The start of a tensor's name, and the other kind of projector that it gives away.
+# The start of a tensor's name, and the unsupported kind of projector that has it.
 _OTHER_KINDS = {
     "qformer": "qformer",
     "downsampler": "mosa",

@@ -43,21 +43,21 @@ def _copy_model(source: Path, out: Path) -> None:
 
 
 def stage(source: str, out: Path, *, bundle: bool) -> None:
-    """Weights that were staged before keep their pins."""
+    """Weights that were staged before keep the revisions that were pinned then."""
     checkpoint = ASRCheckpoint(source, out)
     pinned, names = checkpoint.record.revisions, checkpoint.base_ids
-    earlier = {role for role in names if Path(source, role, "config.json").exists()}
+    bundled = {role for role in names if Path(source, role, "config.json").exists()}
     revisions = {
         name: pinned.get(name) or _current_revision(name)
         for role, name in names.items()
-        if name in pinned or not (os.path.exists(name) or role in earlier)
+        if name in pinned or not (os.path.exists(name) or role in bundled)
     }
     checkpoint.record = replace(checkpoint.record, revisions=revisions)
     checkpoint.record.write(out)
     for role, name in names.items():
         # An endpoint could not fetch a local folder, and an old torch would refuse a pickle.
         if bundle or name not in revisions or _is_pickled(name, revisions[name]):
-            base = Path(source, role) if role in earlier else checkpoint.base_model(role)
+            base = Path(source, role) if role in bundled else checkpoint.base_model(role)
             _copy_model(base, out / role)
 
 

@@ -8,7 +8,7 @@ import re
 
 from advert_classifier.openers import OPENERS, starts_sentence
 
-_REACH = 40  # characters on each side of the stop
+_CONTEXT = 40  # characters on each side of the stop
 _PUNCTUATION = "\"'()[]«»„“”‘’,;:"
 
 # Short parts joined by stops, one of them a lone letter: "o.a", "m.in", "bl.a", but not "Vue.js".
@@ -42,8 +42,8 @@ _GRADED = re.compile(
 
 def ends_despite_abbreviation(text: str, end: int) -> bool:
     """Whether a sentence ends at a stop that the segmenter takes for an initial's, or the like."""
-    *_, earlier, word = ["", "", *text[max(0, end - _REACH) : end - 1].split()]
-    after = text[end : end + _REACH].lstrip()
+    *_, earlier, word = ["", "", *text[max(0, end - _CONTEXT) : end - 1].split()]
+    after = text[end : end + _CONTEXT].lstrip()
     word = word.lstrip(_PUNCTUATION).rpartition("/")[2]
     if word.lower() in _AND_SO_ON:
         return after[:1].isupper()
@@ -56,8 +56,8 @@ def ends_despite_abbreviation(text: str, end: int) -> bool:
 
 def is_abbreviation_stop(text: str, end: int, language: str) -> bool:
     """`end` is just past a mark at which the segmenter ends a sentence."""
-    before = text[max(0, end - _REACH) : end - 1].split()
-    after = text[end : end + _REACH].split()
+    before = text[max(0, end - _CONTEXT) : end - 1].split()
+    after = text[end : end + _CONTEXT].split()
     if text[end - 1] != "." or not before or not after or text[end - 2].isspace():
         return False
     word = before[-1].lstrip(_PUNCTUATION).rpartition("/")[2]

@@ -47,7 +47,7 @@ _PLAIN_WORD = regex.compile(
 )
 _NAME_ENDINGS = frozenset(("Ai", "Com", "De", "Io", "It", "Js", "Net", "Org", "Py", "Ts"))
 _SHORTEST_WORD = 3
-_REACH = 40  # characters that are read after a stop
+_CONTEXT = 40  # characters that are read after a stop
 
 
 def _segmenter_ends(text: str, language: str) -> Iterator[int]:
@@ -90,7 +90,7 @@ def _ends_without_space(text: str, stop: regex.Match[str], language: str) -> boo
     if not (after := _WORD_AFTER.match(text, stop.end())):
         return False
     word = _WORD_BEFORE.match(text, 0, stop.start())[0].lstrip(MARKS)
-    rest = text[after.start(1) : after.start(1) + _REACH]
+    rest = text[after.start(1) : after.start(1) + _CONTEXT]
     if "@" in rest.split()[0]:
         return False
     if _ADDRESS.search(word):
@@ -148,7 +148,7 @@ def inner_ends(paragraph: str, language: str) -> list[int]:
             continue
         if end > stop and _GOES_ON.match(text, end):
             continue
-        if end not in asides or opens_sentence(text[end : end + _REACH]):
+        if end not in asides or opens_sentence(text[end : end + _CONTEXT]):
             ends.add(end)
     # An item's number, as in "2. Build", is no sentence.
     spans = itertools.pairwise([0, *sorted(ends)])

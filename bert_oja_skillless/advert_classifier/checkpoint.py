@@ -25,6 +25,7 @@ GRAPH_FOLDER = "graph"  # the container's downloader skips any path with "onnx" 
 _DEFAULT_LONGEST = 512
 # As in RoBERTa, these number their positions from just after the padding's id.
 _LIKE_ROBERTA = "camembert data2vec-text esm ibert longformer luke mpnet xmod".split()  # noqa: SIM905
+# Varied texts for warming up, and for checking that a graph agrees with the weights.
 _PROBES = (
     Text("Apply now"),
     Text("We offer a great salary, and a friendly team."),
@@ -95,7 +96,7 @@ class ClassifierCheckpoint:
         return self.tokenizer.pretrained.pad_token_id or 0
 
     def padding_allowed(self, on_gpu: bool) -> int:
-        """The padding tokens that cost as much as one more call, if the model ignores padding."""
+        """How many padding tokens cost as much as one more call, or 0 if padding moves scores."""
         pretrained = self.tokenizer.pretrained
         harmless = (
             pretrained.padding_side == "right"
@@ -105,6 +106,5 @@ class ClassifierCheckpoint:
         return (4096 if on_gpu else 48) if harmless else 0
 
     def probes(self) -> list[Tokens]:
-        """A batch for warming up, and for comparing one back end with another."""
         tokens = self.tokenizer.encode(_PROBES, min(self.longest, 128))
         return sorted(tokens, key=lambda text: text.length)

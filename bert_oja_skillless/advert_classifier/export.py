@@ -1,4 +1,4 @@
-"""Write a classifier as an ONNX graph, straight from its tensors, and record which they were.
+"""Write a classifier as an ONNX graph, straight from its tensors, with a fingerprint of them.
 
 It has Optimum's inputs and ONNX Runtime's fused operators, which run on a CPU and on CUDA.
 """
@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from loguru import logger
 
 from advert_classifier.checkpoint import ClassifierCheckpoint
 from advert_classifier.graph_builder import CONTRIB, WEIGHTS_FILE, GraphBuilder
@@ -36,8 +37,11 @@ def fingerprint(checkpoint: ClassifierCheckpoint) -> str:
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
 
-def recorded_fingerprint(folder: Path) -> str | None:
-    return read_json(folder / _RECORD_FILE).get("fingerprint")
+def exported_graph(folder: Path, digest: str) -> Path:
+    """The graph in `folder`, if it was made from the weights that have this fingerprint."""
+    if read_json(folder / _RECORD_FILE).get("fingerprint") != digest:
+        raise ValueError("it was exported from other weights")
+    return folder / GRAPH_FILE
 
 
 class _Recording:
@@ -51,7 +55,7 @@ class _Recording:
 
     def logits(self) -> str:
         op, weights = self._op, self._weights
-        ids, mask = self._input("input_ids"), self._input("attention_mask")
+        ids, mask = self._graph.input("input_ids"), self._graph.input("attention_mask")
         x, mask = self._embed(ids, mask), op("Cast", mask, to=_INT32)
 
         def first_token(value: str) -> str:
@@ -82,9 +86,6 @@ class _Recording:
     def addition(self, layer: Affine) -> Addition[Any]:
         return lambda x, y: (x, *self._product(y, layer))
 
-    def _input(self, name: str) -> str:
-        return self._graph.input(name, ["texts", "tokens"], "int64")
-
     def _positions(self, ids: str, mask: str) -> str:
         op, constant, pad = self._op, self._constant, self._weights.position_pad
         if pad is None:
@@ -96,7 +97,9 @@ class _Recording:
         op, constant, weights = self._op, self._constant, self._weights
         x = op("Gather", constant(weights.words), ids)
         if weights.types is not None:
-            x = op("Add", x, op("Gather", constant(weights.types), self._input("token_type_ids")))
+            x = op(
+                "Add", x, op("Gather", constant(weights.types), self._graph.input("token_type_ids"))
+            )
         return x, op("Gather", constant(weights.positions), self._positions(ids, mask))
 
     def _constants(self, tensors: Affine) -> tuple[str, str]:
@@ -118,16 +121,18 @@ class _Recording:
         return self._op("SkipLayerNormalization", *inputs, domain=CONTRIB, epsilon=norm.epsilon)
 
 
-def export(checkpoint: ClassifierCheckpoint, folder: Path, source: str) -> None:
-    """Write the graph into `folder`. The record, of fingerprint `source`, appears last."""
+def export(checkpoint: ClassifierCheckpoint, folder: Path, digest: str) -> Path:
+    """Write the graph into `folder`. The record of the weights' fingerprint appears last."""
+    logger.info("Exporting a graph to {}", folder)
     folder.mkdir(exist_ok=True)
     with scratch_folder("draft-", folder) as draft:
         with (draft / WEIGHTS_FILE).open("wb") as tensors:
             graph = GraphBuilder(tensors)
             graph.output(_Recording(graph, BertWeights(checkpoint)).logits())
         (draft / GRAPH_FILE).write_bytes(graph.serialize())
-        record = {"format": _FORMAT, "fingerprint": source}
+        record = {"format": _FORMAT, "fingerprint": digest}
         (draft / _RECORD_FILE).write_text(json.dumps(record) + "\n")
         # Replacing leaves whole files for any other process that is reading or writing them.
         for file in (WEIGHTS_FILE, GRAPH_FILE, _RECORD_FILE):
             os.replace(draft / file, folder / file)
+    return folder / GRAPH_FILE

@@ -36,8 +36,8 @@ def place_in_rows(lengths: Sequence[int], width: int) -> np.ndarray:
 class _RowAttention:
     lengths = None
 
-    def __init__(self, owners: Tensor, dtype: torch.dtype) -> None:
-        others = owners[:, None, :, None] != owners[:, None, None, :]
+    def __init__(self, text_numbers: Tensor, dtype: torch.dtype) -> None:
+        others = text_numbers[:, None, :, None] != text_numbers[:, None, None, :]
         self._mask = torch.zeros_like(others, dtype=dtype).masked_fill_(others, -torch.inf)
 
     def attend(self, heads: Heads, qkv: Tensor) -> Tensor:

@@ -26,8 +26,10 @@ class GraphBuilder:
     def _type(self, dtype: Any) -> int:
         return int(self._onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
-    def input(self, name: str, shape: Sequence[int | str], dtype: Any = np.float32) -> str:
-        info = self._onnx.helper.make_tensor_value_info(name, self._type(dtype), shape)
+    def input(self, name: str) -> str:
+        """An int64 for each token."""
+        shape = ["texts", "tokens"]
+        info = self._onnx.helper.make_tensor_value_info(name, self._type(np.int64), shape)
         self._graph.input.append(info)
         return name
 

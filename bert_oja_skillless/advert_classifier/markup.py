@@ -18,8 +18,8 @@ _BLOCKS = frozenset(
 )
 _UNSEEN = frozenset(("iframe", "script", "style", "template", "xml"))
 _UNSEEN_IN_SVG = frozenset(("defs", "desc", "metadata", "title"))
-# A script reveals a hidden page. And the parser keeps the others open, so that hiding one would
-# hide the text after it.
+# A hidden html or body is revealed by a script. The others have no end tag, but the parser keeps
+# them open, so hiding one would hide all the text after it.
 _NEVER_HIDDEN = frozenset(("html", "body", "embed", "source", "track", "wbr"))
 _DISPLAY = re.compile(r"(?<![\w-])display\s*:\s*(\w+)", re.IGNORECASE)
 _LAYOUT_TAG = re.compile(rf"</?(?:br|{'|'.join(sorted(_BLOCKS))})[\s/>]", re.IGNORECASE)
@@ -64,21 +64,24 @@ class _PlainText:
         unseen = tag in _UNSEEN or (self._in_svg and tag in _UNSEEN_IN_SVG)
         if unseen or (tag not in _NEVER_HIDDEN and _is_hidden(attributes)):
             self._hidden_from = self._depth
-        elif self._stands_apart(tag):
+        elif self._is_block(tag):
             self._gap = "\n\n"
         elif tag == "br":
-            self._gap = "\n\n" if "\n" in self._gap else "\n"
+            self._break_line()
 
     def end(self, tag: str) -> None:
         if self._hidden_from == self._depth:
             self._hidden_from = None
-        elif self._hidden_from is None and self._stands_apart(tag):
+        elif self._hidden_from is None and self._is_block(tag):
             self._gap = "\n\n"
         self._preformatted -= tag == "pre"
         self._in_svg -= tag == "svg"
         self._depth -= 1
 
-    def _stands_apart(self, tag: str) -> bool:
+    def _break_line(self) -> None:
+        self._gap = "\n\n" if "\n" in self._gap else "\n"
+
+    def _is_block(self, tag: str) -> bool:
         return tag in _BLOCKS or tag == ("text" if self._in_svg else "title")
 
     def data(self, text: str) -> None:
@@ -88,7 +91,7 @@ class _PlainText:
             part = text[start : start + _WINDOW]
             for number, line in enumerate(part.split("\n") if self._preformatted else [part]):
                 if number:
-                    self._gap = "\n\n" if "\n" in self._gap else "\n"
+                    self._break_line()
                 self._write(_SPACES.sub(" ", line))
 
     def _write(self, line: str) -> None:

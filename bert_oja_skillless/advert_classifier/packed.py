@@ -18,11 +18,11 @@ from shared.models.layer import Layer
 from shared.models.spec import LayerSpec, LayerWeights
 from shared.runtime.device import Runtime
 
-_MANY_TEXTS = 16  # of one length, which repay the kernels that oneDNN compiles for their shape
+_MANY_TEXTS = 16  # of one length: enough to repay compiling oneDNN's kernels for their shape
 
 
 class PackedTexts:
-    """Where each text lies among the rows."""
+    """Where each text lies among a batch's rows, which are its tokens end to end."""
 
     def __init__(self, lengths: np.ndarray) -> None:
         self.runs = [(len(list(run)), size) for size, run in itertools.groupby(lengths.tolist())]
@@ -89,9 +89,9 @@ class _FirstTokenLayer:
         def attend(heads: Heads, normed: Tensor) -> Tensor:
             first, rows = texts.first_rows(normed).to(self._dtype), texts.pad(normed)
             query = self._query(first).float().unflatten(1, (heads.count, -1))
-            sought = (query.transpose(0, 1) @ self._key).transpose(0, 1)  # [texts, heads, width]
-            shares = torch.where(texts.real, sought @ rows.mT, -torch.inf).softmax(-1)
-            mixed = ((shares @ rows).transpose(0, 1) @ self._value.mT).transpose(0, 1)
+            query = (query.transpose(0, 1) @ self._key).transpose(0, 1)  # [texts, heads, width]
+            attention = torch.where(texts.real, query @ rows.mT, -torch.inf).softmax(-1)
+            mixed = ((attention @ rows).transpose(0, 1) @ self._value.mT).transpose(0, 1)
             return (mixed.flatten(1) + self._value_bias).to(self._dtype)
 
         return self._layer(x, attend, keep=texts.first_rows)

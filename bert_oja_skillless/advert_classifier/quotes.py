@@ -6,15 +6,8 @@ from typing import NamedTuple
 
 # Languages differ in which quotation mark opens, so any mark of a family can close another.
 _QUOTES = ('"“”„‟＂', "'‘’‚‛`", "«»", "‹›")
-_BRACKETS = (
-    "()（）",
-    "[]［］",
-    "{}",
-    "【】",
-    "「」",
-    "『』",
-    "《》",
-)  # each opener, then its closer
+# Each opener is followed by its closer.
+_BRACKETS = ("()（）", "[]［］", "{}", "【】", "「」", "『』", "《》")
 _FAMILY = {mark: family for family in (*_QUOTES, *_BRACKETS) for mark in family}
 MARKS = "".join(_FAMILY)
 _MARK = re.compile(f"[{re.escape(MARKS)}]")

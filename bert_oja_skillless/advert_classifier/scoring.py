@@ -57,12 +57,12 @@ class TextScorer:
         """The model starts on the first runs while the later ones are tokenized."""
         planner, futures = Planner(self._token_budget), []
         exact = options.function != self._checkpoint.function
-        none = np.empty((0, len(options.labels)), np.float32)
+        no_rows = np.empty((0, len(options.labels)), np.float32)
         try:
             for tokens, last in runs:
                 batches = planner.add(tokens, last=last)
                 futures += self._worker.submit((TokenBatch(one, exact) for one in batches), planner)
-            return np.concatenate([none, *(one.result() for one in futures)])[planner.places()]
+            return np.concatenate([no_rows, *(one.result() for one in futures)])[planner.places()]
         finally:
             for future in futures:
                 future.cancel()

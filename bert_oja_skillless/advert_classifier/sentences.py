@@ -23,7 +23,7 @@ _BULLETS = "•◦‣⁃∙▪▫■□●○◆◇❖►▶▸➢➤➔✓✔�
 _DASHES = "-–—*·+>→"
 _BREAKS = "\n\r\v\f\x85\u2028\u2029"
 
-# A match keeps every other thread waiting, so `_skip` goes over a longer run in several.
+# A regex holds the GIL while it matches, so `_skip` takes a longer run in several matches.
 _RUN = 65_536
 _LINE = re.compile(f"[^{_BREAKS}{_BULLETS}]{{0,{_RUN}}}")
 _BETWEEN_LINES = re.compile(f"[{_BREAKS}{_BULLETS}]{{0,{_RUN}}}")

@@ -12,7 +12,7 @@ import torch
 from loguru import logger
 
 from advert_classifier.checkpoint import GRAPH_FOLDER, ClassifierCheckpoint
-from advert_classifier.export import GRAPH_FILE, export, fingerprint, recorded_fingerprint
+from advert_classifier.export import GRAPH_FILE, export, exported_graph, fingerprint
 from advert_classifier.plan import padding_groups
 from advert_classifier.tokens import Tokens, padded
 from advert_classifier.torch_models import in_float32, load_torch
@@ -72,32 +72,20 @@ def _cache_folder() -> Path:
     return folder
 
 
-def _recorded_graph(folder: Path, source: str) -> Path:
-    if recorded_fingerprint(folder) != source:
-        raise ValueError("it was exported from other weights")
-    return folder / GRAPH_FILE
-
-
-def _new_graph(checkpoint: ClassifierCheckpoint, folder: Path, source: str) -> Path:
-    logger.info("Exporting a graph to {}", folder)
-    export(checkpoint, folder, source)
-    return folder / GRAPH_FILE
-
-
 def _candidates(checkpoint: ClassifierCheckpoint) -> Iterator[tuple[Path, Callable[[], Path]]]:
     """Places to look, best first, each with a function that gives its graph or raises."""
-    ours = not checkpoint.is_graph_only and is_bert_family(checkpoint.config)
-    source = fingerprint(checkpoint) if ours else ""
+    can_export = not checkpoint.is_graph_only and is_bert_family(checkpoint.config)
+    digest = fingerprint(checkpoint) if can_export else ""
     staged = checkpoint.folder / GRAPH_FOLDER
-    if ours and (staged / GRAPH_FILE).exists():
-        yield staged, functools.partial(_recorded_graph, staged, source)
+    if can_export and (staged / GRAPH_FILE).exists():
+        yield staged, functools.partial(exported_graph, staged, digest)
     for file in checkpoint.optimum_graphs:
         yield file, file.absolute
-    if ours:
-        cached = _cache_folder() / source
+    if can_export:
+        cached = _cache_folder() / digest
         if (cached / GRAPH_FILE).exists():
-            yield cached, functools.partial(_recorded_graph, cached, source)
-        yield cached, functools.partial(_new_graph, checkpoint, cached, source)
+            yield cached, functools.partial(exported_graph, cached, digest)
+        yield cached, functools.partial(export, checkpoint, cached, digest)
 
 
 def probe_logits(checkpoint: ClassifierCheckpoint, runtime: Runtime) -> np.ndarray | None:

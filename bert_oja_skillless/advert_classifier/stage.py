@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from advert_classifier.checkpoint import GRAPH_FOLDER, ClassifierCheckpoint
-from advert_classifier.export import GRAPH_FILE, export, fingerprint
+from advert_classifier.export import export, fingerprint
 from advert_classifier.session import GraphModel, check_graph, probe_logits
 from advert_classifier.weights import is_bert_family
 from shared.errors import StartupError
@@ -19,9 +19,8 @@ def add_graph(out: Path) -> None:
         return
     runtime = choose_runtime(Settings(device="cpu", dtype="float32"))
     expected = probe_logits(checkpoint, runtime)
-    export(checkpoint, out / GRAPH_FOLDER, fingerprint(checkpoint))
-    model = GraphModel(out / GRAPH_FOLDER / GRAPH_FILE, checkpoint, runtime)
-    check_graph(model, checkpoint, expected)
+    graph = export(checkpoint, out / GRAPH_FOLDER, fingerprint(checkpoint))
+    check_graph(GraphModel(graph, checkpoint, runtime), checkpoint, expected)
 
 
 if __name__ == "__main__":

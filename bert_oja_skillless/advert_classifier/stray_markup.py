@@ -16,7 +16,7 @@ _MARKUP = re.compile(
     re.VERBOSE | re.IGNORECASE | re.DOTALL,
 )
 _END_TAG = re.compile(r"</([a-z][a-z0-9:_-]*+)", re.IGNORECASE)
-# These need no end tag to count. The parser would read all after an unclosed title as its text.
+# These are tags even with no end tag. An unclosed title is not: it would swallow all that follows.
 _ELEMENTS = (defs.tags | {"main", "nobr", "picture"}) - {"title"}
 _LIKE_VARIABLES = frozenset("abiqsu")  # "a<b and c>d"
 _QUOTED_ATTRIBUTE = re.compile(r"""[\w-]{2,}=["']""")

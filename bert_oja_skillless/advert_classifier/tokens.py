@@ -83,8 +83,8 @@ def padded(batch: Sequence[Tokens], pad_id: int) -> dict[str, np.ndarray]:
 
 
 class _Tokenized(NamedTuple):
-    ids: list[int]  # no more than can be used
-    total: int  # of the whole text: an estimate, if it has far more than can be used
+    ids: list[int]  # perhaps only those that max_length leaves room for
+    total: int  # of the whole text: an estimate, where only its start was tokenized
 
 
 class _TemplatePart(NamedTuple):
@@ -136,12 +136,12 @@ class ClassifierTokenizer:
         ids = sample["input_ids"]
         types = sample.get("token_type_ids", [0] * len(ids))
         owners = iter([side for side, part in enumerate(self._ids(sides)) for _ in part])
-        slots: list[_TemplatePart] = []
+        parts: list[_TemplatePart] = []
         for id_, kind, special in zip(ids, types, sample["special_tokens_mask"], strict=True):
             side = None if special else next(owners)
-            if special or not slots or slots[-1].side != side:
-                slots.append(_TemplatePart(side, id_, bytes([kind])))
-        return slots
+            if special or not parts or parts[-1].side != side:
+                parts.append(_TemplatePart(side, id_, bytes([kind])))
+        return parts
 
     def _ids(self, texts: Sequence[str]) -> list[list[int]]:
         # Never truncating leaves the tokenizer's state alone, so that threads can share it.
@@ -187,18 +187,17 @@ class ClassifierTokenizer:
         ]
         with ThreadPoolExecutor(2, "tokenize") as pool:
             each = pool.map if len(runs) > 1 else map
-            for number, tokens in enumerate(
-                each(self.encode, runs, itertools.repeat(max_length)), 1
-            ):
+            encoded = each(self.encode, runs, itertools.repeat(max_length))
+            for number, tokens in enumerate(encoded, 1):
                 yield tokens, number == len(runs)
 
     def _encode_short(self, texts: list[str], max_length: int) -> list[Tokens]:
-        """Most texts: those with no pair that are read whole. They all have the same frame."""
+        """Most texts: those with no pair that are read whole. They share special tokens."""
         template = self._templates[1]
-        middle = next(place for place, slot in enumerate(template) if slot.side == 0)
+        middle = next(place for place, part in enumerate(template) if part.side == 0)
         before, after = (
-            Tokens(array("i", [s.id for s in slots]).tobytes(), b"".join(s.type for s in slots))
-            for slots in (template[:middle], template[middle + 1 :])
+            Tokens(array("i", [s.id for s in parts]).tobytes(), b"".join(s.type for s in parts))
+            for parts in (template[:middle], template[middle + 1 :])
         )
         budget, kind = self.room(1, max_length), template[middle].type
         return [
@@ -219,7 +218,7 @@ class ClassifierTokenizer:
         """
         read: dict[str, _Tokenized] = {}
         for some in runs_within(texts, _CHARACTERS_PER_CALL, lambda text: min(len(text), size)):
-            for text, ids in zip(some, self._ids([self._keep(t, size) for t in some]), strict=True):
+            for text, ids in zip(some, self._ids([self._trim(t, size) for t in some]), strict=True):
                 read[text] = self._read_enough(text, ids, size, max_length)
         return read
 
@@ -227,13 +226,13 @@ class ClassifierTokenizer:
         """`ids` are the tokens of the `size` characters that were read first."""
         enough = max_length + _SPARE_TOKENS
         if len(text) <= size or len(ids) >= enough:
-            return _Tokenized(self._keep(ids, max_length), len(ids) * max(len(text), size) // size)
+            return _Tokenized(self._trim(ids, max_length), len(ids) * max(len(text), size) // size)
         ids = []
         for block in self.in_blocks(text, backwards=self._keeps_end):
             ids = block + ids if self._keeps_end else ids + block
             if len(ids) >= enough:
                 break
-        return _Tokenized(self._keep(ids, max_length), len(ids))
+        return _Tokenized(self._trim(ids, max_length), len(ids))
 
     def in_blocks(self, text: str, *, backwards: bool = False) -> Iterator[list[int]]:
         """All of a text's tokens, in blocks that are not empty."""
@@ -248,7 +247,7 @@ class ClassifierTokenizer:
             if ids := ids[same_word:]:
                 yield ids[::step]
 
-    def _keep(self, whole: Part, count: int) -> Part:
+    def _trim(self, whole: Part, count: int) -> Part:
         return whole[max(len(whole) - count, 0) :] if self._keeps_end else whole[:count]
 
     def room(self, sides: int, length: int) -> int:
@@ -261,7 +260,7 @@ class ClassifierTokenizer:
             [budget] if len(sides) == 1 else _split_budget(budget, sides[0].total, sides[1].total)
         )
         return self.with_special_tokens(
-            [self._keep(s.ids, n) for s, n in zip(sides, counts, strict=True)]
+            [self._trim(s.ids, n) for s, n in zip(sides, counts, strict=True)]
         )
 
     def with_special_tokens(self, sides: list[list[int]]) -> Tokens:

@@ -8,10 +8,12 @@ import numpy as np
 from advert_classifier.plan import LogitsFunction
 from advert_classifier.tokens import Tokens
 
-# In log-odds. Beyond it (a score of 0.92), 8-bit rounding's error of up to 0.6 moves a score 0.04.
+# In log-odds, where 8 bits err by up to 0.6. Above this, a score of 0.92, that moves it by 0.04.
 _SURE_MARGIN = 2.5
 # A model that is seldom sure would pay for both passes, so a sample of a large batch goes first.
-_LARGE_BATCH, _SAMPLE_STRIDE, _MOST_UNCERTAIN = 32, 4, 0.6
+_LARGE_BATCH = 32  # texts
+_SAMPLE_STRIDE = 4
+_MOST_UNCERTAIN = 0.6  # if more of the sample is uncertain, the rest skips the 8-bit pass
 
 
 def uncertain(logits: np.ndarray, function: str) -> np.ndarray:
@@ -30,7 +32,7 @@ def in_two_passes(
     """Logits [texts, labels]. `function` is what turns them into scores."""
     stride = _SAMPLE_STRIDE if len(batch) >= _LARGE_BATCH else 1
     sample, sampled = draft(batch[::stride]), np.arange(len(batch)) % stride == 0
-    logits = np.zeros((len(batch), sample.shape[1]), sample.dtype)  # which are uncertain
+    logits = np.zeros((len(batch), sample.shape[1]), sample.dtype)  # zeros count as uncertain
     logits[sampled] = sample
 
     def score(scorer: LogitsFunction, chosen: np.ndarray) -> None:

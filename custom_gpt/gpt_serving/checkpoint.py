@@ -14,9 +14,10 @@ from shared.checkpoints.pickles import read_torch_file
 from shared.checkpoints.tensors import Tensors, has_weights, weight_files
 from shared.errors import StartupError
 
+# Prefixes that torch.compile, DistributedDataParallel and the models themselves add to names.
 _WRAPPERS = ("_orig_mod", "module", "transformer")
-_MASK = re.compile(r"h\.\d+\.attn\.(bias|masked_bias)")
-_MATRIX = re.compile(r"h\.\d+\.(attn|mlp)\.\w+\.weight")
+_CAUSAL_MASK = re.compile(r"h\.\d+\.attn\.(bias|masked_bias)")
+_LAYER_MATRIX = re.compile(r"h\.\d+\.(attn|mlp)\.\w+\.weight")
 _STEP_FILE = re.compile(r"model_(\d+)\.pt")  # build-nanogpt saves one every few thousand steps
 _STATE_KEYS = ("model", "model_state_dict", "state_dict")
 _EMBEDDING, _HEAD = "wte.weight", "lm_head.weight"
@@ -67,7 +68,7 @@ class GPTCheckpoint:
     def _take(self, name: str, *shape: int) -> Tensor:
         if name == _EMBEDDING and name not in self._tensors and self._may_be_tied():
             name = _HEAD
-        if self._transposed and _MATRIX.fullmatch(name):
+        if self._transposed and _LAYER_MATRIX.fullmatch(name):
             return self._tensors.take(name, *shape[::-1]).t()
         return self._tensors.take(name, *shape)
 
@@ -163,7 +164,7 @@ def _stated_settings(folder: Path, saved: dict[str, Any]) -> dict[str, Any]:
 
 def _plain_name(name: str) -> str | None:
     plain = ".".join(part for part in name.split(".") if part not in _WRAPPERS)
-    return None if _MASK.fullmatch(plain) else plain
+    return None if _CAUSAL_MASK.fullmatch(plain) else plain
 
 
 def _with_plain_names(tensors: Tensors) -> Tensors:

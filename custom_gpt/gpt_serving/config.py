@@ -39,7 +39,7 @@ class GPTConfig:
             raise ValueError(f"n_head ({self.n_head}) must divide the width ({self.n_embd})")
 
     @classmethod
-    def like(cls, other: Any) -> "GPTConfig":
+    def from_attributes(cls, other: Any) -> "GPTConfig":
         """From any object that has some of these attributes."""
         names = (field.name for field in fields(cls))
         return cls(**{name: getattr(other, name) for name in names if hasattr(other, name)})

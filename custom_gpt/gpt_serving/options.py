@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -35,12 +35,12 @@ _BIAS_SCHEMA = {
 
 @dataclass(frozen=True)
 class GenerationLimits:
-    sequences: int = 64  # a prompt
-    new_tokens: int = 8192  # a sequence
+    sequences: int = 64  # for each prompt
+    new_tokens: int = 8192  # in each sequence
     prompts: int = 1024
-    prompt_characters: int = 4_000_000  # a request
-    total_tokens: int = 1_000_000  # new ones, a request
-    logprobs: int = 2_500_000  # a reply
+    prompt_characters: int = 4_000_000  # in a request
+    total_tokens: int = 1_000_000  # new ones, in a request
+    logprobs: int = 2_500_000  # in a reply
 
     @classmethod
     def from_env(cls) -> "GenerationLimits":
@@ -67,9 +67,6 @@ class GenerationOptions:
     @property
     def details(self) -> bool:
         return self.sampling.logprobs
-
-    def sampling_params(self, new_tokens: int) -> SamplingParams:
-        return replace(self.sampling, max_new_tokens=new_tokens)
 
     def new_tokens(self, prompt_length: int) -> int:
         if self.max_new_tokens is not None:

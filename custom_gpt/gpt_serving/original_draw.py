@@ -32,12 +32,12 @@ class OriginalDraw:
             ordered = weights.sort(descending=True).values
             last = (ordered.cumsum(-1)[:, :-1] < params.top_p).sum(-1, keepdim=True)
             weights = weights.masked_fill(weights < ordered.gather(1, last), 0)
-        everyone = weights.new_ones(self._sequences, weights.shape[1])
-        everyone[rows] = weights.nan_to_num(1)  # the engine refuses NaN, for its request alone
+        all_rows = weights.new_ones(self._sequences, weights.shape[1])
+        all_rows[rows] = weights.nan_to_num(1)  # the engine refuses NaN, for its request alone
         generator = torch.Generator(scores.device).manual_seed(params.seed)
         if step:
             generator.set_state(self._states[rows[0], step])
-        picks = torch.multinomial(everyone, 1, generator=generator)[rows]
+        picks = torch.multinomial(all_rows, 1, generator=generator)[rows]
         state = generator.get_state()
         for row in rows:  # this step's state stays too, in case the step fails and is run again
             self._states.pop((row, step - 1), None)

@@ -1,4 +1,4 @@
-"""The prompt pass. It scores the prompts that ask for it, and runs a shared opening only once.
+"""The prompt pass. It scores the prompts that ask for it, and runs a shared prefix only once.
 
 An evaluation sends each question once for every answer, often behind the same examples.
 """
@@ -23,7 +23,7 @@ _KEPT_PREFIXES = 2  # each is a prompt's KV cache, which CACHE_MEGABYTES does no
 
 @dataclass(frozen=True)
 class _Prefix:
-    """A group's latest prompt."""
+    """The prompt that a group prefilled last, whose cache the next one may start from."""
 
     tokens: list[int]
     cache: Tensor
@@ -54,7 +54,7 @@ class Prefiller:
             if self._decoder.runtime.host_bound:
                 done = yield from self._in_one_batch(requests, contexts)
             else:
-                # Prompts that take no cache cost nothing to admit, so even a CPU gets several.
+                # A CPU runs them one by one, so that each can reuse the prefix of the one before.
                 done = []
                 for request, context in zip(requests, contexts, strict=True):
                     done.append((yield from self._after_its_prefix(request, context)))
@@ -99,7 +99,7 @@ class Prefiller:
         embedded = [decoder.embed_prompt(context, start) for context in contexts]
         if not requests[0].needs_scores:
             return (yield from decoder.prefill(embedded, past)), []
-        # A context's last position has no target. It takes a stand-in, whose row is dropped.
+        # A context's last position has no target. It is given token 0, and its row is dropped.
         targets = [*itertools.chain.from_iterable([*context[1:], 0] for context in contexts)]
         top = max(request.params.top_logprobs for request in requests)
         scorer = PromptScorer(targets, top, decoder.runtime.device)

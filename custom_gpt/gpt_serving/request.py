@@ -1,6 +1,7 @@
-"""One prompt in the engine, and the pieces that it sends to a stream."""
+"""One prompt in the engine, and the text that it sends to a stream."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -21,7 +22,7 @@ class PromptGroup:
 
 
 class TextRequest(Request):
-    """Its text is made as it goes only for a stream, or to find stop strings."""
+    """Its tokens are decoded at each step only for a stream, or to find stop strings."""
 
     resumes = True
 
@@ -33,7 +34,7 @@ class TextRequest(Request):
         emit: Emit | None,
         group: PromptGroup | None = None,
     ) -> None:
-        params = options.sampling_params(prompt.stopping.max_new_tokens)
+        params = replace(options.sampling, max_new_tokens=prompt.stopping.max_new_tokens)
         # Penalties only ask whether a token is there, so a long prompt counts each of them once.
         seen = [*(prompt.distinct_tokens if params.reads_history else ()), prompt.tokens[-1]]
         super().__init__(params, len(prompt.tokens), seen, options.sequences)

@@ -23,15 +23,16 @@ class ScoringDecoder:
         self._vocabulary, runtime = generating.vocabulary, generating.runtime
         settings = replace(runtime.settings, dtype="float32")
         self._runtime = replace(runtime, dtype=torch.float32, int8=False, settings=settings)
-        chosen = runtime.on_gpu or runtime.settings.dtype != "auto"
-        self._decoder = generating if chosen or generating.cache_dtype == torch.float32 else None
+        keeps_precision = runtime.on_gpu or runtime.settings.dtype != "auto"
+        in_float32 = generating.cache_dtype == torch.float32
+        self._decoder = generating if keeps_precision or in_float32 else None
         self._loading = threading.Lock()
 
     def get(self) -> Decoder:
         """Call this before submitting a request, so that loading holds up no other request."""
         with self._loading:
             if self._decoder is None:
-                # OpenMP's threads end with this one. Left idle, they would slow the model's own.
+                # On a thread that then ends, and its OpenMP pool too: idle, that slows the model.
                 with ThreadPoolExecutor(1) as thread:
                     self._decoder = thread.submit(self._load).result()
                 return_freed_memory()

@@ -1,6 +1,7 @@
 """A GPT checkpoint as the shared decoder reads it."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,8 +33,8 @@ class GPTWeights:
 
     def layers(self) -> Iterator[LayerWeights]:
         for number in range(self.spec.layers):
-            a, b, c, d, e, f = (self._checkpoint.layer(f"h.{number}.{p}") for p in _LAYER_PARTS)
-            yield LayerWeights(a, b, c, d, e, f)
+            parts: list[Any] = [self._checkpoint.layer(f"h.{number}.{p}") for p in _LAYER_PARTS]
+            yield LayerWeights(*parts)
 
     def embeddings(self) -> tuple[Tensor, Tensor]:
         tensor = self._checkpoint.tensor
@@ -47,5 +48,4 @@ class GPTWeights:
 
 
 def load_decoder(checkpoint: GPTCheckpoint, vocabulary: int, runtime: Runtime) -> Decoder:
-    weights = GPTWeights(checkpoint, vocabulary)
-    return build_decoder(weights, runtime, torch.float32)
+    return build_decoder(GPTWeights(checkpoint, vocabulary), runtime, torch.float32)

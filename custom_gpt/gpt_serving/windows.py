@@ -1,6 +1,6 @@
 """Tokenize and detokenize a long prompt a window at a time, with the result of one call.
 
-One call takes over 150 bytes a character, and decoding keeps every other thread waiting.
+One call takes over 150 bytes a character, and decoding holds the GIL throughout.
 """
 
 import os
@@ -55,7 +55,7 @@ def encode(
     tokenizer: tokenizers.Tokenizer, text: str, add_special_tokens: bool = True
 ) -> "array[int]":
     if len(text) <= WINDOW:
-        # Only the batch form lets go of the interpreter, which the model's thread needs.
+        # Only the batch form releases the GIL, which the model's thread needs.
         (encoding,) = tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)
         return array("i", encoding.ids)
     sample = tokenizer.encode("a", add_special_tokens=add_special_tokens)

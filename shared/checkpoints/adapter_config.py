@@ -28,13 +28,11 @@ class AdapterConfig:
     def __init__(self, file: Path) -> None:
         self.settings: dict[str, Any] = read_json(file)
         self._file = file
-        method, start = (
-            self.settings.get("peft_type", "LORA"),
-            self.settings.get("init_lora_weights"),
-        )
+        method = self.settings.get("peft_type", "LORA")
+        initialization = self.settings.get("init_lora_weights")
         unsupported = [name for name in _VARIANTS if self.settings.get(name)]
-        if start is not None and start not in _PLAIN_INITIALIZATIONS:
-            unsupported.append(f"init_lora_weights={start}")
+        if initialization is not None and initialization not in _PLAIN_INITIALIZATIONS:
+            unsupported.append(f"init_lora_weights={initialization}")
         if method != "LORA":
             raise StartupError(
                 f"{file}: the method {method} is not supported, only LoRA, rsLoRA and DoRA. "

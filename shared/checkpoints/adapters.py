@@ -65,7 +65,7 @@ def _with_its_labels(contents: Contents, base: Tensors, merged: Tensors) -> dict
     old_head = base.take(name) if name in base and architecture.endswith(_CLASSIFIER) else None
     saved = contents.source.json("config.json")
     saved = saved or (contents.run.json("config.json") if contents.run else {})
-    # A saved config leaves out what has its default value, so the base's must not fill its gaps.
+    # A saved config omits a default problem_type, so the base's must not be inherited.
     if saved or old_head is None or len(old_head) != len(head):
         config["problem_type"] = saved.get("problem_type")
     retrained = old_head is None or not head.equal(old_head)

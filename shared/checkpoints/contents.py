@@ -93,13 +93,13 @@ def _choose_checkpoint(
     usable = {
         n: source.inside(n) for n in names if source.inside(n).find(*WEIGHTS, *ADAPTER_WEIGHTS)
     }
-    # The state is written last, so a checkpoint without one may have been cut off.
+    # Trainer writes its state last, so a checkpoint without that file may have been cut off.
     usable = {name: one for name, one in usable.items() if one.find(_STATE)} or usable
     if not usable:
         return source, None
     last = max(usable, key=lambda name: int(re.sub(r"\D", "", name) or 2**63))
     state = usable[last].json(_STATE) or source.json(_STATE)
-    # The path is that of the machine which trained. This class reads both kinds of slash.
+    # The path comes from the machine that trained, and PureWindowsPath reads both kinds of slash.
     best = PureWindowsPath(str(state.get("best_model_checkpoint"))).name
     if best in usable:
         logger.info("Taking {}, which {} names as the best", usable[best], _STATE)

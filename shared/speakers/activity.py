@@ -27,7 +27,7 @@ _TAPER = np.hanning(WINDOW_FRAMES + 2)[1:-1, None].astype(np.float32)
 
 @dataclass(frozen=True)
 class Stretch:
-    """A part of the recording for which all windows are in."""
+    """A part of the recording that no later window overlaps, so its tracks are final."""
 
     first_frame: int
     samples: Samples  # [frames, FRAME]

@@ -24,14 +24,13 @@ _DEFAULTS = {
 
 
 def _credit(source: SpeakerModelSource, model: Path) -> tuple[str, Path | None]:
-    """What the model is, and its licence's file. A local path is nobody else's business."""
+    """What the model is, and its licence's file. Of a local path, only the name is published."""
     if source.chosen in ("", source.default):
         title, licence = _DEFAULTS[source]
         return f"{title}, from {source.default} at {source.revision}", licence
     if source.local_file():
-        return model.name, next(
-            filter(Path.is_file, sorted(model.parent.glob("LICEN[CS]E*"))), None
-        )
+        licences = filter(Path.is_file, sorted(model.parent.glob("LICEN[CS]E*")))
+        return model.name, next(licences, None)
     with contextlib.suppress(SpeakerModelError):
         return source.chosen, source.download("/".join([*source.chosen.split("/")[:2], "LICENSE"]))
     return source.chosen, None

@@ -11,14 +11,15 @@ from scipy.special import softmax
 from shared.speakers.subsegments import SHORTEST_EMBEDDED_SECONDS, Subsegment
 from shared.speakers.voices import Voices, reliability
 
-# Thresholds on Voices.similarity. Two clusters are one speaker above _SAME_SPEAKER less the doubt
-# about the smaller one, which makes 0.45 for a second of speech and 0.73 from 12 seconds on.
-_SEED_SIMILARITY, _SAME_SPEAKER = 0.8, 0.85
-_DOUBT, _ENOUGH_SECONDS = 0.4, 12
+# Thresholds on Voices.similarity.
+_SEED_SIMILARITY = 0.8  # for the seeds: the tight groups from which clustering starts
+# Two clusters are one speaker above _SAME_SPEAKER, less _DOUBT / sqrt(the smaller one's seconds).
+# That makes 0.45 for a second of speech, and 0.73 from _ENOUGH_SECONDS on.
+_SAME_SPEAKER, _DOUBT, _ENOUGH_SECONDS = 0.85, 0.4, 12
 _INDISTINGUISHABLE = 0.9  # such clusters are joined even if the request asks for more speakers
 
-# One that was cut from longer speech must be longer to start a cluster, because the cuts go to
-# quiet moments, and so can leave a subsegment that is mostly breath or noise.
+# The seconds that a subsegment needs to join a seed. One that was cut from longer speech needs
+# more, because the cuts go to quiet moments, and so can leave mostly breath or noise.
 _SHORTEST_SEED, _SHORTEST_CUT_SEED = 0.6, 1.1
 _REPEAT_COSINE = 0.9  # two different subsegments of one voice seldom come this close
 # Coughs and laughter add up in a long recording. So a speaker needs this many seconds, times the
@@ -28,10 +29,12 @@ _BLOCK, _MOST_SEEDS = 2000, 400  # these keep time and memory about linear in th
 
 # What a subsegment's own embedding and its neighbours say of its speaker, in log-odds.
 _EVIDENCE = 20.0  # for a cosine of 1
-_SAME_TRACK, _OTHER_TRACK, _OVERLAP = 1.5, -0.5, -6.0
+_SAME_TRACK, _OTHER_TRACK = 1.5, -0.5  # that a neighbour has the same speaker
+_OVERLAP = -6.0  # nobody speaks twice at once
 _FADE_SECONDS = 0.7  # a track says less across a pause
 _SURE_OVERLAP_SECONDS = 0.5  # a shorter one may be a blurred change of speaker
-_NEIGHBOURS, _ROUNDS = 4, 6
+_NEIGHBOURS = 4  # the later subsegments that each is linked to
+_ROUNDS = 6  # of mean-field inference
 
 
 def _seeds(voices: Voices) -> Voices:

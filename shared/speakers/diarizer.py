@@ -1,4 +1,4 @@
-"""The way in: a `Diarizer` for the endpoint, and a `Diarization` for each recording.
+"""An endpoint has one `Diarizer`, which starts a `Diarization` for each recording.
 
 The models, SciPy and the filter banks are loaded by the first request that asks for speakers.
 """
@@ -65,7 +65,7 @@ class Diarization:
         return name_turns(subsegments, voices, labels, self._known) if subsegments else []
 
     def main_voice(self) -> Voices | None:
-        """That of whoever speaks most, since a sample may hold a word from someone else."""
+        """The voice that speaks most, since a sample may hold a word from someone else."""
         subsegments, voices, labels = self._finish(SpeakerOptions())
         if not subsegments:
             return None

@@ -164,7 +164,7 @@ class EmbeddingQueue:
 
 
 @contextlib.contextmanager
-def _blamed_on(source: SpeakerModelSource, kind: str) -> Iterator[None]:
+def _loading(source: SpeakerModelSource, kind: str) -> Iterator[None]:
     try:
         yield
     except SpeakerModelError:
@@ -179,8 +179,8 @@ class SpeakerModels:
     def __init__(self, settings: Settings, threads: int) -> None:
         on_cpu = providers(settings.device) == [_CPU]
         workers = ThreadPoolExecutor(min(threads, _MOST_WORKERS) if on_cpu else 1, "speaker-models")
-        with _blamed_on(SEGMENTATION, "a segmentation model"):
+        with _loading(SEGMENTATION, "a segmentation model"):
             self.segment = Segmenter(settings.device, workers)
-        with _blamed_on(EMBEDDING, "a speaker embedding model"):
+        with _loading(EMBEDDING, "a speaker embedding model"):
             self.embed = Embedder(settings.device, workers)
         logger.info("Loaded the speaker models on {}", self.embed.provider)

@@ -20,10 +20,9 @@ def _recognise(voices: Voices, labels: np.ndarray, known: Mapping[str, Voices]) 
     if not known:
         return {}
     speakers, numbers, names = voices.grouped(labels), np.unique(labels).tolist(), list(known)
+    similarity = np.hstack([speakers.similarity(one) for one in known.values()])
     # Clipped, so that a choice between two strangers cannot displace a true match.
-    margins = (np.hstack([speakers.similarity(one) for one in known.values()]) - _SAME_VOICE).clip(
-        0
-    )
+    margins = (similarity - _SAME_VOICE).clip(0)
     pairs = zip(*linear_sum_assignment(margins, maximize=True), strict=True)
     return {numbers[row]: names[column] for row, column in pairs if margins[row, column]}
 

@@ -15,7 +15,7 @@ _CPU_CACHE_BYTES_A_CHUNK = 4 * 2 * 2048  # float32 keys and values, times layers
 
 
 def _processor(on_gpu: bool) -> str:
-    """A runner takes only its own kind. The earlier one lasts until 0.32, as the CPU's."""
+    """Each of vLLM's two model runners has its own interface. On a CPU, 0.32 uses the earlier."""
     earlier = not on_gpu and importlib.util.find_spec("vllm.v1.sample.logits_processor")
     return f"vllm_whisper.{'cpu' if earlier else 'gpu'}_processor:WhisperProcessor"
 
@@ -41,12 +41,10 @@ def engine_arguments(folder: Path, settings: Settings, cache_width: int) -> dict
         "disable_log_stats": True,
     }
     if not runtime.on_gpu:
-        return arguments | {
-            "kv_cache_memory_bytes": chunks * cache_width * _CPU_CACHE_BYTES_A_CHUNK
-        }
+        arguments["kv_cache_memory_bytes"] = chunks * cache_width * _CPU_CACHE_BYTES_A_CHUNK
+        return arguments
     if runtime.device.index:  # vLLM takes the first GPU unless it is told
         arguments["device_ids"] = [runtime.device.index]
-    # The rest is for the torch engine, which times words.
-    return arguments | {
-        "gpu_memory_utilization": env_integer("GPU_MEMORY_PERCENT", 70, high=99) / 100
-    }
+    # The rest of the GPU's memory is for the torch engine, which times words.
+    arguments["gpu_memory_utilization"] = env_integer("GPU_MEMORY_PERCENT", 70, high=99) / 100
+    return arguments

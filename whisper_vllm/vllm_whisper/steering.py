@@ -1,7 +1,8 @@
 """Whisper's rules as one tensor function, for vLLM's logits processors to call.
 
-A request's prompt ends at start-of-transcript, and its first tokens are steered too. One pass
-of the encoder then gives the language, the chance of no speech, and the text.
+A request's prompt ends at start-of-transcript. The tokens that usually follow it, for the language
+and the task, are forced as they are generated. One pass of the encoder then gives the language,
+the chance of no speech, and the text.
 """
 
 from collections.abc import Sequence
