@@ -145,7 +145,7 @@ def test_by_default_each_stretch_comes_out_in_its_own_language(transcribe):
     assert reply["language"] == "en"
     assert "languages" not in reply and "language" not in reply["segments"][0]
     for forced in ({"language": "en"}, {"multilingual": False}):
-        assert not {"password", "toutes"} <= set(words(transcribe(file, extra_body=forced).text))
+        assert not {"currently", "toutes"} <= set(words(transcribe(file, extra_body=forced).text))
 
 
 def test_multilingual_gives_each_utterance_its_own_language(transcribe):
