@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -8,8 +9,9 @@ import pytest
 
 from endpoint_handlers.project.weights import select
 from support import host
+from support.bulk import COMMAND
 from support.server import serving
-from support.toy import add_hook, read, swap, toy_weights, write
+from support.toy import add_hook, append, read, swap, toy_weights, write
 
 
 def test_a_staged_folder_answers_outside_the_checkout(cli, toy, tmp_path):
@@ -179,3 +181,12 @@ def test_a_folder_may_bring_its_own_start_script(cli, toy, tmp_path):
     write(toy, {"serve.sh": "# mine"})
     cli("stage", "toy", "--out", "out")
     assert (tmp_path / "out/serve.sh").read_text() == "# mine"
+
+
+def test_sigterm_removes_what_was_being_staged(toy, tmp_path):
+    hook = "import os, signal, time\nos.kill(os.getppid(), signal.SIGTERM)\ntime.sleep(60)"
+    write(toy, {"toy_hook.py": hook})
+    append(toy / "endpoint.toml", '[stage]\nhook = "toy_hook"\n')
+    line = [COMMAND, "stage", toy, "--weights", toy / "smoke", "--out", tmp_path / "new/out"]
+    assert subprocess.run(line).returncode == -signal.SIGTERM
+    assert not [*(tmp_path / "new").iterdir()]

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from endpoint_handlers.project.record import Record
+from endpoint_handlers.project.record import PublishRecord
 from support import asr, bulk, classifier, gpt, host
 from support.handlers import make_handler
 
@@ -21,12 +21,12 @@ STORED = Path(__file__).with_name("stored")
 )
 def test_the_publish_record(name, commit):
     content = (STORED / name).read_bytes()
-    record, expected = Record.parse(content, "the sample"), json.loads(content)
+    record, expected = PublishRecord.parse(content, "the sample"), json.loads(content)
     assert (record.model, record.source_commit[:7]) == ("custom_gpt", commit)
     expected |= {"version": 2, "folder_commit": None, "converted_from": {}}
     expected["weights"].setdefault("base", None)
     assert json.loads(record.encode()) == expected
-    assert Record.parse(record.encode(), "the sample") == record
+    assert PublishRecord.parse(record.encode(), "the sample") == record
 
 
 def test_the_character_table(tmp_path):

@@ -7,8 +7,8 @@ from multiprocessing.pool import AsyncResult, ThreadPool
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from endpoint_handlers.bulk.journal import Result
-from endpoint_handlers.client.models import Model
+from endpoint_handlers.bulk.journal import ItemResult
+from endpoint_handlers.client.models import ModelClient
 from endpoint_handlers.console import Failure
 
 Given = TypeVar("Given")
@@ -18,28 +18,28 @@ BLOCK_SIZE = 4 * 2**20  # characters, or bytes of recordings
 _AHEAD = 4  # for each thread, the most finished blocks that wait for a slow one before them
 
 
-class Item(NamedTuple):
+class InputItem(NamedTuple):
     source: str
     place: int | str  # follows the source in a message
     content: Any  # a text, a pair, a recording, or None
     size: int = 0
     problem: str | None = None  # found on reading it
-    known: Result | None = None  # from an earlier run
+    known: ItemResult | None = None  # from an earlier run
 
     @property
     def name(self) -> str:
         return f"{self.source}{self.place}"
 
     @property
-    def ready_result(self) -> Result | None:
+    def ready_result(self) -> ItemResult | None:
         """Its result, if that needs no model."""
         if self.problem:
             return {"error": self.problem}
         return {} if self.content is None else self.known
 
 
-def in_blocks(items: Iterable[Item], most: int) -> Iterator[list[Item]]:
-    block: list[Item] = []
+def in_blocks(items: Iterable[InputItem], most: int) -> Iterator[list[InputItem]]:
+    block: list[InputItem] = []
     size = 0
     for item in items:
         if block and (len(block) == most or size + item.size > BLOCK_SIZE):
@@ -70,15 +70,15 @@ def in_order(
 
 
 @dataclass(frozen=True)
-class Asker:
-    model: Model
+class BlockSender:
+    model: ModelClient
     parameters: dict[str, Any]
     takes_lists: bool
     sample: Any  # an input that the model is known to take
-    to_result: Callable[[Any], Result]
+    to_result: Callable[[Any], ItemResult]
 
-    def answer(self, block: Sequence[Item]) -> list[Result]:
-        results: list[Result] = [{} for _ in block]
+    def answer(self, block: Sequence[InputItem]) -> list[ItemResult]:
+        results: list[ItemResult] = [{} for _ in block]
         inputs: dict[int, Any] = {}
         for index, item in enumerate(block):
             if (ready := item.ready_result) is not None:
@@ -106,7 +106,7 @@ class Asker:
             return [], "The reply does not hold one result for each input"
         return replies, None
 
-    def _settle(self, inputs: list[Any], *, whole: bool = False) -> list[Result]:
+    def _settle(self, inputs: list[Any], *, whole: bool = False) -> list[ItemResult]:
         """Halve a refused request until only the items to blame are left."""
         replies, error = self._ask(inputs)
         if error is None:

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
-from endpoint_handlers.bulk.journal import Result
+from endpoint_handlers.bulk.journal import ItemResult
 from endpoint_handlers.tables.header import folded
 
 
-def to_columns(reply: Any) -> Result:
+def to_columns(reply: Any) -> ItemResult:
     if isinstance(reply, dict) and reply.keys() == {"text", "sentences"}:  # an HTML advert
         return {"sentences": reply["sentences"], "plain_text": reply["text"]}
     if isinstance(reply, dict):

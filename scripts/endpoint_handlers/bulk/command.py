@@ -10,13 +10,13 @@ from typing import Any
 from tqdm import tqdm
 
 from endpoint_handlers.arguments import refuse_options
-from endpoint_handlers.bulk.blocks import Asker, Item, in_blocks, in_order
+from endpoint_handlers.bulk.blocks import BlockSender, InputItem, in_blocks, in_order
 from endpoint_handlers.bulk.journal import Journal, open_journal
 from endpoint_handlers.bulk.options import RunOptions
 from endpoint_handlers.bulk.runs import BulkRun, find_inputs
 from endpoint_handlers.bulk.speech import SpeechRun
 from endpoint_handlers.bulk.texts import TextRun
-from endpoint_handlers.client.models import LocalModel, Model
+from endpoint_handlers.client.models import LocalModel, ModelClient
 from endpoint_handlers.console import complain, note, stdout_kept_clean
 from endpoint_handlers.project.folders import Folder
 
@@ -25,7 +25,7 @@ _PIPE_CLOSED = 141  # as a shell reports SIGPIPE
 _SECONDS_BETWEEN_LOGGED_BARS = 10
 
 
-def _model(folder: Folder, options: RunOptions) -> Model:
+def _model(folder: Folder, options: RunOptions) -> ModelClient:
     if options.url is None:
         return LocalModel(folder, options.weights)
     from endpoint_handlers.client.remote import RemoteModel
@@ -36,12 +36,12 @@ def _model(folder: Folder, options: RunOptions) -> Model:
     )
 
 
-def _work(bulk: BulkRun, items: Iterator[Item], model: Model, journal: Journal) -> None:
+def _work(bulk: BulkRun, items: Iterator[InputItem], model: ModelClient, journal: Journal) -> None:
     if done := journal.most_items:
         note(f"Resuming after {min(done, bulk.total):,} of {bulk.total:,} {bulk.unit}s")
         bulk.take_all(itertools.islice(items, journal.items), journal.results())
     sample = bulk.folder.sample_inputs()[0]
-    sender = Asker(model, bulk.parameters, bulk.batch is not None, sample, bulk.to_result)
+    sender = BlockSender(model, bulk.parameters, bulk.batch is not None, sample, bulk.to_result)
     blocks = in_blocks(items, bulk.batch or 1)
     for first in blocks:  # the model loads only once a block needs it
         if any(item.ready_result is None for item in first):
@@ -62,7 +62,7 @@ def _work(bulk: BulkRun, items: Iterator[Item], model: Model, journal: Journal) 
             bar.update(len(block))
 
 
-def _resume(bulk: BulkRun, model: Model, journal: Journal) -> Iterator[Item]:
+def _resume(bulk: BulkRun, model: ModelClient, journal: Journal) -> Iterator[InputItem]:
     """The items, once it is sure that the journal is of this same run."""
     items, earlier = iter(bulk.items()), None
     if not journal.path:
@@ -82,7 +82,7 @@ def _resume(bulk: BulkRun, model: Model, journal: Journal) -> Iterator[Item]:
     return earlier.with_results(items) if earlier else items
 
 
-def _carry_out(bulk: BulkRun, model: Model) -> None:
+def _carry_out(bulk: BulkRun, model: ModelClient) -> None:
     where = bulk.destination
     with open_journal(where.journal, where.path, restart=bulk.options.restart) as journal:
         items = _resume(bulk, model, journal)

@@ -17,9 +17,9 @@ from typing import Any
 from openpyxl.reader.excel import ExcelReader
 from openpyxl.utils.escape import unescape
 
-from endpoint_handlers.bulk.blocks import Item
-from endpoint_handlers.bulk.journal import Journal, Result
-from endpoint_handlers.bulk.rows import Column, Rows
+from endpoint_handlers.bulk.blocks import InputItem
+from endpoint_handlers.bulk.journal import ItemResult, Journal
+from endpoint_handlers.bulk.rows import InputRows, NamedColumn
 from endpoint_handlers.bulk.runs import BulkRun
 from endpoint_handlers.console import Failure
 from endpoint_handlers.file_names import kind_of
@@ -65,7 +65,7 @@ class _Reading1(Reading):
         return max(rows, key=lambda index: width(head[index]), default=None)
 
 
-class _Rows2(Rows):
+class _Rows2(InputRows):
     def distinct(self, files: list[Path]) -> list[Path]:
         return list(dict.fromkeys(files))
 
@@ -87,11 +87,11 @@ class _Rows1(_Rows2):
         except Failure:
             return read_table(file, replace(self.reading, quotes=False), variant=variant)
 
-    def pair_columns(self, folder: Folder, parameters: dict[str, Any]) -> dict[str, Column]:
+    def pair_columns(self, folder: Folder, parameters: dict[str, Any]) -> dict[str, NamedColumn]:
         return {}
 
 
-def _as_version(bulk: BulkRun, version: int) -> tuple[dict[str, Any], Iterable[Item]]:
+def _as_version(bulk: BulkRun, version: int) -> tuple[dict[str, Any], Iterable[InputItem]]:
     """The facts that this version would have described otherwise, and the items that it read."""
     if not bulk.folder.takes_audio:
         kind = _Rows1 if version == 1 else _Rows2
@@ -118,15 +118,15 @@ class EarlierRuns:
                 recorded["model"] = [facts["model"], section.run["model"][1]]
             self._journal.require(section, recorded)
 
-    def with_results(self, items: Iterator[Item]) -> Iterator[Item]:
+    def with_results(self, items: Iterator[InputItem]) -> Iterator[InputItem]:
         for version, (_, earlier) in reversed(self._runs.items()):
             items = _with_results(items, earlier, self._journal.results(version))
         return items
 
 
 def _with_results(
-    items: Iterable[Item], earlier: Iterable[Item], results: Iterable[Result]
-) -> Iterator[Item]:
+    items: Iterable[InputItem], earlier: Iterable[InputItem], results: Iterable[ItemResult]
+) -> Iterator[InputItem]:
     """Both readings go through the same files in order, but either may have rows of its own."""
     answered = zip(earlier, results, strict=False)
     then, result = next(answered, (None, None))
@@ -138,5 +138,5 @@ def _with_results(
         yield item._replace(known=result) if then == item else item
 
 
-def _is_before(then: Item, item: Item) -> bool:
+def _is_before(then: InputItem, item: InputItem) -> bool:
     return then.source != item.source or int(then.place or 0) < int(item.place or 0)

@@ -19,7 +19,7 @@ from endpoint_handlers.outputs import naming_failures
 
 VERSION = 3
 
-Result = dict[str, Any]  # an item's new columns
+ItemResult = dict[str, Any]  # an item's new columns
 
 
 def _parse(line: bytes) -> Any:
@@ -100,7 +100,7 @@ class Journal:
     def _refusal(self, reason: str) -> Failure:
         return Failure(f"Cannot resume from {self.path}: {reason}. --restart discards it.")
 
-    def append(self, results: list[Result]) -> None:
+    def append(self, results: list[ItemResult]) -> None:
         if not self.items:  # only now, so that a mistyped --restart discards nothing
             ends = (section.end for section in self.earlier.values())
             self._stream.truncate(max(ends, default=0))
@@ -116,7 +116,7 @@ class Journal:
             self._stream.flush()
         return self._stream.tell()
 
-    def results(self, version: int = VERSION) -> Iterator[Result]:
+    def results(self, version: int = VERSION) -> Iterator[ItemResult]:
         section = self._sections[version]
         position = section.start
         while section.items and position < section.end:

@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from endpoint_handlers.bulk.blocks import Item
+from endpoint_handlers.bulk.blocks import InputItem
 from endpoint_handlers.console import Failure, note
 from endpoint_handlers.file_names import kind_of, short_names
 from endpoint_handlers.project.folders import list_files
@@ -21,7 +21,7 @@ m4v mka mkv mov mp2 mp3 mp4 mpeg mpg mpga mts oga ogg ogv opus sph spx w64 wav w
 wmv wv"""
 
 
-def find_recordings(given: list[Path]) -> list[Item]:
+def find_recordings(given: list[Path]) -> list[InputItem]:
     """A file that is named is always taken. A folder is searched for the usual endings."""
     found: dict[Path, Path] = {}
     skipped: Counter[str] = Counter()
@@ -40,7 +40,7 @@ def find_recordings(given: list[Path]) -> list[Item]:
         raise Failure(f"There are no recordings in {', '.join(map(str, given))}.")
     files = list(found.values())
     named = zip(short_names(files, given), files, strict=True)
-    return [Item(name, "", file, file.stat().st_size) for name, file in named]
+    return [InputItem(name, "", file, file.stat().st_size) for name, file in named]
 
 
 def _data_url(sample: Any) -> Any:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from endpoint_handlers.arguments import refuse_options
-from endpoint_handlers.bulk.blocks import Item
+from endpoint_handlers.bulk.blocks import InputItem
 from endpoint_handlers.client.parameters import is_on
 from endpoint_handlers.console import Failure, note
 from endpoint_handlers.file_names import kind_of, short_names
@@ -27,7 +27,7 @@ def clean(text: str) -> str:
     return text.strip()
 
 
-class Column:
+class NamedColumn:
     """A column that an option names. JSON Lines may spell its key differently on each line."""
 
     def __init__(self, file: str, table: Table, name: str, option: str) -> None:
@@ -40,7 +40,7 @@ class Column:
         return next((values[key] for key in self._keys if not is_blank(values.get(key))), None)
 
 
-class Rows:
+class InputRows:
     def __init__(
         self, folder: Folder, files: list[Path], options: TableOptions, parameters: dict[str, Any]
     ) -> None:
@@ -60,7 +60,7 @@ class Rows:
     def read(self, file: Path) -> Table:
         return read_table(file, self.reading)
 
-    def pair_columns(self, folder: Folder, parameters: dict[str, Any]) -> dict[str, Column]:
+    def pair_columns(self, folder: Folder, parameters: dict[str, Any]) -> dict[str, NamedColumn]:
         """The column of each file that holds the second text of a pair."""
         options = self.reading
         if not folder.table("run").get("pairs"):
@@ -75,7 +75,9 @@ class Rows:
         for name, table in self.tables.items():
             unasked = matching(table.columns, _PAIR) and not matching([options.column], _PAIR)
             if options.pair_column or (unasked and kind_of(Path(name)) == "jsonl"):
-                columns[name] = Column(name, table, options.pair_column or _PAIR, "--pair-column")
+                columns[name] = NamedColumn(
+                    name, table, options.pair_column or _PAIR, "--pair-column"
+                )
             elif unasked:
                 note(f"{name} has a column {_PAIR}. To score pairs, add --pair-column {_PAIR}.")
         return columns
@@ -83,7 +85,7 @@ class Rows:
     def _text(self, cell: Any) -> str:
         return "" if cell is None else str(cell) if self.reading.verbatim else clean(str(cell))
 
-    def items(self) -> Iterator[Item]:
+    def items(self) -> Iterator[InputItem]:
         for name, table in self.tables.items():
             source, pair = f"{name}, {table.unit} ", self._pairs.get(name)
             for number, values, cell, problem in table:
@@ -92,7 +94,7 @@ class Rows:
                     problem = "Its text is a JSON list or object, not a string"
                 text, other = self._text(cell), self._text(second)
                 content = {"text": text, _PAIR: other} if text and other else text or None
-                yield Item(source, number, content, len(text) + len(other), problem)
+                yield InputItem(source, number, content, len(text) + len(other), problem)
 
     def fingerprint(self) -> str:
         """A hash of the rows as read, so that --column, --sheet and --encoding count too."""

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from endpoint_handlers.arguments import refuse_options
-from endpoint_handlers.bulk.blocks import Item
-from endpoint_handlers.bulk.journal import Result
+from endpoint_handlers.bulk.blocks import InputItem
+from endpoint_handlers.bulk.journal import ItemResult
 from endpoint_handlers.bulk.options import Destination, RunOptions
 from endpoint_handlers.client.parameters import parse_parameters
 from endpoint_handlers.console import Failure, complain
@@ -55,7 +55,7 @@ class BulkRun(ABC):
         # container needs recordings to be sent.
         self.batch = None if folder.takes_audio and options.url else _batch(folder)
 
-    def take_all(self, items: Iterable[Item], results: Iterable[Result]) -> None:
+    def take_all(self, items: Iterable[InputItem], results: Iterable[ItemResult]) -> None:
         for item, result in zip(items, results, strict=True):
             self.take(result)
             if "error" in result:
@@ -63,19 +63,19 @@ class BulkRun(ABC):
                 complain(f"{item.name}: {result['error']}")
 
     @abstractmethod
-    def items(self) -> Iterable[Item]: ...
+    def items(self) -> Iterable[InputItem]: ...
 
     @abstractmethod
     def fingerprint(self) -> str:
         """A hash of the input, which must be the same for a run to resume."""
 
     @abstractmethod
-    def to_result(self, reply: Any) -> Result: ...
+    def to_result(self, reply: Any) -> ItemResult: ...
 
     @abstractmethod
-    def take(self, result: Result) -> None:
+    def take(self, result: ItemResult) -> None:
         """Called with each item's result in order, as soon as it is known."""
 
     @abstractmethod
-    def deliver(self, results: Iterator[Result]) -> None:
+    def deliver(self, results: Iterator[ItemResult]) -> None:
         """Called with the same results again, once there will be no more."""

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from endpoint_handlers.bulk import transcripts
-from endpoint_handlers.bulk.blocks import Item
-from endpoint_handlers.bulk.journal import Result
+from endpoint_handlers.bulk.blocks import InputItem
+from endpoint_handlers.bulk.journal import ItemResult
 from endpoint_handlers.bulk.options import Destination, RunOptions
 from endpoint_handlers.bulk.recordings import (
     OUTPUT_FORMATS,
@@ -86,7 +86,7 @@ class SpeechRun(BulkRun):
                 problem = f"Its name is too long to end in .{self._kind}. Shorten it"
                 self._items[index] = self._items[index]._replace(problem=problem)
 
-    def items(self) -> list[Item]:
+    def items(self) -> list[InputItem]:
         return self._items
 
     def fingerprint(self) -> str:
@@ -98,13 +98,13 @@ class SpeechRun(BulkRun):
                     digest.update(hashlib.file_digest(stream, "sha256").digest())
         return digest.hexdigest()
 
-    def to_result(self, reply: Any) -> Result:
+    def to_result(self, reply: Any) -> ItemResult:
         result = transcripts.as_transcript(reply)
         if (self._kind in SUBTITLES or self.options.each) and not transcripts.has_times(result):
             raise Failure("This output needs times, and the model's reply holds no `chunks`.")
         return result
 
-    def take(self, result: Result) -> None:
+    def take(self, result: ItemResult) -> None:
         index, done = len(self._rates), "error" not in result
         self._rates.append(None)
         if done and self._references:
@@ -116,7 +116,7 @@ class SpeechRun(BulkRun):
         if done and self.destination.is_folder:
             self._write(self._outputs[index], result)
 
-    def _write(self, file: Path | None, result: Result) -> None:
+    def _write(self, file: Path | None, result: ItemResult) -> None:
         if self._kind in SUBTITLES:
             by_word = str(self.parameters["return_timestamps"]).lower() == "word"
             text = transcripts.subtitles(result, self._kind, self._layout, by_word=by_word)
@@ -125,7 +125,7 @@ class SpeechRun(BulkRun):
             text += "\n"
         write_text(file, text, backup=not self.options.overwrite)
 
-    def _rows(self, result: Result) -> list[Result]:
+    def _rows(self, result: ItemResult) -> list[ItemResult]:
         """A recording's rows in a table. One that failed, or has no speech, keeps one row."""
         if "error" in result:
             return [result]
@@ -144,7 +144,7 @@ class SpeechRun(BulkRun):
         last = ["wer", "error"] if self._references else ["error"]
         return list(dict.fromkeys(["file", *shown, "text", *others, *last]))
 
-    def deliver(self, results: Iterator[Result]) -> None:
+    def deliver(self, results: Iterator[ItemResult]) -> None:
         options, path = self.options, self.destination.path
         if self._kind in TABLE_FORMATS:
             columns = self._columns()

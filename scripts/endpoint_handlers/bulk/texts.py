@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from endpoint_handlers.arguments import refuse_options
-from endpoint_handlers.bulk.blocks import Item
+from endpoint_handlers.bulk.blocks import InputItem
 from endpoint_handlers.bulk.columns import new_names, to_columns
-from endpoint_handlers.bulk.journal import Result
+from endpoint_handlers.bulk.journal import ItemResult
 from endpoint_handlers.bulk.options import Destination, RunOptions
-from endpoint_handlers.bulk.rows import Column, Rows
+from endpoint_handlers.bulk.rows import InputRows, NamedColumn
 from endpoint_handlers.bulk.runs import BulkRun
-from endpoint_handlers.bulk.truth import Truth
+from endpoint_handlers.bulk.truth import TrueLabels
 from endpoint_handlers.client.parameters import is_on
 from endpoint_handlers.console import Failure, note
 from endpoint_handlers.file_names import kind_of, output_names
@@ -37,7 +37,7 @@ def _usual_format(file: Path, destination: Destination) -> str:
     return "csv" if table_format(kind).is_binary and not destination.path else kind
 
 
-def _by_sentence(result: Result, cell: Any) -> list[Result]:
+def _by_sentence(result: ItemResult, cell: Any) -> list[ItemResult]:
     """A row for each sentence. A text with no sentences keeps one row."""
     shared = {name: result[name] for name in _LAST_COLUMNS if name in result}
     # The model got the cell trimmed, and offsets are of more use in the cell itself.
@@ -75,15 +75,15 @@ class TextRun(BulkRun):
                 "needs a label for each row, and not for each sentence.", truth=options.truth
             )
         self.destination = Destination.choose(options, TABLE_FORMATS)
-        self._rows = rows = Rows(folder, given, options.table, self.parameters)
+        self._rows = rows = InputRows(folder, given, options.table, self.parameters)
         self.total, self._outputs = rows.total, self._plan()
         protect(given, [*(file for file, _, _ in self._outputs), self.destination.journal])
         self._true_labels = {
-            name: Column(name, table, options.truth, "--truth")
+            name: NamedColumn(name, table, options.truth, "--truth")
             for name, table in rows.tables.items()
             if options.truth
         }
-        self._truth = Truth(self._typed_labels()) if options.truth else None
+        self._truth = TrueLabels(self._typed_labels()) if options.truth else None
         self._remark_on_input()
         self._new_columns: dict[str, Any] = dict.fromkeys(_SENTENCE_COLUMNS if options.each else ())
 
@@ -107,13 +107,13 @@ class TextRun(BulkRun):
             if any(_HTML.search(str(item.content)) for item in first):
                 note("Some texts look like HTML. -p html=true reads them so.")
 
-    def items(self) -> Iterator[Item]:
+    def items(self) -> Iterator[InputItem]:
         return self._rows.items()
 
     def fingerprint(self) -> str:
         return self._rows.fingerprint()
 
-    def to_result(self, reply: Any) -> Result:
+    def to_result(self, reply: Any) -> ItemResult:
         result = {"sentences": []} if self._splits and reply == [] else to_columns(reply)
         if self.options.each and "sentences" not in result:
             raise Failure("--each sentence needs sentences, and the model's reply holds none.")
@@ -121,13 +121,13 @@ class TextRun(BulkRun):
             self._truth.check(result)
         return result
 
-    def take(self, result: Result) -> None:
+    def take(self, result: ItemResult) -> None:
         for part in _by_sentence(result, "") if self.options.each else [result]:
             self._new_columns.update(part)
         if self._truth:
             self._truth.learn_labels(result)
 
-    def deliver(self, results: Iterator[Result]) -> None:
+    def deliver(self, results: Iterator[ItemResult]) -> None:
         found = {*self._new_columns, "error", *(["correct"] if self._truth else [])}
         added = [name for name in self._new_columns if name not in _LAST_COLUMNS]
         added += [name for name in _LAST_COLUMNS if name in found]
@@ -151,7 +151,7 @@ class TextRun(BulkRun):
         return ExcelCsv(decimal_comma=semicolons if asked is None else asked)
 
     def _joined(
-        self, file: str, table: Table, results: Iterator[Result], names: dict[str, str]
+        self, file: str, table: Table, results: Iterator[ItemResult], names: dict[str, str]
     ) -> Iterator[dict[str, Any]]:
         """Each row with its result's columns. An interrupted run has fewer results than rows."""
         for (_, values, cell, _), result in zip(table, results, strict=False):

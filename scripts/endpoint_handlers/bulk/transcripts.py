@@ -7,7 +7,7 @@ import functools
 import itertools
 from typing import TYPE_CHECKING, Any
 
-from endpoint_handlers.bulk.journal import Result
+from endpoint_handlers.bulk.journal import ItemResult
 from endpoint_handlers.console import Failure
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def split_layout(parameters: dict[str, Any]) -> tuple["Layout", dict[str, Any]]:
     return layout, {name: value for name, value in parameters.items() if name not in given.schemas}
 
 
-def as_transcript(reply: Any) -> Result:
+def as_transcript(reply: Any) -> ItemResult:
     result = dict(reply) if isinstance(reply, dict) else {"text": reply}
     # The original handlers' name for the text.
     result.setdefault("text", result.pop("transcription", None))
@@ -40,11 +40,11 @@ def as_transcript(reply: Any) -> Result:
     return {name: value for name, value in result.items() if name != "error"}
 
 
-def has_times(result: Result) -> bool:
+def has_times(result: ItemResult) -> bool:
     return "chunks" in result or "segments" in result
 
 
-def _chunks(result: Result) -> list[dict[str, Any]]:
+def _chunks(result: ItemResult) -> list[dict[str, Any]]:
     """The timed parts of a reply, each with `start` and `end` as in OpenAI's formats."""
     if "chunks" not in result:
         return list(result.get("segments", ()))
@@ -53,7 +53,7 @@ def _chunks(result: Result) -> list[dict[str, Any]]:
     ]
 
 
-def _segments(result: Result, *, by_word: bool = False) -> list["Segment"]:
+def _segments(result: ItemResult, *, by_word: bool = False) -> list["Segment"]:
     from shared.speech.engine import Word
     from shared.speech.segments import Segment
 
@@ -72,7 +72,7 @@ def _segments(result: Result, *, by_word: bool = False) -> list["Segment"]:
     return segments
 
 
-def spoken_text(result: Result) -> str:
+def spoken_text(result: ItemResult) -> str:
     """With speakers, a line for each turn."""
     from shared.speech.formats import to_text
 
@@ -81,13 +81,13 @@ def spoken_text(result: Result) -> str:
     return str(result["text"])
 
 
-def subtitles(result: Result, kind: str, layout: "Layout", *, by_word: bool) -> str:
+def subtitles(result: ItemResult, kind: str, layout: "Layout", *, by_word: bool) -> str:
     from shared.speech.formats import Format, render_text
 
     return render_text(_segments(result, by_word=by_word), Format(kind, layout))
 
 
-def segment_rows(result: Result) -> list[Result]:
+def segment_rows(result: ItemResult) -> list[ItemResult]:
     return [
         {
             "segment_number": number,

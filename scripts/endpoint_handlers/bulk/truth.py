@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from endpoint_handlers.bulk.journal import Result
+from endpoint_handlers.bulk.journal import ItemResult
 from endpoint_handlers.bulk.metrics import Confusion, best_threshold, label_figures
 from endpoint_handlers.console import Failure, aligned
 from endpoint_handlers.tables.header import folded
@@ -24,7 +24,7 @@ def _key(label: Any) -> str:
     return str(int(number[1])) if number else text
 
 
-def _scored_labels(result: Result) -> list[str]:
+def _scored_labels(result: ItemResult) -> list[str]:
     return [name.removeprefix(_SCORE) for name in result if name.startswith(_SCORE)]
 
 
@@ -46,7 +46,7 @@ def match_labels(typed: Iterable[str], labels: Sequence[str], *, in_order: bool)
     return matched
 
 
-class Truth:
+class TrueLabels:
     def __init__(self, typed: Iterable[Any]) -> None:
         self._typed = {_key(label): str(label).strip() for label in typed if label is not None}
         if not self._typed:
@@ -58,7 +58,7 @@ class Truth:
         self._counts: Confusion = Counter()
         self._scores = array("d"), array("d")  # the second label's, by whether it is the true one
 
-    def check(self, result: Result) -> None:
+    def check(self, result: ItemResult) -> None:
         """Stop at the first result if the figures would mean nothing."""
         if self._checked:
             return
@@ -73,13 +73,13 @@ class Truth:
             )
         self._checked = True
 
-    def learn_labels(self, result: Result) -> None:
+    def learn_labels(self, result: ItemResult) -> None:
         if "label" in result:
             scored = _scored_labels(result)
             self._labels.update(dict.fromkeys([*scored, str(result["label"])]))
             self._in_order &= scored == list(self._labels)
 
-    def add(self, typed: Any, result: Result) -> bool | None:
+    def add(self, typed: Any, result: ItemResult) -> bool | None:
         """Count a row, and say whether the model was right. Call it after every `learn_labels`."""
         if typed is None or "label" not in result:
             return None

@@ -43,7 +43,7 @@ class Answer:
         return self.status in TIMED_OUT or (self.status is None and self.connected)
 
 
-class Model(Protocol):
+class ModelClient(Protocol):
     concurrency: int
 
     def describe(self, earlier: dict[str, Any] | None) -> dict[str, Any]:

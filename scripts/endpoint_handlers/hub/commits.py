@@ -9,7 +9,7 @@ from huggingface_hub.errors import FileDuplicationError, HfHubHTTPError
 from rich.filesize import decimal
 
 from endpoint_handlers.console import Failure, indented, say, warn
-from endpoint_handlers.hub.plans import Plan
+from endpoint_handlers.hub.plans import CommitPlan
 from endpoint_handlers.project import hub_client
 from endpoint_handlers.project.files import Digest, File, HubFile, digests, size_of
 from endpoint_handlers.project.hub_client import Snapshot
@@ -20,7 +20,7 @@ CONSOLE = "https://endpoints.huggingface.co"
 _IGNORE_NOTHING = "# nothing\n"
 
 
-def show(plan: Plan, files: Mapping[str, File], repo: str) -> None:
+def show(plan: CommitPlan, files: Mapping[str, File], repo: str) -> None:
     counts = f"{len(plan.added)} added, {len(plan.changed)} changed, {len(plan.removed)} removed"
     say(f"Changes to {repo}: {counts}")
     for verb, names in (("add", plan.added), ("change", plan.changed)):
@@ -108,7 +108,12 @@ def _has_landed(now: Snapshot, wanted: Mapping[str, Digest], removed: list[str])
 
 
 def commit(
-    head: Snapshot, plan: Plan, files: Mapping[str, File], title: str, *, create_pr: bool = False
+    head: Snapshot,
+    plan: CommitPlan,
+    files: Mapping[str, File],
+    title: str,
+    *,
+    create_pr: bool = False,
 ) -> tuple[str, str]:
     """The new commit's id, and its address. After a failure, says where the repo stands."""
     written = {name: files[name] for name in plan.written}

@@ -16,7 +16,7 @@ from endpoint_handlers.console import Failure, say, warn
 from endpoint_handlers.hub import endpoint_settings
 from endpoint_handlers.hub.commits import CONSOLE
 from endpoint_handlers.hub.options import DeployOptions
-from endpoint_handlers.hub.target import Target
+from endpoint_handlers.hub.target import TargetRepo
 from endpoint_handlers.project import hub_client
 from endpoint_handlers.project.folders import Folder
 from endpoint_handlers.project.hub_client import Snapshot
@@ -36,7 +36,7 @@ _CALLERS = {
 
 def _published(folder: Folder, options: DeployOptions) -> Snapshot:
     snapshot = Snapshot.read(hub_client.full_name(options.repo or folder.name), options.revision)
-    target = Target.read(snapshot)
+    target = TargetRepo.read(snapshot)
     if "handler.py" not in snapshot.files or target.earlier.model not in (None, folder.name):
         raise Failure(f"{snapshot.repo} does not hold {folder.name}'s handler. Publish it first.")
     target.refuse_outdated_conversion(folder)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from endpoint_handlers.console import Failure
-from endpoint_handlers.hub.target import Target
+from endpoint_handlers.hub.target import TargetRepo
 from endpoint_handlers.project import hub_client
 from endpoint_handlers.project.files import File, place
 from endpoint_handlers.project.folders import list_files
@@ -26,7 +26,7 @@ _STATE_DICTS = ("pytorch_model*.bin", "adapter_model.bin")
 
 
 @dataclass(frozen=True)
-class Choice:
+class ChosenWeights:
     """The weights that a repo will have."""
 
     staged: Staged  # with those of their files that are staged
@@ -50,7 +50,7 @@ def _is_pickled(repo: str) -> bool:
         return False
 
 
-def _needs_hook(staged: Staged, target: Target, own: Weights, force: bool) -> bool:
+def _needs_hook(staged: Staged, target: TargetRepo, own: Weights, force: bool) -> bool:
     """The hook must run to keep settings from model code, or to convert a base model."""
     settings, present = staged.folder.table("stage"), target.head.files.keys()
     if "hook" not in settings or settings.get("replaces_copy"):
@@ -61,7 +61,7 @@ def _needs_hook(staged: Staged, target: Target, own: Weights, force: bool) -> bo
     return any(f"{role}/config.json" not in present and _is_pickled(repo) for role, repo in named)
 
 
-def _convert_state_dicts(staged: Staged, target: Target, pickles: list[str]) -> dict[str, File]:
+def _convert_state_dicts(staged: Staged, target: TargetRepo, pickles: list[str]) -> dict[str, File]:
     indexes = {posixpath.join(posixpath.dirname(name), _PICKLE_INDEX) for name in pickles}
     files = target.head.files
     out = _place({n: files[n] for n in {*pickles, *indexes} & files.keys()}, staged.path / ".safe")
@@ -71,7 +71,7 @@ def _convert_state_dicts(staged: Staged, target: Target, pickles: list[str]) -> 
     return dict(list_files(out))
 
 
-def _convert_checkpoint(staged: Staged, target: Target) -> dict[str, File]:
+def _convert_checkpoint(staged: Staged, target: TargetRepo) -> dict[str, File]:
     """A trainer's own format, which is staged as if it had been given."""
     folder = staged.folder
     files = target.own_weights(folder, without=target.conversions).files
@@ -82,7 +82,7 @@ def _convert_checkpoint(staged: Staged, target: Target) -> dict[str, File]:
     return {name: file for name, file in made.items() if name == "config.json" or name not in files}
 
 
-def _convert(staged: Staged, target: Target, pickles: list[str]) -> dict[str, File]:
+def _convert(staged: Staged, target: TargetRepo, pickles: list[str]) -> dict[str, File]:
     if all(matching([posixpath.basename(name)], _STATE_DICTS) for name in pickles):
         try:
             return _convert_state_dicts(staged, target, pickles)
@@ -92,7 +92,7 @@ def _convert(staged: Staged, target: Target, pickles: list[str]) -> dict[str, Fi
     return _convert_checkpoint(staged, target)
 
 
-def keep_weights(staged: Staged, target: Target, *, force: bool) -> Choice:
+def keep_weights(staged: Staged, target: TargetRepo, *, force: bool) -> ChosenWeights:
     """The owner's pickles stay beside their conversions, which handlers prefer."""
     folder, present, ours = staged.folder, target.head.files, target.ours
     own = target.own_weights(folder)
@@ -111,4 +111,4 @@ def keep_weights(staged: Staged, target: Target, *, force: bool) -> Choice:
     kept: dict[str, File] = {name: present[name] for name in names - superseded - added.keys()}
     after = kept | added
     files = {name: after[name] for name in select(after, folder.listed_files)}
-    return Choice(replace(staged, weights=added), replace(own, files=files), kept)
+    return ChosenWeights(replace(staged, weights=added), replace(own, files=files), kept)

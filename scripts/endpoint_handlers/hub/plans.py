@@ -18,7 +18,7 @@ _ROLLBACK = re.compile(ROLLBACK_TITLE.format(commit="([0-9a-f]+)"))
 
 
 @dataclass(frozen=True)
-class Plan:
+class CommitPlan:
     added: list[str]
     changed: list[str]
     removed: list[str]
@@ -54,20 +54,24 @@ def still_ours(recorded: Listing, present: Listing) -> dict[str, Digest]:
     return {name: digest for name, digest in recorded.items() if digest.matches(present.get(name))}
 
 
-def _plan(wanted: Listing, present: Listing, removed: list[str], ours: Collection[str]) -> Plan:
+def _plan(
+    wanted: Listing, present: Listing, removed: list[str], ours: Collection[str]
+) -> CommitPlan:
     added = sorted(wanted.keys() - present.keys())
     changed = sorted(n for n in wanted.keys() & present.keys() if not wanted[n].matches(present[n]))
-    return Plan(added, changed, removed, [name for name in changed + removed if name not in ours])
+    return CommitPlan(
+        added, changed, removed, [name for name in changed + removed if name not in ours]
+    )
 
 
 def plan_publish(
     wanted: Listing, present: Listing, ours: Collection[str], kept: Collection[str]
-) -> Plan:
+) -> CommitPlan:
     removed = sorted(name for name in ours if name not in wanted and name not in kept)
     return _plan(wanted, present, removed, ours)
 
 
-def plan_rollback(target: Listing, present: Listing, records: Sequence[Listing]) -> Plan:
+def plan_rollback(target: Listing, present: Listing, records: Sequence[Listing]) -> CommitPlan:
     """`records` are the files written by each publish, from the present one back to the target's.
 
     What no publish in between changed stays as its owner has it now.

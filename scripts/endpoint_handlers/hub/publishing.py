@@ -7,17 +7,17 @@ from huggingface_hub import get_token
 from endpoint_handlers.check import preflight
 from endpoint_handlers.console import Failure, say, warn
 from endpoint_handlers.hub import commits
-from endpoint_handlers.hub.kept_weights import Choice, is_model_code, keep_weights
+from endpoint_handlers.hub.kept_weights import ChosenWeights, is_model_code, keep_weights
 from endpoint_handlers.hub.options import PublishOptions
-from endpoint_handlers.hub.plans import PUBLISH_TITLE, Plan, plan_publish
-from endpoint_handlers.hub.target import Target, conversions_of
+from endpoint_handlers.hub.plans import PUBLISH_TITLE, CommitPlan, plan_publish
+from endpoint_handlers.hub.target import TargetRepo, conversions_of
 from endpoint_handlers.project import card, hub_client, record, speaker_models
 from endpoint_handlers.project.files import File, digests
 from endpoint_handlers.project.folders import Folder
 from endpoint_handlers.project.hub_client import Snapshot
 from endpoint_handlers.project.preparing import prepare_weights
 from endpoint_handlers.project.processes import staging_folder
-from endpoint_handlers.project.record import Record
+from endpoint_handlers.project.record import PublishRecord
 from endpoint_handlers.project.staging import (
     Staged,
     add_weights,
@@ -45,17 +45,17 @@ _OVERRIDING = (
 _VOCABULARIES = ("vocab.json", "vocab.txt", "merges.txt", "*.model")
 
 
-def _find_target(folder: Folder, options: PublishOptions) -> Target:
+def _find_target(folder: Folder, options: PublishOptions) -> TargetRepo:
     repo = options.repo or folder.name
     if not options.dry_run:
         hub_client.require_token()
     elif "/" not in repo and not get_token():
         warn("You are not logged in, so this dry run assumes a new repo.")
-        return Target.read(Snapshot(f"<you>/{repo}"))
-    return Target.read(Snapshot.read(hub_client.full_name(repo), missing_ok=True))
+        return TargetRepo.read(Snapshot(f"<you>/{repo}"))
+    return TargetRepo.read(Snapshot.read(hub_client.full_name(repo), missing_ok=True))
 
 
-def _choose_weights(staged: Staged, target: Target, options: PublishOptions) -> Choice:
+def _choose_weights(staged: Staged, target: TargetRepo, options: PublishOptions) -> ChosenWeights:
     folder, repo = staged.folder, target.head.repo
     if not options.weights and target.holds_weights(staged.code):
         if options.bundle:
@@ -72,10 +72,14 @@ def _choose_weights(staged: Staged, target: Target, options: PublishOptions) -> 
         target.refuse_outdated_conversion(folder)
         own = target.own_weights(folder)
         weights = replace(weights, credit=own.credit) if weights.prepared else own
-    return Choice(add_weights(staged, weights, bundle=options.bundle, scratch=True), weights, {})
+    return ChosenWeights(
+        add_weights(staged, weights, bundle=options.bundle, scratch=True), weights, {}
+    )
 
 
-def _refuse_mixed_weights(staged: Staged, weights: Weights, head: Snapshot, plan: Plan) -> None:
+def _refuse_mixed_weights(
+    staged: Staged, weights: Weights, head: Snapshot, plan: CommitPlan
+) -> None:
     """The owner's files are never removed, so old ones could be loaded in place of the new."""
     after, listed = {*head.files, *staged.weights} - {*plan.removed}, staged.folder.listed_files
     left = after - {*staged.files, *LICENCES, record.NAME}
@@ -94,7 +98,7 @@ def _refuse_mixed_weights(staged: Staged, weights: Weights, head: Snapshot, plan
         )
 
 
-def _refuse_to_expose(choice: Choice, head: Snapshot) -> None:
+def _refuse_to_expose(choice: ChosenWeights, head: Snapshot) -> None:
     staged, weights = choice.staged, choice.weights
     if head.revision is None or head.restricted:
         return
@@ -120,7 +124,7 @@ def _describe_foreign(name: str) -> str:
     return name
 
 
-def _plan(choice: Choice, target: Target) -> tuple[Plan, Record]:
+def _plan(choice: ChosenWeights, target: TargetRepo) -> tuple[CommitPlan, PublishRecord]:
     """Finish the card, and work out the changes and the record that goes with them."""
     staged, ours, present = choice.staged, target.ours, digests(target.head.files)
     kept = [name for name in target.earlier.weight_files if name in ours and name in choice.kept]
@@ -142,7 +146,7 @@ def _plan(choice: Choice, target: Target) -> tuple[Plan, Record]:
     )
 
 
-def _with_record(plan: Plan, head: Snapshot) -> Plan:
+def _with_record(plan: CommitPlan, head: Snapshot) -> CommitPlan:
     if record.NAME in head.files:
         return replace(plan, changed=[*plan.changed, record.NAME])
     return replace(plan, added=[*plan.added, record.NAME])
@@ -159,7 +163,11 @@ def _create(repo: str, *, public: bool) -> Snapshot:
 
 
 def _push(
-    folder: Folder, head: Snapshot, plan: Plan, files: dict[str, File], options: PublishOptions
+    folder: Folder,
+    head: Snapshot,
+    plan: CommitPlan,
+    files: dict[str, File],
+    options: PublishOptions,
 ) -> None:
     if head.revision is None:
         head = _create(head.repo, public=options.public)

@@ -9,12 +9,12 @@ from huggingface_hub.hf_api import RepoFile
 
 from endpoint_handlers.console import Failure, indented, say, warn
 from endpoint_handlers.hub import commits, plans
-from endpoint_handlers.hub.plans import Commit, Listing, Plan
+from endpoint_handlers.hub.plans import Commit, CommitPlan, Listing
 from endpoint_handlers.project import hub_client, record
 from endpoint_handlers.project.files import digests
 from endpoint_handlers.project.folders import Folder
 from endpoint_handlers.project.hub_client import Snapshot
-from endpoint_handlers.project.record import Record
+from endpoint_handlers.project.record import PublishRecord
 from endpoint_handlers.project.weights import weight_like
 
 ORIGINAL = "original"
@@ -57,12 +57,14 @@ def _choose(history: Sequence[Commit], to: str | None, repo: str) -> str:
     return found
 
 
-def _published_files(snapshot: Snapshot, stored: Record) -> Listing:
+def _published_files(snapshot: Snapshot, stored: PublishRecord) -> Listing:
     itself = {name: file for name, file in snapshot.files.items() if name == record.NAME}
     return stored.files | digests(itself)
 
 
-def _guard_weights(head: Snapshot, plan: Plan, records: Sequence[Record], *, force: bool) -> None:
+def _guard_weights(
+    head: Snapshot, plan: CommitPlan, records: Sequence[PublishRecord], *, force: bool
+) -> None:
     """Refuse to leave the repo with no weights. Smoke weights do not count."""
     code = {name for each in records for name in each.files.keys() - each.weight_files}
     if weight_like({*head.files, *plan.added} - {*plan.removed} - code):
@@ -87,7 +89,7 @@ def roll_back(
     since = history[1 : [each.id for each in history].index(commit)]
     between = (Snapshot.read(head.repo, each.id) for each in since if each.is_publish)
     snapshots = [head, *between, target]
-    records = [Record.parse(each.content(record.NAME), head.repo) for each in snapshots]
+    records = [PublishRecord.parse(each.content(record.NAME), head.repo) for each in snapshots]
     published = list(map(_published_files, snapshots, records))
 
     plan = plans.plan_rollback(digests(target.files), digests(head.files), published)

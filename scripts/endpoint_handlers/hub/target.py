@@ -11,7 +11,7 @@ from endpoint_handlers.project.card import Card, Credit
 from endpoint_handlers.project.files import Digest, File, digests
 from endpoint_handlers.project.folders import Folder
 from endpoint_handlers.project.hub_client import Snapshot
-from endpoint_handlers.project.record import Record
+from endpoint_handlers.project.record import PublishRecord
 from endpoint_handlers.project.weights import (
     Weights,
     matching,
@@ -41,14 +41,14 @@ def conversions_of(pickles: Iterable[str], names: Iterable[str]) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Target:
+class TargetRepo:
     head: Snapshot
-    earlier: Record
+    earlier: PublishRecord
     card: Card
 
     @classmethod
-    def read(cls, head: Snapshot) -> "Target":
-        earlier = Record.parse(head.content(record.NAME), head.repo)
+    def read(cls, head: Snapshot) -> "TargetRepo":
+        earlier = PublishRecord.parse(head.content(record.NAME), head.repo)
         try:
             return cls(head, earlier, Card.parse(head.content(card.NAME) or b""))
         except ValueError as error:

@@ -19,7 +19,7 @@ from endpoint_handlers.client.remote import (
     shown_url,
 )
 from endpoint_handlers.console import Failure
-from endpoint_handlers.live.sources import Source
+from endpoint_handlers.live.sources import AudioSource
 
 Event = dict[str, Any]
 
@@ -60,7 +60,7 @@ def connected(url: str, token: str | None, parameters: Event) -> Iterator[Client
 
 
 class _Sender(threading.Thread):
-    def __init__(self, socket: ClientConnection, source: Source) -> None:
+    def __init__(self, socket: ClientConnection, source: AudioSource) -> None:
         super().__init__(daemon=True)  # it may be waiting for standard input at the end
         self._socket, self._source = socket, source
         self._lock = threading.Lock()
@@ -90,7 +90,7 @@ class _Sender(threading.Thread):
 
 
 def transcribe(
-    socket: ClientConnection, source: Source, silence_ms: int, show: Callable[[Event], None]
+    socket: ClientConnection, source: AudioSource, silence_ms: int, show: Callable[[Event], None]
 ) -> int:
     """Send the audio, and show each event until the last turn is complete. Counts the failures."""
     detection = {"type": "server_vad", "silence_duration_ms": silence_ms}

@@ -23,7 +23,7 @@ _FILE_SIGNATURES = (b"RIFF", b"OggS", b"fLaC", b"ID3", b"\x1aE\xdf\xa3")
 
 
 @dataclass(frozen=True)
-class Source:
+class AudioSource:
     format: str  # pcm, pcmu or pcma
     rate: int
     blocks: Iterable[bytes]
@@ -48,7 +48,7 @@ def to_pcm(samples: np.ndarray) -> bytes:
     return bytes(np.clip(np.rint(samples * 32768), -32768, 32767).astype("<i2").tobytes())
 
 
-def recording(file: Path) -> Source:
+def recording(file: Path) -> AudioSource:
     sys.path.insert(0, str(project_root()))  # shared/ is not installed as a package
     from shared.audio import SAMPLE_RATE
     from shared.audio.inputs import AudioLimits, read_audio
@@ -58,10 +58,10 @@ def recording(file: Path) -> Source:
         (audio,) = read_audio(file.read_bytes(), AudioLimits(sys.maxsize, sys.maxsize))
     except RequestError as error:
         raise Failure(f"{file}: {error}. Raw audio goes on standard input.") from None
-    return Source("pcm", SAMPLE_RATE, map(to_pcm, audio.blocks()))
+    return AudioSource("pcm", SAMPLE_RATE, map(to_pcm, audio.blocks()))
 
 
-def standard_input(kind: str, rate: int) -> Source:
+def standard_input(kind: str, rate: int) -> AudioSource:
     if sys.stdin.isatty():
         raise Failure("Name a FILE, or pipe raw audio to standard input.")
 
@@ -73,4 +73,6 @@ def standard_input(kind: str, rate: int) -> Source:
         yield first
         yield from iter(read, b"")
 
-    return Source(kind, rate if kind == "pcm" else _TELEPHONE_RATE, blocks(), _PIPE_LEAD_SECONDS)
+    return AudioSource(
+        kind, rate if kind == "pcm" else _TELEPHONE_RATE, blocks(), _PIPE_LEAD_SECONDS
+    )

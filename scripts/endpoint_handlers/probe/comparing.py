@@ -9,12 +9,12 @@ from typing import Any
 from tqdm import tqdm
 
 from endpoint_handlers.arguments import refuse_options
-from endpoint_handlers.bulk.blocks import Item, in_order
+from endpoint_handlers.bulk.blocks import InputItem, in_order
 from endpoint_handlers.client.models import Answer, LocalModel
 from endpoint_handlers.client.remote import Endpoint, may_share_token, parse_url
 from endpoint_handlers.console import Failure, aligned, printable, say, stdout_kept_clean
-from endpoint_handlers.probe.differences import Difference, Span, find_differences
-from endpoint_handlers.probe.inputs import Inputs
+from endpoint_handlers.probe.differences import Difference, TextSpan, find_differences
+from endpoint_handlers.probe.inputs import ProbeInputs
 from endpoint_handlers.probe.latency import Latency, milliseconds
 from endpoint_handlers.probe.options import CompareOptions, Tolerance
 from endpoint_handlers.probe.reports import check_reports, write_reports
@@ -57,7 +57,7 @@ class _Comparison:
         limits = {"score": self._tolerance.score, "words": self._tolerance.words}
         return difference.kind in limits and difference.size <= limits[difference.kind]
 
-    def add(self, one: Item, old: Answer, new: Answer) -> None:
+    def add(self, one: InputItem, old: Answer, new: Answer) -> None:
         self._count += 1
         for seconds, answer in zip(self._seconds, (old, new), strict=True):
             if answer.error is None:
@@ -129,7 +129,7 @@ def _sides(report: dict[str, Any]) -> list[list[str]]:
     return rows
 
 
-def _marked(spans: Sequence[Span]) -> str:
+def _marked(spans: Sequence[TextSpan]) -> str:
     """One line, with what differs in brackets and little of the rest."""
 
     def shown(text: str, differs: bool) -> str:
@@ -159,7 +159,7 @@ def _print(report: dict[str, Any]) -> None:
 
 def compare(folder: Folder, files: list[Path], options: CompareOptions) -> int:
     """The exit status."""
-    inputs = Inputs(folder, files, options.table, options.parameter)
+    inputs = ProbeInputs(folder, files, options.table, options.parameter)
     check_reports(options.reports, inputs.files)
     url = parse_url(options.url)
     first, second = Endpoint(url, options.token, options.concurrency), None

@@ -18,7 +18,7 @@ _WORD = re.compile(r"\s*\S+|\s+")  # with the space before it, so that spacing c
 _SHOWN = 300  # characters of a value
 
 
-class Span(NamedTuple):
+class TextSpan(NamedTuple):
     text: str
     differs: bool
 
@@ -28,8 +28,8 @@ class Difference:
     kind: str
     size: float  # the share of the words, the distance between the scores, or else 1
     summary: str
-    old: Sequence[Span]
-    new: Sequence[Span]
+    old: Sequence[TextSpan]
+    new: Sequence[TextSpan]
 
     @property
     def rank(self) -> tuple[int, float]:
@@ -37,9 +37,9 @@ class Difference:
 
 
 def _whole(kind: str, summary: str, old: Any, new: Any, size: float = 1) -> Difference:
-    def shown(value: Any) -> list[Span]:
+    def shown(value: Any) -> list[TextSpan]:
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        return [Span(text[:_SHOWN], True)] if text else []
+        return [TextSpan(text[:_SHOWN], True)] if text else []
 
     return Difference(kind, size, summary, shown(old), shown(new))
 
@@ -64,8 +64,8 @@ def _words(old: Sequence[str], new: Sequence[str]) -> Iterator[Difference]:
         "words",
         edits / max(len(old), 1),
         f"Words changed, added or dropped: {edits:,}, against {len(old):,} in all",
-        [Span("".join(left), not equal) for equal, left, _ in stretches if left],
-        [Span("".join(right), not equal) for equal, _, right in stretches if right],
+        [TextSpan("".join(left), not equal) for equal, left, _ in stretches if left],
+        [TextSpan("".join(right), not equal) for equal, _, right in stretches if right],
     )
 
 
@@ -77,9 +77,10 @@ def _scores(old: list[Any], new: list[Any], subject: str = "") -> Iterator[Diffe
     gap = round(gaps.get(moved, 1), 9)  # so that 0.85 less 0.8 is within 0.05
 
     def found(kind: str, summary: str, left: str, right: str) -> Difference:
-        context = [Span(f"{subject} ", False)] if subject else []
+        context = [TextSpan(f"{subject} ", False)] if subject else []
         sides = [
-            [*context, Span(f"{x} {side[x]}", True)] for x, side in ((left, before), (right, after))
+            [*context, TextSpan(f"{x} {side[x]}", True)]
+            for x, side in ((left, before), (right, after))
         ]
         return Difference(kind, gap, summary, *sides)
 

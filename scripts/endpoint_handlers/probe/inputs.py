@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from endpoint_handlers.bulk.blocks import Item
+from endpoint_handlers.bulk.blocks import InputItem
 from endpoint_handlers.bulk.recordings import find_recordings, with_samples
-from endpoint_handlers.bulk.rows import Rows
+from endpoint_handlers.bulk.rows import InputRows
 from endpoint_handlers.bulk.runs import find_inputs
 from endpoint_handlers.client.parameters import parse_parameters
 from endpoint_handlers.console import warn
@@ -13,7 +13,7 @@ from endpoint_handlers.project.folders import Folder
 from endpoint_handlers.tables.table import TableOptions
 
 
-class Inputs:
+class ProbeInputs:
     """The inputs in order. A recording is read only when its turn comes."""
 
     def __init__(
@@ -21,7 +21,7 @@ class Inputs:
     ) -> None:
         given, samples = find_inputs(folder, files, table), folder.sample_inputs()
         self.parameters, self.sample = with_samples(parse_parameters(parameters)), samples[0]
-        self._rows: Rows | None = None
+        self._rows: InputRows | None = None
         self.left_out = 0  # the inputs so far that could not be read
         if folder.takes_audio:
             given = given or [folder.path / folder.table("smoke")["audio"]]
@@ -29,12 +29,12 @@ class Inputs:
             self.files = [item.content for item in self._items]
         else:
             self.files = given
-            self._items = [Item("the sample", "", text) for text in samples]
-            self._rows = Rows(folder, given, table, self.parameters) if given else None
+            self._items = [InputItem("the sample", "", text) for text in samples]
+            self._rows = InputRows(folder, given, table, self.parameters) if given else None
         tables = self._rows.tables.values() if self._rows else ()
         self.total = sum(one.texts for one in tables) or len(self._items)
 
-    def __iter__(self) -> Iterator[Item]:
+    def __iter__(self) -> Iterator[InputItem]:
         for item in self._rows.items() if self._rows else self._items:
             if item.problem:
                 self.left_out += 1

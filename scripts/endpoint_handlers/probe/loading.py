@@ -13,12 +13,12 @@ from endpoint_handlers.client.remote import Endpoint, parse_url
 from endpoint_handlers.console import Failure, printable, say, warn
 from endpoint_handlers.probe import workload
 from endpoint_handlers.probe.identity import refuse_another_model
-from endpoint_handlers.probe.inputs import Inputs
+from endpoint_handlers.probe.inputs import ProbeInputs
 from endpoint_handlers.probe.latency import milliseconds
 from endpoint_handlers.probe.options import LoadOptions, LoadPlan
 from endpoint_handlers.probe.reports import check_reports, write_reports
-from endpoint_handlers.probe.steps import MOST_ERRORS, Step, best_step, climb, reason_to_stop
-from endpoint_handlers.probe.workload import AUDIO, TEXTS, TOKENS, Unit, Work
+from endpoint_handlers.probe.steps import MOST_ERRORS, LoadStep, best_step, climb, reason_to_stop
+from endpoint_handlers.probe.workload import AUDIO, TEXTS, TOKENS, LoadRequest, WorkUnit
 from endpoint_handlers.project.folders import Folder
 
 _MOST_COUNTED = 32  # requests whose tokens are counted
@@ -26,7 +26,9 @@ _COUNTING_CLIENTS = 4
 _ERRORS_SHOWN = 3
 
 
-def _choose_work(folder: Folder, inputs: Inputs, options: LoadOptions) -> tuple[list[Work], Unit]:
+def _choose_work(
+    folder: Folder, inputs: ProbeInputs, options: LoadOptions
+) -> tuple[list[LoadRequest], WorkUnit]:
     most = options.plan.max_requests
     if options.batch > 1 and (folder.takes_audio or "batch" not in folder.table("run")):
         raise Failure(f"--batch needs a model that takes lists of texts, unlike {folder.name}.")
@@ -38,7 +40,7 @@ def _choose_work(folder: Folder, inputs: Inputs, options: LoadOptions) -> tuple[
     return workload.first_of(texts, most), TEXTS
 
 
-def _announce(work: Sequence[Work], unit: Unit, plan: LoadPlan, address: str) -> None:
+def _announce(work: Sequence[LoadRequest], unit: WorkUnit, plan: LoadPlan, address: str) -> None:
     steps = len(plan.clients)
     sent = [work[number % len(work)] for number in range(plan.max_requests)]
     amount = steps * sum(one.amount for one in sent)
@@ -54,11 +56,11 @@ def _announce(work: Sequence[Work], unit: Unit, plan: LoadPlan, address: str) ->
 
 
 def _in_tokens(
-    endpoint: Endpoint, work: list[Work], parameters: dict[str, Any], wait: int
-) -> list[Work] | None:
+    endpoint: Endpoint, work: list[LoadRequest], parameters: dict[str, Any], wait: int
+) -> list[LoadRequest] | None:
     """Count each request's tokens once beforehand, since `details` would slow the test."""
 
-    def count(one: Work) -> int | None:
+    def count(one: LoadRequest) -> int | None:
         request = endpoint.request(one.inputs, parameters | {"details": True})
         answer = endpoint.persist(request, wait)
         return None if answer.error else workload.generated_tokens(answer.reply)
@@ -71,7 +73,7 @@ def _in_tokens(
     return [replace(one, amount=tokens) for one, tokens in counted] or None
 
 
-def _cost(step: Step, unit: Unit, price: float | None) -> float | None:
+def _cost(step: LoadStep, unit: WorkUnit, price: float | None) -> float | None:
     return None if price is None or not step.rate else price / 3600 * unit.per_priced / step.rate
 
 
@@ -82,13 +84,13 @@ def _figure(value: float | None) -> str:
     return f"{value:,.{max(0, 2 - math.floor(math.log10(value or 100)))}f}"
 
 
-def _header(unit: Unit, price: float | None) -> list[str]:
+def _header(unit: WorkUnit, price: float | None) -> list[str]:
     rate = f"{unit.name.capitalize()}/s"
     names = ["Clients", "Requests", "Requests/s", rate, "Median ms", "95th percentile ms", "Errors"]
     return names + ([] if price is None else [f"Cost of {unit.priced}"])
 
 
-def _row(step: Step, unit: Unit, price: float | None) -> list[str]:
+def _row(step: LoadStep, unit: WorkUnit, price: float | None) -> list[str]:
     answered = None if step.rate is None else (step.requests - step.failed) / step.seconds
     rates = map(_figure, (answered, step.rate))
     cells = [str(step.clients), f"{step.requests:,}", *rates, *milliseconds(step.latency)]
@@ -96,7 +98,7 @@ def _row(step: Step, unit: Unit, price: float | None) -> list[str]:
     return [*cells, f"{step.failed:,}", *priced]
 
 
-def _verdict(steps: Sequence[Step], unit: Unit, price: float | None) -> list[str]:
+def _verdict(steps: Sequence[LoadStep], unit: WorkUnit, price: float | None) -> list[str]:
     best, reason = best_step(steps), reason_to_stop(steps)
     clients = f"{best.clients} client{'s' * (best.clients > 1)}"
     lines = [f"The endpoint gives {_figure(best.rate)} {unit.name} a second, with {clients}."]
@@ -110,7 +112,7 @@ def _verdict(steps: Sequence[Step], unit: Unit, price: float | None) -> list[str
     return lines + [f"Failed {n:,} times: {said}" for said, n in errors.most_common(_ERRORS_SHOWN)]
 
 
-def _plots(steps: Sequence[Step], unit: Unit) -> list[dict[str, Any]]:
+def _plots(steps: Sequence[LoadStep], unit: WorkUnit) -> list[dict[str, Any]]:
     """A plot's lines hold (step's index, value). `part` is a round quarter of its axis."""
     timed = [(index, step.latency) for index, step in enumerate(steps) if step.latency]
     rates = [(index, step.rate) for index, step in enumerate(steps) if step.rate is not None]
@@ -132,11 +134,11 @@ def _plots(steps: Sequence[Step], unit: Unit) -> list[dict[str, Any]]:
 
 def _measure(
     endpoint: Endpoint,
-    work: list[Work],
+    work: list[LoadRequest],
     parameters: dict[str, Any],
-    unit: Unit,
+    unit: WorkUnit,
     options: LoadOptions,
-) -> list[Step]:
+) -> list[LoadStep]:
     requests = [endpoint.request(one.inputs, parameters) for one in work]
 
     def send(number: int) -> tuple[Answer, float]:
@@ -157,7 +159,7 @@ def _measure(
 
 
 def load(folder: Folder, files: list[Path], options: LoadOptions) -> None:
-    inputs = Inputs(folder, files, options.table, options.parameter)
+    inputs = ProbeInputs(folder, files, options.table, options.parameter)
     check_reports(options.reports, inputs.files)
     endpoint = Endpoint(parse_url(options.url), options.token, options.plan.max_clients)
     work, unit = _choose_work(folder, inputs, options)

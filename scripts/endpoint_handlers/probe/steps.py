@@ -22,7 +22,7 @@ _PAUSE_AFTER_ERROR = 0.1  # seconds, or clients would flood an endpoint that tur
 
 
 @dataclass(frozen=True)
-class Step:
+class LoadStep:
     clients: int
     seconds: float
     requests: int
@@ -36,7 +36,7 @@ class Step:
         return sum(self.errors.values())
 
 
-def run_step(send: Send, clients: int, plan: LoadPlan) -> Step:
+def run_step(send: Send, clients: int, plan: LoadPlan) -> LoadStep:
     """The clock runs until the last answer, so every request that is counted is also timed."""
     numbers, stopped = itertools.count(), threading.Event()
     seconds: list[float] = []
@@ -65,10 +65,10 @@ def run_step(send: Send, clients: int, plan: LoadPlan) -> Step:
         taken = time.perf_counter() - start
     count, rate = len(seconds) + len(errors), sum(amounts) / taken
     figures = (None, None) if len(errors) > MOST_ERRORS * count else (rate, Latency.of(seconds))
-    return Step(clients, taken, count, dict(Counter(errors)), *figures)
+    return LoadStep(clients, taken, count, dict(Counter(errors)), *figures)
 
 
-def reason_to_stop(steps: Sequence[Step]) -> str | None:
+def reason_to_stop(steps: Sequence[LoadStep]) -> str | None:
     if steps[-1].rate is None:
         return "requests began to fail"
     rates = [step.rate or 0 for step in steps]
@@ -76,7 +76,7 @@ def reason_to_stop(steps: Sequence[Step]) -> str | None:
     return "throughput stopped growing" if earlier and max(last) < max(earlier) * _GROWTH else None
 
 
-def climb(send: Send, plan: LoadPlan) -> Iterator[Step]:
+def climb(send: Send, plan: LoadPlan) -> Iterator[LoadStep]:
     steps = []
     for clients in plan.clients:
         steps.append(run_step(send, clients, plan))
@@ -85,7 +85,7 @@ def climb(send: Send, plan: LoadPlan) -> Iterator[Step]:
             return
 
 
-def best_step(steps: Sequence[Step]) -> Step:
+def best_step(steps: Sequence[LoadStep]) -> LoadStep:
     """The fewest clients that reach the peak, since more only wait longer."""
     peak = max(step.rate or 0 for step in steps)
     return next(step for step in steps if (step.rate or 0) * _GROWTH >= peak)

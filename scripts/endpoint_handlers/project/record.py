@@ -13,7 +13,7 @@ VERSION = 2
 
 
 @dataclass(frozen=True)
-class Record:
+class PublishRecord:
     """The default is that of a repo to which nothing has been published."""
 
     model: str | None = None
@@ -27,7 +27,7 @@ class Record:
     card_section: str | None = None
 
     @classmethod
-    def parse(cls, content: bytes | None, where: str) -> "Record":
+    def parse(cls, content: bytes | None, where: str) -> "PublishRecord":
         if content is None:
             return cls()
         try:

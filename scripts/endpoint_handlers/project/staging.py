@@ -13,7 +13,7 @@ from endpoint_handlers.project.folders import MANIFEST, Folder, list_files, sour
 from endpoint_handlers.project.imports import Modules
 from endpoint_handlers.project.preparing import prepare_weights
 from endpoint_handlers.project.processes import run_staged, staging_folder
-from endpoint_handlers.project.record import Record
+from endpoint_handlers.project.record import PublishRecord
 from endpoint_handlers.project.weights import LICENCES, Weights, find_weights, pickled_tensors
 
 SERVER = "shared/serving/"
@@ -173,7 +173,9 @@ def add_weights(
     return replace(staged, weights=files, on_hub=unchanged)
 
 
-def write_card(staged: Staged, credit: Credit | None, existing: Card, earlier: Record) -> Record:
+def write_card(
+    staged: Staged, credit: Credit | None, existing: Card, earlier: PublishRecord
+) -> PublishRecord:
     """Finish the card, and give the record of all that is now staged."""
     file = staged.path / card.NAME
     try:
@@ -183,7 +185,7 @@ def write_card(staged: Staged, credit: Credit | None, existing: Card, earlier: R
     composed, added = card.compose(ours, credit, existing, earlier.card_fields)
     if file.exists():  # `check` reports one that is missing
         file.write_bytes(composed.encode())
-    return Record(
+    return PublishRecord(
         model=staged.folder.name,
         source_commit=staged.source_commit,
         folder_commit=staged.folder_commit,
@@ -207,7 +209,9 @@ def stage_repo(
     if weights:
         weights = prepare_weights(folder, out, weights)
         staged = add_weights(staged, weights, bundle=base_models, scratch=scratch)
-    written = write_card(staged, weights.credit if weights else None, Card.parse(b""), Record())
+    written = write_card(
+        staged, weights.credit if weights else None, Card.parse(b""), PublishRecord()
+    )
     (out / record.NAME).write_bytes(written.encode())
     return staged, weights
 
@@ -216,7 +220,7 @@ def _earlier_stage(out: Path) -> list[Path]:
     """The files to clear out, provided that each is as an earlier `stage` left it."""
     present = list_files(out)
     stored = present.pop(record.NAME, None)
-    earlier = Record.parse(stored.read_bytes() if stored else None, str(out))
+    earlier = PublishRecord.parse(stored.read_bytes() if stored else None, str(out))
     for name, file in present.items():
         if name not in earlier.files or not Digest.of(file).matches(earlier.files[name]):
             raise Failure(

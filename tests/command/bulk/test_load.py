@@ -9,7 +9,7 @@ from playwright.sync_api import sync_playwright
 from endpoint_handlers.client.remote import Answer
 from endpoint_handlers.probe.latency import Latency
 from endpoint_handlers.probe.options import LoadPlan
-from endpoint_handlers.probe.steps import Step, best_step, reason_to_stop, run_step
+from endpoint_handlers.probe.steps import LoadStep, best_step, reason_to_stop, run_step
 from support.audio import clip_file, samples
 from support.bulk import Container, handler_of, numbered
 from support.handlers import ROOT
@@ -129,7 +129,7 @@ def test_a_report_backs_up_the_file_that_it_replaces(command, lists, tmp_path, n
     [([10, 19, 20], False, 4), ([10, 10, 15], False, 4), ([10, 20, 20.5, 19], True, 2)],
 )
 def test_the_climb_ends_after_two_steps_without_growth(rates, ends, best):
-    steps = [Step(2**n, 1, 9, {}, rate, Latency(1, 1)) for n, rate in enumerate(rates)]
+    steps = [LoadStep(2**n, 1, 9, {}, rate, Latency(1, 1)) for n, rate in enumerate(rates)]
     assert (bool(reason_to_stop(steps)), best_step(steps).clients) == (ends, best)
 
 

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from openpyxl.utils.escape import unescape
 
-from endpoint_handlers.bulk.blocks import BLOCK_SIZE, Item, in_blocks
+from endpoint_handlers.bulk.blocks import BLOCK_SIZE, InputItem, in_blocks
 from endpoint_handlers.bulk.columns import to_columns
 from endpoint_handlers.client.parameters import parse_parameters
 from endpoint_handlers.console import Failure
@@ -281,7 +281,7 @@ def test_no_two_inputs_share_an_output(names):
 
 @given(st.lists(st.integers(0, 2 * BLOCK_SIZE)), st.integers(1, 5))
 def test_blocks_keep_every_item_within_their_bounds(sizes, most):
-    items = [Item("", number, "", size) for number, size in enumerate(sizes)]
+    items = [InputItem("", number, "", size) for number, size in enumerate(sizes)]
     blocks = list(in_blocks(items, most))
     assert [item for block in blocks for item in block] == items
     for block in blocks:
