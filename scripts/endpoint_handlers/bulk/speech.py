@@ -26,7 +26,7 @@ from endpoint_handlers.tables.cells import to_json
 from endpoint_handlers.tables.delimited import ExcelCsv
 from endpoint_handlers.tables.formats import TABLE_FORMATS, write_table
 
-_SEGMENT_COLUMNS = ("segment_number", "start", "end", "speaker", "language")
+_SEGMENT_COLUMNS = ("segment_number", *transcripts.SEGMENT_FIELDS)
 _LABELS = ("speaker", "language")  # these columns appear only if a reply has them
 
 

@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from shared.speech.segments import Segment
 
 
+SEGMENT_FIELDS = ("start", "end", "speaker", "language")
+
+
 def split_layout(parameters: dict[str, Any]) -> tuple["Layout", dict[str, Any]]:
     """The subtitles' layout, which is done here, and the parameters that are left for the model."""
     from shared.errors import RequestError
@@ -31,12 +34,17 @@ def split_layout(parameters: dict[str, Any]) -> tuple["Layout", dict[str, Any]]:
     return layout, {name: value for name, value in parameters.items() if name not in given.schemas}
 
 
+def is_transcript(reply: Any) -> bool:
+    """The original handlers name the text `transcription`, and OpenAI's format may be bare text."""
+    text = reply.get("text", reply.get("transcription")) if isinstance(reply, dict) else reply
+    return isinstance(text, str)
+
+
 def as_transcript(reply: Any) -> ItemResult:
-    result = dict(reply) if isinstance(reply, dict) else {"text": reply}
-    # The original handlers' name for the text.
-    result.setdefault("text", result.pop("transcription", None))
-    if not isinstance(result["text"], str):
+    if not is_transcript(reply):
         raise Failure("The model's reply holds no text. Is it a speech model?")
+    result = dict(reply) if isinstance(reply, dict) else {"text": reply}
+    result.setdefault("text", result.pop("transcription", None))
     return {name: value for name, value in result.items() if name != "error"}
 
 
@@ -88,15 +96,8 @@ def subtitles(result: ItemResult, kind: str, layout: "Layout", *, by_word: bool)
 
 
 def segment_rows(result: ItemResult) -> list[ItemResult]:
-    return [
-        {
-            "segment_number": number,
-            **{
-                name: chunk[name]
-                for name in ("start", "end", "speaker", "language")
-                if name in chunk
-            },
-            "text": chunk["text"].strip(),
-        }
-        for number, chunk in enumerate(_chunks(result), 1)
-    ]
+    rows = []
+    for number, chunk in enumerate(_chunks(result), 1):
+        fields = {name: chunk[name] for name in SEGMENT_FIELDS if name in chunk}
+        rows.append({"segment_number": number, **fields, "text": chunk["text"].strip()})
+    return rows

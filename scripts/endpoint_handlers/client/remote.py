@@ -217,12 +217,12 @@ class RemoteModel:
 
     def start(self) -> None:
         """The sample wakes the endpoint and tries the token, before any work is sent."""
-        from shared.entry import matches, sample_request
+        from shared.entry import matches
 
         if self._sample is not None:
             return
         name, shown, smoke = self._folder.name, self._endpoint.shown, self._folder.table("smoke")
-        sample = sample_request(self._folder.path, smoke)
+        sample = self._folder.sample_request(as_json=False)
         answer = self._endpoint.wake(sample["inputs"], sample["parameters"], self._wait)
         if answer.error is not None:
             raise Failure(f"{shown} refused {name}'s sample: {answer.message}")

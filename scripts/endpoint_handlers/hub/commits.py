@@ -129,7 +129,6 @@ def commit(
                 "`--dry-run` shows which."
             ) from failure
         if _has_landed(now, digests(written), plan.removed):  # only the reply was lost
-            return str(
-                now.revision
-            ), f"{hub_client.api().endpoint}/{head.repo}/commit/{now.revision}"
+            made = str(now.revision)
+            return made, f"{hub_client.api().endpoint}/{head.repo}/commit/{made}"
         raise Failure(f"{failure}\n{head.repo} has none of the changes.") from failure

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jiwer
 
 from endpoint_handlers.bulk.references import plain_words
-from endpoint_handlers.bulk.transcripts import spoken_text
+from endpoint_handlers.bulk.transcripts import as_transcript, is_transcript, spoken_text
 from endpoint_handlers.client.models import Answer
 
 KINDS = ("status", "shape", "label", "sentence", "words", "score")  # worst first
@@ -152,17 +152,9 @@ def _values(old: Any, new: Any) -> Iterator[Difference]:
         yield _whole("shape", "The reply has another form", old, new)
 
 
-def is_transcript(reply: Any) -> bool:
-    """The original handlers name the text `transcription`, and OpenAI's format may be bare text."""
-    text = reply.get("text", reply.get("transcription")) if isinstance(reply, dict) else reply
-    return isinstance(text, str)
-
-
 def _transcripts(old: Any, new: Any) -> Iterator[Difference]:
     def words(reply: Any) -> list[str]:
-        fields = reply if isinstance(reply, dict) else {"text": reply}
-        text = spoken_text({"text": fields.get("transcription", "")} | fields)
-        return [f"{word} " for word in plain_words(text)]
+        return [f"{word} " for word in plain_words(spoken_text(as_transcript(reply)))]
 
     if isinstance(old, dict) and isinstance(new, dict):
         yield from _fields(old, new)

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from endpoint_handlers.bulk.transcripts import is_transcript
 from endpoint_handlers.client.models import Answer
 from endpoint_handlers.client.remote import Endpoint
 from endpoint_handlers.console import Failure
-from endpoint_handlers.probe.differences import is_transcript
 from endpoint_handlers.project.folders import Folder, all_folders
 
 
@@ -25,15 +25,12 @@ def _fits(folder: Folder, answer: Answer) -> bool:
 
 def refuse_another_model(endpoint: Endpoint, folder: Folder, answer: Answer) -> None:
     """`answer` is to the folder's sample, without the sample's parameters."""
-    from shared.entry import sample_request
-
     # A copy of a folder may have any name, so only the name of another model proves anything.
     models, served = {one.name for one in all_folders()}, endpoint.model_name()
     if served != folder.name and {served, folder.name} <= models:
         raise Failure(f"{endpoint.shown} runs {served}, not {folder.name}. Name that model.")
     if not _fits(folder, answer):  # the sample's list or parameters may shape the reply
-        sample = sample_request(folder.path, folder.table("smoke"))
-        answer = endpoint.send(endpoint.request(sample["inputs"], sample["parameters"]))
+        answer = endpoint.send(endpoint.request(**folder.sample_request(as_json=False)))
     if answer.error is not None:
         raise Failure(f"{endpoint.shown} refused {folder.name}'s sample: {answer.message}")
     if not _fits(folder, answer):

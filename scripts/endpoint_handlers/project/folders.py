@@ -154,12 +154,12 @@ class Folder:
             return [(self.path / smoke["audio"]).read_bytes()]
         return smoke["inputs"] if isinstance(smoke["inputs"], list) else [smoke["inputs"]]
 
-    def sample_request(self) -> dict[str, Any]:
-        """The sample as JSON, which every container takes."""
+    def sample_request(self, *, as_json: bool = True) -> dict[str, Any]:
+        """As JSON, which every container takes, a recording is in base64."""
         smoke = self.table("smoke")
-        inputs = smoke.get("inputs")
-        if self.takes_audio:
-            inputs = base64.b64encode(*self.sample_inputs()).decode()
+        inputs = self.sample_inputs()[0] if self.takes_audio else smoke["inputs"]
+        if as_json and self.takes_audio:
+            inputs = base64.b64encode(inputs).decode()
         return {"inputs": inputs, "parameters": smoke.get("parameters", {})}
 
 
