@@ -12,7 +12,7 @@ from typing import IO, Any, BinaryIO, TypeVar, cast
 from fastapi import FastAPI
 from starlette.datastructures import UploadFile
 from starlette.requests import Request
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import PlainTextResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from shared.cancellation import Cancellation
@@ -80,8 +80,12 @@ class Call:
     async def _on_thread(self, function: Callable[[], Result]) -> Result:
         return await on_thread(self._threads, lambda: self._cancellation.run(function))
 
-    def json_reply(self, reply: Any, headers: Mapping[str, str] | None = None) -> Response:
-        """A short reply goes whole, with its length. A long one is written as it is made."""
+    def reply(
+        self, reply: Any, text_type: str | None = None, headers: Mapping[str, str] | None = None
+    ) -> Response:
+        """A string goes as text, and anything else as JSON. Long JSON is written as it is made."""
+        if isinstance(reply, str):
+            return PlainTextResponse(reply, headers=headers, media_type=text_type)
         rest = chunks(json_pieces(reply))
         first = list(itertools.islice(rest, 2))
         if len(first) == 1:

@@ -3,7 +3,6 @@
 from typing import IO, Any
 
 from fastapi import FastAPI, Request, Response
-from starlette.responses import PlainTextResponse
 
 from shared import values
 from shared.errors import RequestError
@@ -72,8 +71,7 @@ def add_inference_routes(app: FastAPI, handler: Handler) -> None:
                 data["parameters"] = dict(request.query_params)
             if completer is not None and values.to_flag("stream", data.get("stream") or 0):
                 return call.stream(start_stream(completer, data))
-            reply = handle(data)
-            return PlainTextResponse(reply) if isinstance(reply, str) else call.json_reply(reply)
+            return call.reply(handle(data))
 
         return await call.run(answer)
 

@@ -31,6 +31,4 @@ def add_render_route(app: FastAPI) -> None:
         format = _read_format(Parameters({"parameters": {**call.request.query_params, **given}}))
         transcript = Transcript(0, None, read_segments(data))
         reply = render(transcript, format, SpeechOptions())
-        if isinstance(reply, str):
-            return Response(reply, media_type=MEDIA_TYPES[format.kind])
-        return call.json_reply(reply)
+        return call.reply(reply, MEDIA_TYPES.get(format.kind))

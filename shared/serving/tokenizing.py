@@ -21,12 +21,12 @@ def add_tokenizer_routes(app: FastAPI, tokenizer: TextTokenizer) -> None:
         add = add is None or values.to_flag("add_special_tokens", add)
         tokens = tokenizer.tokenize(data.get("prompt"), add_special_tokens=add)
         sizes = {"count": len(tokens), "max_model_len": tokenizer.max_model_len}
-        return call.json_reply({"tokens": iter(tokens), **sizes})
+        return call.reply({"tokens": iter(tokens), **sizes})
 
     @json_route(app, "/detokenize", _DETOKENIZE)
     def detokenize(call: Call, data: dict[str, Any]) -> Response:
         """The text of token ids, special tokens included."""
-        return call.json_reply({"prompt": tokenizer.detokenize(data.get("tokens"))})
+        return call.reply({"prompt": tokenizer.detokenize(data.get("tokens"))})
 
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> dict[str, Any]:

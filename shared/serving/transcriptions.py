@@ -103,9 +103,7 @@ async def _respond(
         transcription.result()
         reply = render(transcript, format, options)
         headers = {"x-truncated": "true"} if transcript.truncated else {}
-        if isinstance(reply, str):
-            return Response(reply, headers=headers, media_type=MEDIA_TYPES[format.kind])
-        return call.json_reply(reply, headers)
+        return call.reply(reply, MEDIA_TYPES.get(format.kind), headers)
 
     return await call.run(answer)
 
