@@ -17,6 +17,7 @@ def main() -> None:
         "host",
         "recordings",
         "languages",
+        "regression",
         "speakers",
         "live",
         "scoring",

@@ -32,13 +32,19 @@ class Assembly:
     abilities: Abilities
     chunker: Chunker
     start_diarization: Callable[[], Diarization] | None
-    progress: float = 0.0  # the share of the recording that is done
+    _heard_until: dict[Channel, float] = field(default_factory=dict)
     _diarization: Diarization | None = None
     _turns: list[Turn] = field(default_factory=list)
     _speakers: dict[int, str] = field(
         default_factory=dict
     )  # of chunks cut at turns, by their start
     _held: list[Segment] = field(default_factory=list)
+
+    @property
+    def progress(self) -> float:
+        """The share of the recording that is done."""
+        channels = self.recording.channels if self.options.separate_channels else 1
+        return min(1.0, sum(self._heard_until.values()) / channels / self.transcript.seconds)
 
     def jobs(self) -> Generator[ChunkJob["Assembly"], None, None]:
         """Those of the first track that has speech."""
@@ -58,8 +64,7 @@ class Assembly:
 
     def add(self, job: ChunkJob["Assembly"], outcome: Outcome) -> list[Segment]:
         """Take a chunk's outcome, and give the segments that are now final."""
-        end = job.chunk.offset + job.chunk.seconds
-        self.progress = max(self.progress, end / max(end, self.transcript.seconds))
+        self._heard_until[job.channel] = job.chunk.offset + job.chunk.seconds
         self.transcript.truncated |= outcome.truncated
         if not (self.transcript.segments or self._held):
             self.transcript.language = outcome.language or self.transcript.language

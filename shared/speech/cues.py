@@ -25,7 +25,7 @@ _LINE_IN_CLAUSE = 0.12
 
 
 @dataclass(frozen=True)
-class Layout:
+class CueLayout:
     max_line_width: int = 42
     max_line_count: int = 2
     min_cue_seconds: float = 0.83
@@ -40,17 +40,17 @@ class Cue:
     speaker: str | None = None
 
 
-DEFAULT_LAYOUT = Layout()
+DEFAULT_LAYOUT = CueLayout()
 
 
-def read_layout(parameters: Parameters) -> Layout:
+def read_layout(parameters: Parameters) -> CueLayout:
     default = DEFAULT_LAYOUT
     longest = parameters.number("max_cue_seconds", default.max_cue_seconds, 0.1, 60)
     shortest = parameters.number("min_cue_seconds", min(default.min_cue_seconds, longest), 0, 60)
     if shortest > longest:
         allowed = f"at most max_cue_seconds, which is {longest:g}"
         raise values.refusal("min_cue_seconds", allowed, shortest)
-    return Layout(
+    return CueLayout(
         parameters.integer("max_line_width", default.max_line_width, 2, 200),
         parameters.integer("max_line_count", default.max_line_count, 1, 6),
         shortest,
@@ -73,7 +73,7 @@ class _Run:
     room_until: float = math.inf  # when the next run starts
 
 
-def _runs(segments: Sequence[Segment], layout: Layout) -> list[_Run]:
+def _runs(segments: Sequence[Segment], layout: CueLayout) -> list[_Run]:
     runs: list[_Run] = []
     clocks: dict[str | None, float] = {}
     for segment in cancellation.checked(segments):
@@ -109,7 +109,7 @@ def _break_cost(before: Phrase, after: Phrase) -> float:
     return (_AT_CLAUSE if before.ends_clause else _IN_CLAUSE) - 4 * pause
 
 
-def _cue_spans(run: _Run, layout: Layout) -> Iterator[tuple[int, int]]:
+def _cue_spans(run: _Run, layout: CueLayout) -> Iterator[tuple[int, int]]:
     """The cheapest way to divide a run's phrases among cues, by dynamic programming."""
     phrases, count = run.phrases, len(run.phrases)
     widths = [width(phrase.text) for phrase in phrases]
@@ -169,7 +169,7 @@ def _lines(phrases: Sequence[Phrase], indent: int, widest: int) -> str:
     return "\n".join(best(0)[2])
 
 
-def build_cues(segments: Sequence[Segment], layout: Layout = DEFAULT_LAYOUT) -> list[Cue]:
+def build_cues(segments: Sequence[Segment], layout: CueLayout = DEFAULT_LAYOUT) -> list[Cue]:
     """In order and never empty. Two overlap only where their segments do."""
     shortest, longest = round(layout.min_cue_seconds * 1000), round(layout.max_cue_seconds * 1000)
     spoken = []

@@ -32,8 +32,7 @@ class Abilities:
     token_scores: bool = False  # its passages have one of `scores` for each token
     priority: bool = False  # an engine without this ignores the option
     on_gpu: bool = False
-    span_detection: bool = False  # it takes DetectSpans tasks, so a recording may change language
-    keeps_encoding: bool = False  # a chunk's later tasks do not run the encoder again
+    span_detection: bool = False  # it takes DetectSpans tasks
 
 
 @dataclass(frozen=True)
@@ -104,7 +103,7 @@ class Decoding:
     mean_log_probability: float = 0.0
     no_speech_probability: float = 0.0
     language: str | None = None
-    language_probability: float = 1.0  # needed only from an engine that keeps no encoding
+    language_probability: float = 1.0
 
     @property
     def text(self) -> str:

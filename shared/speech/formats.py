@@ -9,7 +9,7 @@ from typing import Any
 from shared import values
 from shared.errors import RequestError
 from shared.options import Parameters
-from shared.speech.cues import DEFAULT_LAYOUT, Layout, build_cues, name_prefix, read_layout
+from shared.speech.cues import DEFAULT_LAYOUT, CueLayout, build_cues, name_prefix, read_layout
 from shared.speech.engine import Abilities, SpeechOptions, TokenScore
 from shared.speech.parameters import Options, read_speech_options
 from shared.speech.segments import Segment, Transcript
@@ -27,7 +27,7 @@ _SEEK_UNITS_A_SECOND = 100
 @dataclass(frozen=True)
 class Format:
     kind: str = "json"
-    layout: Layout = DEFAULT_LAYOUT
+    layout: CueLayout = DEFAULT_LAYOUT
 
 
 def _read_choices(parameters: Parameters, name: str, choices: Sequence[str]) -> set[str]:

@@ -31,6 +31,7 @@ class Segment:
     language: str | None = None
     scores: tuple[TokenScore, ...] = ()
     speech: tuple[Span, ...] = ()  # when someone speaks in it, which places words with no times
+    language_probability: float = 1.0  # in the window that it was decoded from
     pinned: bool = False  # its start and end were given, and subtitles keep them
 
     def part(self, words: Sequence[Word]) -> "Segment":
@@ -179,6 +180,7 @@ def build_segments(
                 compression_ratio(passage.text.encode()),
                 decoding.no_speech_probability,
                 language=decoding.language,
+                language_probability=decoding.language_probability,
                 scores=passage.scores,
                 speech=tuple((a, b) for a, b in heard if a < b),
             )

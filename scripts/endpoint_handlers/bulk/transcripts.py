@@ -11,14 +11,14 @@ from endpoint_handlers.bulk.journal import ItemResult
 from endpoint_handlers.console import Failure
 
 if TYPE_CHECKING:
-    from shared.speech.cues import Layout
+    from shared.speech.cues import CueLayout
     from shared.speech.segments import Segment
 
 
 SEGMENT_FIELDS = ("start", "end", "speaker", "language")
 
 
-def split_layout(parameters: dict[str, Any]) -> tuple["Layout", dict[str, Any]]:
+def split_layout(parameters: dict[str, Any]) -> tuple["CueLayout", dict[str, Any]]:
     """The subtitles' layout, which is done here, and the parameters that are left for the model."""
     from shared.errors import RequestError
     from shared.options import Parameters
@@ -89,7 +89,7 @@ def spoken_text(result: ItemResult) -> str:
     return str(result["text"])
 
 
-def subtitles(result: ItemResult, kind: str, layout: "Layout", *, by_word: bool) -> str:
+def subtitles(result: ItemResult, kind: str, layout: "CueLayout", *, by_word: bool) -> str:
     from shared.speech.formats import Format, render_text
 
     return render_text(_segments(result, by_word=by_word), Format(kind, layout))

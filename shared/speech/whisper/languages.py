@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import statistics
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -12,11 +13,13 @@ from shared.audio.chunks import Chunk
 from shared.speech import quality
 from shared.speech.channels import ENOUGH_SECONDS, Channel
 from shared.speech.engine import Decode, Decoding, Detect, DetectSpans, SpeechOptions
-from shared.speech.segments import Span, join_spans, length
+from shared.speech.family import Outcome
+from shared.speech.segments import Segment, Span, join_spans, length
 from shared.speech.steps import Steps
-from shared.speech.whisper.gaps import looks_skipped
+from shared.speech.whisper.gaps import overlap
 
 Chances = Mapping[str, float]  # of each language
+Parts = list[tuple[Chunk, str]]  # of a chunk, each with its one language
 
 _PAUSE_SECONDS = 0.1  # at which the language may change
 _SHORTEST_UTTERANCE = 1.2  # seconds of speech. A shorter one joins its nearer neighbour
@@ -26,11 +29,14 @@ _SURE_SECONDS = 2.5  # of speech, below which a detection counts for less
 _CHANGE_COST, _COST_PAUSE_SECONDS = 2.0, 0.3  # in nats. The cost halves at such a pause
 _STRANGER = 0.02  # the prior of a language that is not heard elsewhere in the chunk
 _FAMILIAR = 0.2  # added to it, at most, for one that is
+_EXPECTED_ODDS = 30.0  # in favour of the language that a request expects, before any evidence
 # A language that is new to the recording needs this chance after this many seconds of speech.
 _CLEAR_SECONDS, _CLEAR_CHANCES = (1.2, 4.0), (0.85, 0.4)
 # Its decoding then needs this mean log-probability, and at most this much less than the usual's.
 _LEGIBLE, _SLACK = -0.9, 0.15
-_SURE_LANGUAGE, _SURE_LOG_PROBABILITY = 0.9, -0.5  # of a decoding that needs no check
+# An utterance's text needs no check if its window's language had this chance, and its mean
+# log-probability is within this much of the median token's in the chunk.
+_SURE_LANGUAGE, _LOG_PROBABILITY_DROP = 0.8, 0.3
 
 
 def detect(chunk: Chunk, options: SpeechOptions) -> Steps[Chances]:
@@ -130,7 +136,7 @@ def _newcomers(
             yield code, (spans[run][0][0], spans[run][-1][1])
 
 
-def _parts(chunk: Chunk, spans: list[Span], codes: Sequence[str]) -> list[tuple[Chunk, str]]:
+def _parts(chunk: Chunk, spans: list[Span], codes: Sequence[str]) -> Parts:
     if len(set(codes)) == 1:
         return [(chunk, codes[0])]
     runs = ((spans[run], code) for code, run in _runs(codes))
@@ -145,42 +151,88 @@ def _detect_apart(
     return detect(chunk.around(span, spans), replace(options, fast=True))
 
 
-def split_by_language(chunk: Chunk, options: SpeechOptions) -> Steps[list[tuple[Chunk, str]]]:
+def split_by_language(chunk: Chunk, options: SpeechOptions) -> Steps[Parts]:
     """The chunk in parts of one language each, at the cost of encoding every utterance."""
     spans = _utterances(chunk) or [(0.0, chunk.seconds)]
     heard = yield [_detect_apart(chunk, span, spans, options) for span in spans]
     return _parts(chunk, spans, choose_languages(spans, heard))
 
 
-def may_hide_a_language(decoding: Decoding, chunk: Chunk) -> bool:
-    """Whisper is unsure of speech in another language than it was told, or else skips it."""
-    least = min((passage.mean_log_probability for passage in decoding.passages), default=-math.inf)
-    is_sure = decoding.language_probability >= _SURE_LANGUAGE and least >= _SURE_LOG_PROBABILITY
-    return not is_sure or looks_skipped(decoding, chunk.speech())
+def _suspects(spans: Sequence[Span], segments: Sequence[Segment], offset: float) -> list[int]:
+    """Whisper skips speech in another language than it was told, or is unsure of what it writes."""
+    written = [
+        ((part.start - offset, part.end - offset), part.scores, segment.language_probability)
+        for segment in segments
+        for part in segment.words or (segment,)
+    ]
+    every = [score.log_probability for segment in segments for score in segment.scores]
+    least = statistics.median(every or [0]) - _LOG_PROBABILITY_DROP
+
+    def is_suspect(span: Span) -> bool:
+        own = [
+            one
+            for one in written
+            if overlap(one[0], [span]) > min(length([one[0]]), length([span])) / 2
+        ]
+        scores = [score.log_probability for _, some, _ in own for score in some]
+        return (
+            not scores
+            or statistics.fmean(scores) < least
+            or min(one[2] for one in own) < _SURE_LANGUAGE
+        )
+
+    return [number for number, span in enumerate(spans) if is_suspect(span)]
 
 
-def split_at_changes(
-    chunk: Chunk, channel: Channel, options: SpeechOptions
-) -> Steps[list[tuple[Chunk, str]]]:
-    """The chunk in parts of one language each, or none if it keeps to the channel's.
-
-    The chunk's own encoding shows which utterances to doubt, and only those are encoded apart.
-    """
+def split_before_decoding(chunk: Chunk, channel: Channel, options: SpeechOptions) -> Steps[Parts]:
+    """The chunk's own encoding shows which utterances to doubt."""
     spans = _utterances(chunk)
     if length(spans) < _SHORTEST_UTTERANCE or (len(spans) < 2 and channel.language is None):
         return []
-    heard = [_among(one, options) for one in (yield DetectSpans(chunk, options, spans))]
-    language = channel.language or likeliest(_shares(spans, heard))
-    doubted = [number for number, chances in enumerate(heard) if likeliest(chances) != language]
+    rough = [_among(one, options) for one in (yield DetectSpans(chunk, options, spans))]
+    language = channel.language or likeliest(_shares(spans, rough))
+    doubted = [number for number, chances in enumerate(rough) if likeliest(chances) != language]
+    return (yield from _confirm(chunk, spans, doubted, rough, language, channel, options))
+
+
+def split_after_decoding(
+    chunk: Chunk, outcome: Outcome, channel: Channel, options: SpeechOptions
+) -> Steps[Parts]:
+    """For a model whose encoding does not show it, the text shows which utterances to doubt."""
+    spans, language = _utterances(chunk), outcome.language or channel.language
+    if language is None or (len(spans) < 2 and channel.language is None):
+        return []
+    doubted = _suspects(spans, outcome.segments, chunk.offset)
+    return (yield from _confirm(chunk, spans, doubted, None, language, channel, options))
+
+
+def _confirm(
+    chunk: Chunk,
+    spans: list[Span],
+    doubted: list[int],
+    rough: Sequence[Chances] | None,
+    language: str,
+    channel: Channel,
+    options: SpeechOptions,
+) -> Steps[Parts]:
+    """Encode the doubted utterances apart. Gives no parts if the chunk keeps to `language`."""
     if length([spans[number] for number in doubted]) < _SHORTEST_UTTERANCE:
         return []
+    heard = list(rough or ())
     known = channel.known | {language}
     # Where one change is found there are often more, which the neighbours' language has masked.
     for numbers in doubted, [number for number in range(len(spans)) if number not in doubted]:
         apart = yield [_detect_apart(chunk, spans[number], spans, options) for number in numbers]
+        if not heard:
+            heard = [_among(dict.fromkeys(apart[0], 0.0) | {language: 1.0}, options)] * len(spans)
         for number, own in zip(numbers, apart, strict=True):
-            both = {code: own[code] * math.sqrt(rough) for code, rough in heard[number].items()}
-            heard[number] = _among(both, options)
+            weights = (
+                {code: math.sqrt(chance) for code, chance in rough[number].items()} if rough else {}
+            )
+            if expected := options.expected_language:
+                weights[expected] = weights.get(expected, 1.0) * _EXPECTED_ODDS
+            own = {code: chance * weights.get(code, 1.0) for code, chance in own.items()}
+            heard[number] = _among(own, options)
         for code, span in _newcomers(spans, heard, set(known)):
             part = chunk.around(span, spans)
             if code not in known and (yield from _reads_well(part, code, language, options)):

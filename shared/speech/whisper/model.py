@@ -60,6 +60,7 @@ class ChunkRequest(Request):
         self.task, self._vocabulary, options = task, vocabulary, task.options
         self.opening = vocabulary.opening(options.prompt, options.keywords)
         self.language, self.no_speech_probability = options.language or "en", 0.0
+        self.language_probability = 1.0
         self.answer: Any = None  # of a task that generates nothing
         full = config.audio_positions
         self.encoder_positions = window_positions(len(task.chunk.samples), options.fast, full)
@@ -87,8 +88,8 @@ class ChunkRequest(Request):
     def result(self) -> Any:
         if not isinstance(self.task, Decode):
             return self.answer
-        (best,), facts = self.sequences, (self.language, self.no_speech_probability)
-        options = self.task.options
+        (best,), options = self.sequences, self.task.options
+        facts = self.language, self.no_speech_probability, self.language_probability
         return build_decoding(self._vocabulary, options, best.text_tokens, best.logprobs, *facts)
 
 
@@ -186,6 +187,7 @@ class WhisperModel(Model):
             request.language = options.language or max(
                 options.languages or chances, key=chances.get
             )
+            request.language_probability = chances[request.language] / (sum(chances.values()) or 1)
         return opened, cross
 
     def _prefill_text(self, requests: list[ChunkRequest]) -> Work[list[Prefilled]]:

@@ -18,7 +18,7 @@ def whisper_abilities(
     chunks_in_flight: int,
     *,
     beams: bool,
-    keeps_encoding: bool,
+    span_detection: bool,
     on_gpu: bool,
 ) -> Abilities:
     return Abilities(
@@ -34,8 +34,7 @@ def whisper_abilities(
         token_scores=True,
         priority=True,
         on_gpu=on_gpu,
-        span_detection=bool(vocabulary.multilingual),
-        keeps_encoding=keeps_encoding,
+        span_detection=span_detection,
     )
 
 
@@ -95,6 +94,7 @@ def build_decoding(
     log_probabilities: Sequence[float],
     language: str,
     no_speech_probability: float,
+    language_probability: float,
 ) -> Decoding:
     """`log_probabilities` has one more than `tokens` if the model wrote end-of-text."""
     return Decoding(
@@ -103,4 +103,5 @@ def build_decoding(
         statistics.fmean(log_probabilities or [0.0]),
         no_speech_probability,
         language,
+        language_probability,
     )

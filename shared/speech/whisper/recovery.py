@@ -36,17 +36,10 @@ class Recovery:
     def __init__(self, abilities: Abilities) -> None:
         self._abilities = abilities
 
-    def first_task(self, chunk: Chunk, options: SpeechOptions) -> Decode:
-        plain = replace(options, keywords=()) if self._abilities.token_scores else options
-        return Decode(chunk, _seeded(plain, chunk, 0))
-
-    def decode_with_fallback(
-        self, chunk: Chunk, options: SpeechOptions, first: Decoding | None = None
-    ) -> Steps[Outcome]:
-        """`first` is the result of `first_task`, if the caller has run it."""
+    def decode_with_fallback(self, chunk: Chunk, options: SpeechOptions) -> Steps[Outcome]:
         keywords = options.keywords if self._abilities.token_scores else ()
         plain = replace(options, keywords=()) if keywords else options
-        decoding: Decoding = first or (yield self.first_task(chunk, options))
+        decoding: Decoding = yield Decode(chunk, _seeded(plain, chunk, 0))
         language = options.language or decoding.language
         options, plain = replace(options, language=language), replace(plain, language=language)
         temperature = options.temperature

@@ -8,6 +8,7 @@ from pathlib import Path
 from tokenizers import Tokenizer, decoders, pre_tokenizers
 
 from shared.byte_bpe import token_bytes
+from shared.checkpoints.tokenizer_files import read_tokenizer
 from shared.errors import RequestError, StartupError
 from shared.models.whisper.config import WhisperConfig
 from shared.models.whisper.rules import TIMESTAMPS
@@ -23,17 +24,8 @@ def _load_tokenizer(folder: Path) -> Tokenizer:
     file = folder / "tokenizer.json"
     if not file.exists() and not (folder / "vocab.json").exists():
         raise StartupError(f"{folder} has no tokenizer: tokenizer.json is missing")
-    try:
-        if file.exists():
-            return Tokenizer.from_file(str(file))
-        # Fine-tuning scripts often save only vocab.json and merges.txt. This import takes seconds.
-        from transformers import WhisperTokenizerFast
-
-        tokenizer: Tokenizer = WhisperTokenizerFast.from_pretrained(folder).backend_tokenizer
-    except Exception as error:
-        name = file.name if file.exists() else "vocab.json"
-        raise StartupError(f"{folder / name} cannot be read: {error}") from error
-    return tokenizer
+    # Fine-tuning scripts often save only vocab.json and merges.txt.
+    return read_tokenizer(file if file.exists() else folder / "vocab.json", "WhisperTokenizerFast")
 
 
 class Vocabulary:

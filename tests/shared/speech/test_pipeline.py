@@ -18,9 +18,9 @@ from shared.speech.engine import (
     Decode,
     Decoding,
     Detect,
-    DetectSpans,
     Passage,
     SpeechOptions,
+    TokenScore,
     Word,
 )
 from shared.speech.family import Family, Outcome
@@ -265,11 +265,13 @@ def test_a_short_doubtful_utterance_takes_its_neighbours_language():
 class Accented(Scripted):
     """It takes all speech for Welsh, and decodes it with the given scores."""
 
-    def __init__(self, scores, keeps_encoding=True):
+    sure = 1.0
+
+    def __init__(self, scores, span_detection=True):
         super().__init__()
         self.scores = scores
         self.abilities = replace(
-            self.abilities, detection=True, span_detection=True, keeps_encoding=keeps_encoding
+            self.abilities, detection=True, token_scores=True, span_detection=span_detection
         )
 
     def submit(self, tasks, owner):
@@ -277,7 +279,11 @@ class Accented(Scripted):
         for task in tasks:
             if isinstance(task, Decode):
                 code = task.options.language
-                self.answers.append(said(plenty(task).text, score=self.scores[code], language=code))
+                scores = (TokenScore(b"", self.scores[code]),)
+                passage = Passage(plenty(task).text, (1,), scores=scores)
+                self.answers.append(
+                    Decoding((passage,), True, self.scores[code], 0, code, self.sure)
+                )
             else:
                 self.answers.append(
                     welsh if isinstance(task, Detect) else [welsh] * len(task.spans)
@@ -293,12 +299,12 @@ def test_a_new_language_must_also_give_legible_text(english, welsh, chosen):
     assert run(engine, SHORT, expected_language="en", retries=False).language == chosen
 
 
-@pytest.mark.parametrize(("score", "checked"), [(-0.2, False), (-0.8, True)])
-def test_an_engine_that_would_encode_again_checks_only_an_unsure_chunk(score, checked):
-    engine = Accented({"en": score, "cy": -2}, keeps_encoding=False)
-    assert run(engine, SHORT, expected_language="en").language == "en"
-    assert any(isinstance(task, DetectSpans) for task in engine.tasks) == checked
-    assert sum(isinstance(task, Decode) and not task.options.fast for task in engine.tasks) == 1
+@pytest.mark.parametrize(("sure", "chosen", "tasks"), [(0.95, "en", 1), (0.3, "cy", 5)])
+def test_without_span_detection_only_a_doubtful_decoding_is_checked(sure, chosen, tasks):
+    engine = Accented({"en": -0.4, "cy": -0.2}, span_detection=False)
+    engine.sure = sure
+    assert run(engine, SHORT, expected_language="en").language == chosen
+    assert len(engine.tasks) == tasks
 
 
 def test_keywords_reach_every_chunk_with_speech():

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from shared.cancellation import Cancellation
 from shared.errors import RequestError
-from shared.speech.cues import Layout, build_cues
+from shared.speech.cues import CueLayout, build_cues
 from shared.speech.edited import read_segments
 from shared.speech.engine import SpeechOptions, Word
 from shared.speech.formats import Format, render, to_text
@@ -21,7 +21,7 @@ from shared.speech.subtitles import to_srt, to_vtt
 AWKWARD = ["-->", "<i>", "{\\an8}", "&amp;", "\n\n", "1", "«", "?", "été", "word,", "the", "。"]
 TEXTS = st.lists(st.sampled_from([*AWKWARD, "字" * 50, "x" * 41]), min_size=1, max_size=40)
 LAYOUTS = st.builds(
-    Layout, st.integers(42, 60), st.integers(1, 3), st.floats(0, 2), st.floats(2, 9)
+    CueLayout, st.integers(42, 60), st.integers(1, 3), st.floats(0, 2), st.floats(2, 9)
 )
 
 
@@ -69,7 +69,7 @@ def test_lines_are_balanced_and_break_at_punctuation():
 @pytest.mark.parametrize("widest", range(16, 44, 3))
 def test_no_article_or_french_mark_is_parted_from_its_word(widest):
     text = "Il a dit : « Où est le nom de la rue ? » Puis M. Roy a pris une clé ; et voilà !"
-    found = lines(build_cues([spoken(text, language="fr")], Layout(widest)))
+    found = lines(build_cues([spoken(text, language="fr")], CueLayout(widest)))
     assert " ".join(found) == text and max(map(len, found)) <= widest
     assert not [line for line in found if line[0] in ":;?!»"]
     assert not {line.split()[-1] for line in found} & {"le", "la", "une", "«", "M."}
@@ -87,7 +87,7 @@ UNSPACED = {
 @pytest.mark.parametrize(("unbroken", "text"), UNSPACED.items(), ids=["ja", "zh", "th"])
 @pytest.mark.parametrize("widest", [20, 26, 42])
 def test_text_without_spaces_breaks_between_phrases(text, unbroken, widest):
-    found = lines(build_cues([Segment(text, 0, 9)], Layout(widest)))
+    found = lines(build_cues([Segment(text, 0, 9)], CueLayout(widest)))
     assert "".join(found) == text and max(map(width, found)) <= widest
     assert not [line for line in found if line[0] in "、。，」ー" or line[-1] == "「"]
     assert all(" ".join(found).count(word) == text.count(word) for word in unbroken.split())
@@ -192,7 +192,7 @@ def test_blank_words_cost_no_more_than_their_number():
 
 def test_the_widest_cues_cost_little_more_than_the_usual_ones():
     segments = [Segment(" x" * 1000, 1, 1)]
-    widest = lines_run(lambda: build_cues(segments, Layout(200, 6)))
+    widest = lines_run(lambda: build_cues(segments, CueLayout(200, 6)))
     assert widest < 2 * lines_run(lambda: build_cues(segments))
 
 
