@@ -77,10 +77,13 @@ def _work(data: Path) -> dict[tuple[str, str], dict[str, Task]]:
 def main(data: Path, arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--against", type=Path, nargs="*", default=[], help="other checkouts")
+    parser.add_argument("--only", help="one folder")
     parser.add_argument("--runs", type=int, default=5)
     options = parser.parse_args(arguments)
     roots, rows = [ROOT, *map(Path.resolve, options.against)], []
     for (folder, weights), tasks in _work(data).items():
+        if options.only not in (None, folder):
+            continue
         contenders = [
             Contender(
                 str(root),

@@ -142,3 +142,15 @@ def test_captured_pools_keep_the_budget_and_have_few_shapes(budget, positions, w
         assert len(pool.shapes()) <= 16 and pool.shapes()[-1] == (pool.slots, pool.capacity)
     needs = Pool(1, positions, 3 * positions, beams, 1, window)
     assert can_hold(plan.eager_pool(needs), needs)
+
+
+def test_on_a_cpu_a_long_files_chunks_give_way_to_a_short_clip_but_not_for_ever():
+    scheduler, pool = Scheduler(10, 10**6), Pool(10, 8, 9)
+    scheduler.add(clip := Ticket("clip", "clip", 1500, 1, (pool,)))
+    for number in range(4):
+        scheduler.add(Ticket("file", number, 1500, 1, (pool,)))
+    assert admit_all(scheduler) == [clip]
+    started = [step for step in range(70) if scheduler.admit()]
+    assert len(started) == 2 and started[0] > 25
+    scheduler.remove(clip)
+    assert len(admit_all(scheduler)) == 2
