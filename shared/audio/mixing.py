@@ -1,5 +1,6 @@
 """Blocks of any rate and channels to 16 kHz mono."""
 
+import importlib.util
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -41,9 +42,10 @@ def _speaks(listener: Listener, samples: Samples, rate: int) -> bool:
 def _with_speech(blocks: Iterable[Block]) -> Iterator[tuple[Block, np.ndarray, np.ndarray]]:
     """Each block, its channels' signs, and which of them hold speech."""
     listeners: defaultdict[int, Listener] = defaultdict(lambda: Listener(load_model()))
+    can_listen = importlib.util.find_spec("onnxruntime")  # a user's own folder need not require it
     for block, alike in _correlations(blocks):
         opposite, speaks = alike < -_ALIKE, np.ones(len(alike), bool)
-        if np.abs(alike).min() < _ALIKE:  # ordinary stereo needs no listening
+        if can_listen and np.abs(alike).min() < _ALIKE:  # ordinary stereo needs no listening
             channels = enumerate(block.frames.T)
             speaks = np.array([_speaks(listeners[n], own, block.rate) for n, own in channels])
         yield block, np.where(opposite == opposite[0], 1, -1), speaks

@@ -69,6 +69,11 @@ def match_imports(staged: Staged, modules: Modules) -> Iterator[str]:
         for found in reached
         if not (found.package in _OPTIONAL_IN_SHARED and str(found.file).startswith("shared/"))
     }
+    cuts_audio = "shared/audio/chunks.py" in modules.files_reached_from(
+        "handler.py", stop_at=SERVER
+    )
+    if needed.get("onnxruntime") == "shared/audio/silero.py" and not cuts_audio:
+        del needed["onnxruntime"]  # reading audio uses the voice detector only where it can
     for package, file in sorted(needed.items()):
         if package not in optional and not any(_provides(each, package) for each in required):
             yield (
