@@ -33,7 +33,7 @@ def _rotary_table(angles: Tensor) -> Tensor:
 
 
 class NativeDecoder:
-    def __init__(self, weights: DecoderWeights) -> None:
+    def __init__(self, weights: DecoderWeights, *, head: bool) -> None:
         self._spec = spec = weights.spec
         angles = weights.rotary_angles()
         self._program = program = Program(_BLOCK, None if angles is None else _rotary_table(angles))
@@ -43,8 +43,10 @@ class NativeDecoder:
             x = Layer(own, spec, program, number)(x, program.cached_attention, cross)
             if own.cross:
                 self._cross_kv_proj.append(Matrix(own.cross.kv_proj, MANY_ROWS_BLOCK))
-        norm, matrix = weights.head()
-        self._head = Matrix((matrix, None), _BLOCK, norm, centred=True)
+        self._head = None
+        if head:
+            norm, matrix = weights.head()
+            self._head = Matrix((matrix, None), _BLOCK, norm, centred=True)
 
     def pack_cross(self, encoded: Tensor) -> PackedCross:
         """From an encoder's output [positions, width]."""
@@ -96,5 +98,7 @@ class NativeDecoder:
             for (layer, head), scores in watched.items():
                 inputs.watched[layer * spec.heads + head] = address(scores)
         self._program.replay(x, inputs)
+        if self._head is None:
+            return torch.empty(scored, 0)
         last = x.view(-1, spec.width)[inputs.rows - scored :]
         return self._head(last, NORMS[spec.norm], spec.epsilon, in_blocks=False)

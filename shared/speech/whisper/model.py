@@ -104,9 +104,10 @@ class WhisperModel(Model):
         weights = WhisperWeights(open_tensors(folder), config)
         # Beside 8-bit weights, token embeddings stay in the precision that they were trained in.
         embedding_dtype = torch.float16 if runtime.quantizes else runtime.dtype
-        self.decoder = build_decoder(weights, runtime, embedding_dtype)
+        self.decoder = build_decoder(weights, runtime, embedding_dtype, head=bool(beam_widths))
         self.encoder = Encoder(weights, runtime)
-        weights.tensors.refuse_leftovers()
+        if beam_widths:  # or the head was not taken
+            weights.tensors.refuse_leftovers()
         # Kept for as long as the pipeline holds the chunk, so that its later tasks need not encode.
         self.encodings = weakref.WeakKeyDictionary[Chunk, torch.Tensor]()
         self.aligner = Aligner(self.decoder, config, vocabulary)
