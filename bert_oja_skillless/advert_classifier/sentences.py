@@ -49,6 +49,7 @@ _COMMON_WORDS = {
 _LANGUAGE_OF = {word: code for code, words in _COMMON_WORDS.items() for word in words.split()}
 _WRAPPED_WIDTH = 32  # a shorter line ended because its author ended it
 _WINDOW = 4000  # the segmenter is quadratic on some punctuation
+_LONGEST_SENTENCE = 1_000_000  # characters. Each is copied out of its advert, which takes memory
 _CONTEXT = LONGEST_PAIR + 50  # so that a window sees both marks of a pair, and their neighbours
 
 CharacterSpan = tuple[int, int]
@@ -110,13 +111,17 @@ def _language(text: str, otherwise: str) -> str:
 def _sentence_ends(advert: str, start: int, end: int, language: str) -> Iterator[int]:
     if numbering := NUMBERING.match(advert, start, end):
         start = numbering.end()
+    latest = start
     for left in checked(range(start, end, _WINDOW)):
+        if left - latest > _LONGEST_SENTENCE - _WINDOW:
+            yield (latest := max(left - _WINDOW, advert.rfind(" ", left - _WINDOW, left)))
         origin = max(start, left - _CONTEXT)
         window = well_formed(advert[origin : min(end, left + _WINDOW + _CONTEXT)])
         if may_have_inner_ends(window):
             # A paragraph may be in another language than its advert.
-            ends = inner_ends(window, _language(window, language))
-            yield from (origin + n for n in ends if left <= origin + n < left + _WINDOW)
+            for place in inner_ends(window, _language(window, language)):
+                if left <= origin + place < left + _WINDOW:
+                    yield (latest := origin + place)
     yield end
 
 

@@ -3,7 +3,7 @@
 import binascii
 import functools
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -54,24 +54,25 @@ class AudioLimits:
         )
 
 
-def decode_base64(text: str) -> bytes:
+def decode_base64(text: str | Iterable[str]) -> bytes:
     """Takes line breaks, the URL-safe alphabet, missing padding and a data: URI."""
-    is_uri = text[:_BASE64_BLOCK].lstrip()[:5].lower() == "data:"
+    if isinstance(whole := text, str):  # a block at a time, since each step copies its input
+        text = (whole[at : at + _BASE64_BLOCK] for at in range(0, len(whole), _BASE64_BLOCK))
     content, letters = io.BytesIO(), b""
     try:
-        # A block at a time, since each step copies what it is given.
-        for start in range(text.rfind(",") + 1 if is_uri else 0, len(text), _BASE64_BLOCK):
-            block = text[start : start + _BASE64_BLOCK].encode("ascii")
-            letters += block.translate(_URL_SAFE, delete=b" \t\r\n")
+        for number, block in enumerate(text):
+            if not number and block.lstrip()[:5].lower() == "data:":
+                block = block.rpartition(",")[2]
+            letters += block.encode("ascii").translate(_URL_SAFE, delete=b" \t\r\n")
             unpadded = letters.rstrip(b"=")
             if b"=" in unpadded:
                 raise Base64Error
-            whole = len(unpadded) // 4 * 4
-            content.write(binascii.a2b_base64(unpadded[:whole], strict_mode=True))
-            letters = letters[whole : len(unpadded) + 1]  # one "=" is enough to mark the end
+            ready = len(unpadded) // 4 * 4
+            content.write(binascii.a2b_base64(unpadded[:ready], strict_mode=True))
+            letters = letters[ready : len(unpadded) + 1]  # one "=" is enough to mark the end
         letters = letters.rstrip(b"=")
         content.write(binascii.a2b_base64(letters + b"=" * (-len(letters) % 4), strict_mode=True))
-    except ValueError:
+    except (binascii.Error, UnicodeEncodeError):
         raise Base64Error from None
     return content.getvalue()
 

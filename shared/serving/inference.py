@@ -28,9 +28,9 @@ def _read(call: Call, body: IO[bytes], content_type: str, takes_audio: bool) -> 
         return call.read_json(body)
     # curl sends JSON as a form unless told otherwise, and no audio format opens with a brace.
     if "json" in content_type or body.read(64).lstrip().startswith(b"{"):
-        from shared.serving.sample_arrays import SampleReader  # only speech repos can import it
+        from shared.serving.audio_reader import AudioReader  # only speech repos can import it
 
-        return call.read_json(body, SampleReader)
+        return call.read_json(body, AudioReader)
     body.seek(0)
     return {"inputs": body.read()}
 

@@ -10,6 +10,7 @@ import io
 import json
 import re
 import sys
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO, Any
@@ -18,6 +19,7 @@ from shared.errors import RequestError, TooLargeError
 from shared.settings import MEBIBYTE, env_integer
 
 _WINDOW = 65_536  # characters
+_PAUSE_SECONDS = 1e-4  # after each window
 _SMALL_BODY = 500_000  # bytes, up to which `json.load` parses a body in one call
 
 # What Python takes for each kind of value and its place in a list or object, in bytes.
@@ -163,11 +165,11 @@ class JsonReader:
         self._check_count(self._containers, "lists and objects")
         self._count_memory(_CONTAINER_COST)
 
-    def _read_string(self) -> str:
+    def string_parts(self) -> Iterator[str]:
+        """The string that opens here, a window at a time."""
         self._at += 1
-        self._count_memory(sys.getsizeof("") + _STRING_COST)
-        text, width = "", 1
-        while True:
+        closed = False
+        while not closed:
             self._refill()
             end = self._end_of(_STRING_PART)
             closed = self._text.startswith('"', end)
@@ -181,15 +183,23 @@ class JsonReader:
             if not closed and "\ud800" <= part[-1] <= "\udbff" and self._text[end - 1].isascii():
                 # An escaped surrogate pair may be cut in two, so leave its start for the next part.
                 part, end = part[:-1], end - _ESCAPE_LENGTH
+            self._at = end + closed
+            yield part
+
+    def _read_string(self) -> str:
+        self._count_memory(sys.getsizeof("") + _STRING_COST)
+        text, width = "", 1
+        for part in self.string_parts():
             wider = max(width, _bytes_per_character(part))
             self._count_memory(len(text) * (wider - width) + len(part) * wider)
             text += part  # CPython grows it in place, where a join would hold it twice
-            width, self._at = wider, end + closed
-            if closed:
-                return text
+            width = wider
+        return text
 
     def _refill(self) -> None:
         if len(self._text) - self._at < _WINDOW and not self._ended:
+            # Reading frees the GIL too briefly for a thread to take it, yet restarts its wait.
+            time.sleep(_PAUSE_SECONDS)
             more = self._source.read(2 * _WINDOW)
             self._passed += self._at
             self._text, self._at = self._text[self._at :] + more, 0

@@ -240,3 +240,10 @@ def test_a_paragraph_longer_than_the_segmenters_window():
 @pytest.mark.parametrize("unit", ["'", "a. '", " ", "- ", ".", "a,\n", "(", ".)", "a.B", "。"])
 def test_long_runs_of_one_thing(unit):
     assert_nothing_lost("A" + unit * 30_000 + "z")
+
+
+def test_a_sentence_of_over_a_million_characters_is_cut_at_spaces():
+    advert = "word " * 500_000
+    parts = [sentence.text for sentence in split(advert)]
+    assert len(parts) == 3 and max(map(len, parts)) <= 1_000_000
+    assert " ".join(parts) == advert.strip()

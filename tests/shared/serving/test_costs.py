@@ -51,12 +51,12 @@ def small(tmp_path_factory, gpt2_tokenizer):
         yield functools.cache(lambda name: stack.enter_context(serving(name, weights(name))))
 
 
-def bounded(server, path, body, content_type="application/json", text_bytes=0):
-    """The request itself has a budget: its body in MAX_QUEUE_MB, or its text in MAX_JSON_MB."""
+def bounded(server, path, body, content_type="application/json", held_bytes=0):
+    """The request itself has a budget: its body, or the text or the samples that it holds."""
     cost = measure(server.process.pid, server.url, path, body, content_type)
     print(f"{len(body) / MEGABYTE:.1f} MB to {path}: {cost}"[-1400:])
     assert cost.status in (200, 400, 413), server.log[-3000:]
-    assert cost.megabytes < 300 + max(len(body), text_bytes) / MEGABYTE
+    assert cost.megabytes < 300 + max(len(body), held_bytes) / MEGABYTE
     assert cost.health_cpu_seconds < 1
     return cost
 
@@ -155,8 +155,14 @@ def test_the_most_pairs_are_answered(small):
 def test_adverts_at_the_limits_are_answered(small, inputs):
     text = json.dumps({"inputs": inputs(), "parameters": SPLIT}, ensure_ascii=False)
     body = text.encode(errors="backslashreplace")
-    cost = bounded(small(classifier.FOLDER), "/", body, text_bytes=sys.getsizeof(text))
+    cost = bounded(small(classifier.FOLDER), "/", body, held_bytes=sys.getsizeof(text))
     assert cost.status == 200
+
+
+def test_base64_takes_less_memory_than_its_text(small):
+    body = filled({"inputs": HOLE}, string_of("a")(100 * MEGABYTE))
+    bounded(small("whisper_vllm"), "/", body[:1000])  # its threads' heaps are not the body's
+    assert bounded(small("whisper_vllm"), "/", body).megabytes < 170
 
 
 def test_speech_as_a_quarter_of_a_million_frames_is_transcribed(small):
@@ -169,7 +175,8 @@ def test_speech_as_a_quarter_of_a_million_frames_is_transcribed(small):
 @pytest.mark.long
 def test_the_largest_array_of_samples_is_answered(small):
     body = filled({"inputs": HOLE}, list_of("0")(205 * MEGABYTE))
-    assert json.loads(bounded(small("whisper_vllm"), "/", body).ending) == {"text": ""}
+    cost = bounded(small("whisper_vllm"), "/", body, held_bytes=4 * body.count(b"0"))
+    assert json.loads(cost.ending) == {"text": ""}
 
 
 def test_endless_headers_are_refused(small):

@@ -1,5 +1,6 @@
 """The windowed reader and writer give what the json module gives."""
 
+import base64
 import io
 import json
 from unittest import mock
@@ -12,8 +13,8 @@ from hypothesis import strategies as st
 from shared.audio.inputs import AudioLimits, is_clip_list, read_audio
 from shared.errors import RequestError, TooLargeError
 from shared.serving import json_reader, json_writer
+from shared.serving.audio_reader import AudioReader
 from shared.serving.json_reader import JsonLimits, JsonReader, read_json_body
-from shared.serving.sample_arrays import SampleReader
 
 TEXTS = st.lists(st.sampled_from([*'a ,:[]{}"\\/\nué語😀', "\ud83d", "\ude00"]), max_size=90).map(
     "".join
@@ -106,15 +107,22 @@ def test_sample_arrays_give_the_audio_that_lists_give(inputs, style):
         return is_clip_list(inputs), [clip.samples().tolist() for clip in clips]
 
     body = json.dumps({"inputs": inputs}, **style).encode()
-    assert outcome(heard, lambda body: read(body, SampleReader)) == outcome(heard, json.loads)
+    assert outcome(heard, lambda body: read(body, AudioReader)) == outcome(heard, json.loads)
+
+
+@given(st.binary(max_size=200), st.sampled_from(["", "data:audio/wav;base64,"]), st.booleans())
+def test_base64_audio_is_decoded_as_it_is_read(content, prefix, wrapped):
+    text = prefix + (base64.encodebytes if wrapped else base64.b64encode)(content).decode()
+    body = json.dumps({"inputs": [{"bytes": text, "path": "a"}, text]}).encode()
+    assert read(body, AudioReader)["inputs"] == [{"bytes": content, "path": "a"}, content]
 
 
 def test_frames_count_as_one_array_and_take_no_part_of_the_memory_limit():
     body = json.dumps({"inputs": {"raw": [[0.5, 1]] * 30_000}}).encode()
-    frames = read(body, SampleReader, containers=3, megabytes=1)["inputs"]["raw"]
+    frames = read(body, AudioReader, containers=3, megabytes=1)["inputs"]["raw"]
     assert (frames.shape, frames.dtype) == ((30_000, 2), np.float32)
     with pytest.raises(RequestError, match="empty"):
-        read(b'{"inputs": {"raw": [[], []]}}', SampleReader)
+        read(b'{"inputs": {"raw": [[], []]}}', AudioReader)
 
 
 def lazy(value):

@@ -1,4 +1,4 @@
-"""Read a JSON body's arrays of samples straight into float32, at a tenth of a list's memory."""
+"""Read a JSON body's audio without holding its text: samples as float32, and base64 as bytes."""
 
 import array
 import itertools
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from shared.audio.decode import EmptyAudioError, Samples
-from shared.audio.inputs import SAMPLE_KEYS, InputFormatError
+from shared.audio.inputs import SAMPLE_KEYS, InputFormatError, decode_base64
 from shared.serving.json_reader import NUMBERS, JsonReader
 
 _LIST_OF_NUMBERS = re.compile(r"\[\s*[-0-9NI]")
@@ -24,7 +24,7 @@ def _extend(samples: "array.array[float]", numbers: Iterable[Any]) -> None:
         raise InputFormatError from None
 
 
-class SampleReader(JsonReader):
+class AudioReader(JsonReader):
     """Where `shared.audio.inputs` takes an array, this gives it a NumPy one."""
 
     def read_field(self, name: str) -> Any:
@@ -35,11 +35,15 @@ class SampleReader(JsonReader):
         return self._read_clip()
 
     def _read_clip(self) -> Any:
+        if self.peek() == '"':
+            return self._read_file()
         if self.peek() != "{":
             return self._read_samples()
-        return self.read_object(
-            lambda name: self._read_samples() if name in SAMPLE_KEYS else self.read_value()
-        )
+        readers = dict.fromkeys(SAMPLE_KEYS, self._read_samples) | {"bytes": self._read_file}
+        return self.read_object(lambda name: readers.get(name, self.read_value)())
+
+    def _read_file(self) -> Any:
+        return decode_base64(self.string_parts()) if self.peek() == '"' else self.read_value()
 
     def _read_samples(self) -> Any:
         samples = array.array("f")
