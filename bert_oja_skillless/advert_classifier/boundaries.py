@@ -16,7 +16,7 @@ from advert_classifier.quotes import MARKS, find_pairs
 
 TERMINAL = regex.compile(r"\p{Sentence_Terminal}")
 NUMBERING = regex.compile(r"\(?(?:\d{1,2}|[a-z]|[ivx]{1,4})[.)．]\s")
-_INNER_STOP = regex.compile(r"\p{Sentence_Terminal}\s*\S")
+INNER_STOP = regex.compile(r"\p{Sentence_Terminal}\s*\S")
 # The segmenter reads line breaks as layout, and panics on "B" with a no-break space and a stop.
 _OTHER_SPACE = regex.compile(r"[^\S ]")
 # The wide and small full stops also stand in numbers and names, where they are judged as "." is.
@@ -122,10 +122,6 @@ def _candidates(text: str, closers: set[int], language: str) -> Iterator[int]:
     for found in _UNSPACED_STOP.finditer(text):
         if _ends_without_space(text, found, language):
             yield found.end()
-
-
-def may_have_inner_ends(paragraph: str) -> bool:
-    return bool(_INNER_STOP.search(paragraph))
 
 
 def inner_ends(paragraph: str, language: str) -> list[int]:

@@ -23,18 +23,15 @@ class GraphBuilder:
         self._numbers = itertools.count()
         self._graph = onnx.GraphProto(name="classifier")
 
-    def _type(self, dtype: Any) -> int:
-        return int(self._onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
-
     def input(self, name: str) -> str:
         """An int64 for each token."""
         shape = ["texts", "tokens"]
-        info = self._onnx.helper.make_tensor_value_info(name, self._type(np.int64), shape)
+        info = self._onnx.helper.make_tensor_value_info(name, self._onnx.TensorProto.INT64, shape)
         self._graph.input.append(info)
         return name
 
     def output(self, value: str) -> None:
-        info = self._onnx.helper.make_tensor_value_info(value, self._type(np.float32), None)
+        info = self._onnx.helper.make_tensor_value_info(value, self._onnx.TensorProto.FLOAT, None)
         self._graph.output.append(info)
 
     def constant(self, value: Tensor | int | Sequence[int]) -> str:
@@ -48,7 +45,7 @@ class GraphBuilder:
         self._weights.write(array.data)
         tensor = self._graph.initializer.add(
             name=name,
-            data_type=self._type(array.dtype),
+            data_type=self._onnx.helper.np_dtype_to_tensor_dtype(array.dtype),
             dims=array.shape,
             data_location=self._onnx.TensorProto.EXTERNAL,
         )

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from advert_classifier.boundaries import NUMBERING, TERMINAL, inner_ends, may_have_inner_ends
+from advert_classifier.boundaries import INNER_STOP, NUMBERING, TERMINAL, inner_ends
 from advert_classifier.quotes import LONGEST_PAIR
 from shared.cancellation import checked
 from shared.errors import TooLargeError
@@ -117,7 +117,7 @@ def _sentence_ends(advert: str, start: int, end: int, language: str) -> Iterator
             yield (latest := max(left - _WINDOW, advert.rfind(" ", left - _WINDOW, left)))
         origin = max(start, left - _CONTEXT)
         window = well_formed(advert[origin : min(end, left + _WINDOW + _CONTEXT)])
-        if may_have_inner_ends(window):
+        if INNER_STOP.search(window):
             # A paragraph may be in another language than its advert.
             for place in inner_ends(window, _language(window, language)):
                 if left <= origin + place < left + _WINDOW:

@@ -4,7 +4,7 @@ import json
 import re
 from array import array
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import tokenizers
 from huggingface_hub import hf_hub_download
@@ -22,24 +22,6 @@ _FALLBACK_SIZE = 50257
 _END_OF_TEXT = "<|endoftext|>"
 _CHARACTERS_FILE = "characters.json"
 _CHARACTERS_VERSION = 1
-
-
-class GPTTokenizer(Protocol):
-    size: int  # ids from here on pad the vocabulary, and have no text
-    end_of_text: int | None
-    special: frozenset[int]
-
-    def encode(self, text: str, add_special_tokens: bool = True) -> "array[int]": ...
-
-    def decode(self, tokens: list[int], skip_special_tokens: bool = True) -> str: ...
-
-    def name(self, token: int) -> str:
-        """One token's text. Part of a character is spelled as OpenAI does: `bytes:\xe2\x80`."""
-
-    def fits(self, vocab_size: int) -> bool:
-        """Whether a vocabulary of this size could be this one, padded."""
-
-    def save(self, folder: Path) -> None: ...
 
 
 class CharacterTokenizer:
@@ -84,6 +66,7 @@ class SubwordTokenizer:
         self.end_of_text: int | None = tokenizer.token_to_id(end_of_text)
         if self.end_of_text is not None:
             tokenizer.add_special_tokens([end_of_text])
+        # Ids from here on pad the vocabulary, and have no text.
         self.size: int = max(tokenizer.get_vocab().values(), default=-1) + 1
         added = tokenizer.get_added_tokens_decoder()
         self.special = frozenset(number for number, token in added.items() if token.special)
@@ -96,6 +79,7 @@ class SubwordTokenizer:
         return str(self._tokenizer.decode(tokens, skip_special_tokens))
 
     def name(self, token: int) -> str:
+        """One token's text. Part of a character is spelled as OpenAI does: `bytes:\xe2\x80`."""
         # Some tokenizers drop a text's leading space, so the token is decoded behind itself.
         once, twice = (self.decode([token] * count, False) for count in (1, 2))
         if "\ufffd" not in once:
@@ -106,6 +90,7 @@ class SubwordTokenizer:
         return "bytes:" + content.decode("ascii", "backslashreplace")
 
     def fits(self, vocab_size: int) -> bool:
+        """Whether a vocabulary of this size could be this one, padded."""
         # 50,257 is padded as far as 51,200. Past that, it is likelier another vocabulary.
         return 0 <= vocab_size - self.size < max(128, self.size // 40)
 
@@ -115,6 +100,9 @@ class SubwordTokenizer:
         if self.end_of_text is not None:
             config["eos_token"] = self._tokenizer.id_to_token(self.end_of_text)
         (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2))
+
+
+GPTTokenizer = CharacterTokenizer | SubwordTokenizer
 
 
 def load_tokenizer(checkpoint: GPTCheckpoint) -> GPTTokenizer:
