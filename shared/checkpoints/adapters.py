@@ -8,10 +8,9 @@ from loguru import logger
 from shared.checkpoints import refusals
 from shared.checkpoints.adapter_config import ADAPTER_CONFIG
 from shared.checkpoints.contents import Contents
-from shared.checkpoints.converted import Converted
 from shared.checkpoints.locating import locate
 from shared.checkpoints.lora import TIED, merge_adapter
-from shared.checkpoints.tensors import Tensors
+from shared.checkpoints.tensors import Converted, Tensors
 
 # The last layer of transformers' sequence classifiers, with a row for each label.
 _LABEL_LAYERS = ("classifier.out_proj", "classifier", "classification_head.out_proj", "score")

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from shared.checkpoints.contents import LLM_C_MAGIC
-from shared.checkpoints.converted import Converted
-from shared.checkpoints.tensors import Tensors
+from shared.checkpoints.tensors import Converted, Tensors
 from shared.errors import StartupError
 
 _HEADER_BYTES = 1024

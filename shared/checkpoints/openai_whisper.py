@@ -5,9 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from shared.checkpoints import whisper_models
-from shared.checkpoints.converted import Converted
 from shared.checkpoints.pickles import read_torch_file
-from shared.checkpoints.tensors import Tensors
+from shared.checkpoints.tensors import Converted, Tensors
 from shared.errors import StartupError
 
 _SIZES = {

@@ -2,7 +2,9 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -45,8 +47,7 @@ def modern_name(name: str) -> str:
 def _read_tensor(file: Path, name: str) -> torch.Tensor:
     # Mapping the file anew for each tensor lets its pages go as soon as it is converted.
     with safe_open(file, framework="pt") as stored:
-        tensor: torch.Tensor = stored.get_tensor(name)
-    return tensor
+        return stored.get_tensor(name)
 
 
 class Tensors:
@@ -119,3 +120,12 @@ class Tensors:
         if self._untaken:
             names = ", ".join(sorted(self._untaken)[:5])
             raise StartupError(f"{self.origin} has tensors that its config does not use: {names}")
+
+
+@dataclass(frozen=True)
+class Converted:
+    """A model that was read from another format, as transformers would have saved it."""
+
+    tensors: Tensors
+    config: dict[str, Any]
+    generation_config: dict[str, Any] = field(default_factory=dict)  # what the format adds to it

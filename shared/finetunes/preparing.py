@@ -23,7 +23,7 @@ from shared.errors import StartupError
 from shared.scratch import scratch_folder
 
 if TYPE_CHECKING:
-    from shared.checkpoints.converted import Converted
+    from shared.checkpoints.tensors import Converted
 
 _FEATURES = ("preprocessor_config.json", "processor_config.json")
 _GENERATION = "generation_config.json"
