@@ -21,7 +21,7 @@ Schema = dict[str, Any]  # JSON Schema
 _NESTED = ("generate_kwargs", "generation_parameters")
 
 
-def _mapping(name: str, value: Any) -> Mapping[str, Any]:
+def as_object(name: str, value: Any) -> Mapping[str, Any]:
     if value is None:
         return {}
     if not isinstance(value, Mapping):
@@ -35,8 +35,8 @@ class Parameters:
     def __init__(self, data: Any) -> None:
         if not isinstance(data, Mapping):
             raise RequestError("The request must be an object with 'inputs'")
-        given = _mapping("parameters", data.get("parameters"))
-        nested = [_mapping(name, holder.get(name)) for holder in (data, given) for name in _NESTED]
+        given = as_object("parameters", data.get("parameters"))
+        nested = [as_object(name, holder.get(name)) for holder in (data, given) for name in _NESTED]
         self._given = {
             name: value
             for layer in (*nested, given)

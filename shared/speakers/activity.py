@@ -37,8 +37,7 @@ class Stretch:
 def _decide(activity: np.ndarray) -> np.ndarray:
     """Count the speakers first, so that doubt about which one speaks does not become silence."""
     ranks = np.argsort(np.argsort(-activity, axis=1), axis=1)
-    active: np.ndarray = ranks < np.rint(activity.sum(1, keepdims=True))
-    return active
+    return ranks < np.rint(activity.sum(1, keepdims=True))
 
 
 class Stitcher:

@@ -108,8 +108,7 @@ def _assign(evidence: np.ndarray, links: csr_matrix) -> np.ndarray:
     beliefs = softmax(evidence, axis=1)
     for _ in range(_ROUNDS):
         beliefs = (beliefs + softmax(evidence + links @ beliefs, axis=1)) / 2
-    labels: np.ndarray = (evidence + links @ beliefs).argmax(1)
-    return labels
+    return (evidence + links @ beliefs).argmax(1)
 
 
 def _were_cut(subsegments: Sequence[Subsegment]) -> list[bool]:

@@ -62,8 +62,7 @@ class _Session:
         self._input = self._session.get_inputs()[0].name
 
     def run(self, batch: np.ndarray) -> np.ndarray:
-        output: np.ndarray = self._session.run(None, {self._input: batch})[0]
-        return output
+        return self._session.run(None, {self._input: batch})[0]
 
     def submit(self, batch: np.ndarray) -> Future[np.ndarray]:
         return self._workers.submit(self.run, batch)

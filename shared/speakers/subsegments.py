@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from shared.audio import SAMPLE_RATE
+from shared.audio.cuts import runs
 from shared.audio.decode import Samples
 from shared.speakers.activity import FRAME_SECONDS, TRACKS, Stretch
 
@@ -27,12 +28,6 @@ class Subsegment:
     clean_seconds: float  # in which nobody else speaks, or 0 if too few to tell a voice by
 
 
-def _runs(active: np.ndarray) -> list[list[int]]:
-    edges = np.flatnonzero(np.diff(active, prepend=False, append=False))
-    runs: list[list[int]] = edges.reshape(-1, 2).tolist()
-    return runs
-
-
 def _cut(start: int, end: int, power: np.ndarray) -> list[tuple[int, int]]:
     """At the quietest moment first, since a change of speaker is likeliest there."""
     if end - start <= _LONGEST:
@@ -50,7 +45,7 @@ def find_subsegments(stretch: Stretch) -> Iterator[tuple[Subsegment, Samples]]:
     spans = sorted(
         (start, end, track)
         for track in range(TRACKS)
-        for first, last in _runs(stretch.active[:, track])
+        for first, last in runs(stretch.active[:, track])
         for start, end in _cut(first, last, power)
     )
     alone = stretch.active.sum(1) == 1

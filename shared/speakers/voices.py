@@ -15,8 +15,7 @@ _MOST_AGREEMENT = 1.15  # in clean audio, one voice's embeddings are this much m
 
 def reliability(seconds: np.ndarray) -> np.ndarray:
     """The expected cosine between an embedding of this much speech and the voice itself."""
-    cosine: np.ndarray = np.sqrt(seconds / (seconds + _NOISE_SECONDS))
-    return cosine
+    return np.sqrt(seconds / (seconds + _NOISE_SECONDS))
 
 
 @dataclass(frozen=True)
@@ -48,8 +47,7 @@ class Voices:
 
     @property
     def directions(self) -> np.ndarray:
-        unit: np.ndarray = self.sums / np.linalg.norm(self.sums, axis=1, keepdims=True).clip(1e-9)
-        return unit
+        return self.sums / np.linalg.norm(self.sums, axis=1, keepdims=True).clip(1e-9)
 
     @property
     def independent_seconds(self) -> np.ndarray:
@@ -59,11 +57,9 @@ class Voices:
         """
         power = np.square(self.sums).sum(1) / np.square(self.seconds).clip(1e-9)
         noise = (power / _MOST_AGREEMENT - 1).clip(1e-9)
-        seconds: np.ndarray = np.minimum(self.seconds, _NOISE_SECONDS / noise)
-        return seconds
+        return np.minimum(self.seconds, _NOISE_SECONDS / noise)
 
     def similarity(self, others: "Voices") -> np.ndarray:
         """[these, others]: an estimate of the cosine between the voices themselves."""
         expected = np.outer(*(reliability(one.independent_seconds) for one in (self, others)))
-        corrected: np.ndarray = self.directions @ others.directions.T / expected.clip(1e-9)
-        return corrected
+        return self.directions @ others.directions.T / expected.clip(1e-9)

@@ -76,8 +76,7 @@ def _parser(name: str) -> Callable[[str], list[str]]:
         import budoux
     except ImportError:  # a user's own folder need not require it
         return list
-    parse: Callable[[str], list[str]] = getattr(budoux, f"load_default_{name}_parser")().parse
-    return parse
+    return getattr(budoux, f"load_default_{name}_parser")().parse
 
 
 def _script(text: str, language: str | None) -> str | None:

@@ -35,9 +35,7 @@ def _page(model: str, kind: str, config: Mapping[str, Any]) -> str:
     )
 
 
-def add_playground(
-    app: FastAPI, handler: Any, kind: str, sample: Mapping[str, Any] | None = None
-) -> None:
+def add_playground(app: FastAPI, handler: Any, kind: str, sample: Mapping[str, Any] | None) -> None:
     """`kind` is speech, classifier or completion. Call it once the model's routes are there."""
     files = {file.name: file for file in (_HERE / "static").iterdir()}
     config = describe_controls(app, handler, kind)

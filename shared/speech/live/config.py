@@ -7,7 +7,7 @@ from typing import Any
 from shared import values
 from shared.audio.decode import HIGHEST_RATE, LOWEST_RATE
 from shared.errors import RequestError
-from shared.options import Parameters
+from shared.options import Parameters, as_object
 from shared.speech.engine import SpeechOptions
 from shared.speech.live.stream import G711_CODECS, G711_RATE, PCM, PCM_RATE, AudioFormat
 from shared.speech.live.turns import TurnDetection
@@ -49,12 +49,6 @@ class SessionConfig:
         return {"audio": {"input": audio}, "include": [_LOGPROBS] if options.logprobs else None}
 
 
-def _object(name: str, value: Any) -> Mapping[str, Any]:
-    if not isinstance(value, Mapping | None):
-        raise values.refusal(name, "an object", value)
-    return value or {}
-
-
 @dataclass(frozen=True)
 class ConfigReader:
     read_options: Callable[[Parameters], SpeechOptions]  # the handler's
@@ -73,15 +67,15 @@ class ConfigReader:
         values.to_choice("session.type", session.get("type", "transcription"), ["transcription"])
         if "include" in session:
             config = self._include(config, session["include"])
-        audio = _object("session.audio", session.get("audio"))
-        given = _object(_INPUT, audio.get("input"))
+        audio = as_object("session.audio", session.get("audio"))
+        given = as_object(_INPUT, audio.get("input"))
         self._check_names(session, "type", "audio", "include", "id", "object")
         self._check_names(audio, "input")
         self._check_names(given, *_READERS)
         for name, read in _READERS.items():
             if name in given:
                 path = f"{_INPUT}.{name}"
-                fields = None if given[name] is None else _object(path, given[name])
+                fields = None if given[name] is None else as_object(path, given[name])
                 try:
                     config = read(self, config, fields)
                 except RequestError as error:

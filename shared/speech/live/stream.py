@@ -49,8 +49,7 @@ def _g711_table(codec: str) -> Samples:
     decoder: Any = av.CodecContext.create(codec, "r")
     decoder.sample_rate, decoder.layout = G711_RATE, "mono"
     (frame,) = decoder.decode(av.Packet(bytes(range(256))))
-    table: Samples = frame.to_ndarray().ravel() / _FULL_SCALE
-    return table
+    return frame.to_ndarray().ravel() / _FULL_SCALE
 
 
 class AudioStream:
