@@ -15,7 +15,7 @@ from endpoint_handlers.project.card import Card
 from endpoint_handlers.project.files import LARGE, size_of
 from endpoint_handlers.project.folders import MANIFEST, Folder
 from endpoint_handlers.project.imports import Modules
-from endpoint_handlers.project.staging import SERVER, START_SCRIPT, Staged
+from endpoint_handlers.project.staging import START_SCRIPT, Staged
 from endpoint_handlers.project.weights import Weights, matching, named_by, tensor_files, weight_like
 
 _ESSENTIAL = ("handler.py", requirement_checks.NAME, card.NAME)
@@ -64,7 +64,7 @@ def secrets(staged: Staged, modules: Modules) -> Iterator[str]:
 
 
 def local_imports(staged: Staged, modules: Modules) -> Iterator[str]:
-    for found in modules.reached_from("handler.py", stop_at=SERVER):
+    for found in modules.reached_from("handler.py"):
         # Shared code may offer a feature that this folder never calls.
         on_demand = found.lazy and found.file.startswith("shared/")
         if found.module.startswith("."):

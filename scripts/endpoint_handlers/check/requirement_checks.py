@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from importlib.metadata import packages_distributions
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -11,22 +11,18 @@ from packaging.utils import canonicalize_name
 from endpoint_handlers.check import containers
 from endpoint_handlers.project.folders import MANIFEST
 from endpoint_handlers.project.imports import Modules
-from endpoint_handlers.project.staging import SERVER, Staged
+from endpoint_handlers.project.staging import Staged
 
 NAME = "requirements.txt"
 
 _COMMENT = re.compile(r"(?:^|\s)#(.*)")
 
-
-@functools.cache
-def installed_modules() -> Mapping[str, list[str]]:
-    return packages_distributions()
-
-
 # A speech folder works without these, but for speakers and for phrases in unspaced subtitles.
 _OPTIONAL_IN_SHARED = ("budoux", "kaldi_native_fbank", "scipy")
 # A folder may require these for the voice detector, whether or not any code imports them.
 _ALWAYS_ALLOWED = {"onnx", "onnxruntime"}
+
+installed_modules = functools.cache(packages_distributions)
 
 
 def _lines(staged: Staged) -> Iterator[tuple[str, str]]:
@@ -63,15 +59,13 @@ def _provides(requirement: Requirement, module: str) -> bool:
 def match_imports(staged: Staged, modules: Modules) -> Iterator[str]:
     required = _in_container(staged)
     optional = staged.folder.manifest.get("optional_imports", [])
-    reached = filter(modules.is_external, modules.reached_from("handler.py", stop_at=SERVER))
+    reached = filter(modules.is_external, modules.reached_from("handler.py"))
     needed = {
         found.package: found.file
         for found in reached
         if not (found.package in _OPTIONAL_IN_SHARED and str(found.file).startswith("shared/"))
     }
-    cuts_audio = "shared/audio/chunks.py" in modules.files_reached_from(
-        "handler.py", stop_at=SERVER
-    )
+    cuts_audio = "shared/audio/chunks.py" in modules.files_reached_from("handler.py")
     if needed.get("onnxruntime") == "shared/audio/silero.py" and not cuts_audio:
         del needed["onnxruntime"]  # reading audio uses the voice detector only where it can
     for package, file in sorted(needed.items()):

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+SERVER = "shared/serving/"
+
 
 @dataclass(frozen=True)
 class Import:
@@ -58,12 +60,12 @@ class Modules:
     def is_external(self, found: Import) -> bool:
         return found.package not in {"", *self.top_level, *sys.stdlib_module_names}
 
-    def files_reached_from(self, start: str, *, stop_at: str) -> Iterator[str]:
-        """One file and all that its imports lead to, outside the folder `stop_at`."""
+    def files_reached_from(self, start: str) -> Iterator[str]:
+        """One file and all that its imports lead to, outside the server's folder."""
         waiting, seen = [start], set()
         while waiting:
             file = waiting.pop()
-            if file in seen or file not in self.imports or file.startswith(stop_at):
+            if file in seen or file not in self.imports or file.startswith(SERVER):
                 continue
             seen.add(file)
             yield file
@@ -73,7 +75,7 @@ class Modules:
                 modules += [f"{found.module}.{name}" for name in found.names]
                 waiting += filter(None, map(self.file_of, modules))
 
-    def reached_from(self, start: str, *, stop_at: str) -> Iterator[Import]:
+    def reached_from(self, start: str) -> Iterator[Import]:
         """The imports of those files."""
-        for file in self.files_reached_from(start, stop_at=stop_at):
+        for file in self.files_reached_from(start):
             yield from self.imports[file]

@@ -10,13 +10,12 @@ from endpoint_handlers.project import card, hub_client, record, speaker_models
 from endpoint_handlers.project.card import Card, Credit
 from endpoint_handlers.project.files import Digest, File, HubFile, digests, place
 from endpoint_handlers.project.folders import MANIFEST, Folder, list_files, source_commit
-from endpoint_handlers.project.imports import Modules
+from endpoint_handlers.project.imports import SERVER, Modules
 from endpoint_handlers.project.preparing import prepare_weights
 from endpoint_handlers.project.processes import run_staged, staging_folder
 from endpoint_handlers.project.record import PublishRecord
 from endpoint_handlers.project.weights import LICENCES, Weights, find_weights, pickled_tensors
 
-SERVER = "shared/serving/"
 START_SCRIPT = "serve.sh"
 
 # The server's files that belong at the top of a repo, and their names there.
@@ -53,7 +52,7 @@ def _with_imports(wanted: set[str], available: dict[str, Path]) -> set[str]:
     found = set(wanted)
     for start in wanted:
         # The server imports the speech package only for a handler that has it already.
-        found.update(modules.files_reached_from(start, stop_at=SERVER))
+        found.update(modules.files_reached_from(start))
     packages = {name.rpartition("/")[0] for name in found}
     data = (name for name in available if not name.endswith(".py"))
     return found | {name for name in data if name.rpartition("/")[0] in packages}
