@@ -36,9 +36,8 @@ def _for_each(model: str, work: Callable[[Folder], None], **single: str | None) 
     """With `all`, go on past a folder that fails, and refuse the options in `single`."""
     if model != "all":
         return work(find_folder(model))
-    for name, value in single.items():
-        if value:
-            raise Failure(f"--{name} belongs to one model. Name it.")
+    given = {name: value for name, value in single.items() if value}
+    arguments.refuse_options("belongs to one model. Name it.", **given)
     folders, failed = all_folders(), []
     for folder in folders:
         say(f"\n== {folder.name}")

@@ -74,8 +74,7 @@ def safe_message(said: str, token: str | None) -> str:
 
 def _last(state: RetryCallState) -> Answer:
     assert state.outcome
-    answer: Answer = state.outcome.result()
-    return answer
+    return state.outcome.result()
 
 
 def _pause(state: RetryCallState) -> float:

@@ -1,7 +1,6 @@
 """Show a plan, and make it one commit on a known parent."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from urllib.parse import quote
 
 from huggingface_hub import CommitOperationAdd, CommitOperationCopy, CommitOperationDelete
@@ -88,7 +87,7 @@ def _send(
         if not _copy_was_refused(error):
             raise
         warn("The Hub cannot copy the weights, so they pass through this machine.")
-        local: dict[str, Path] = {name: hub_client.download(file) for name, file in files.items()}
+        local = {name: hub_client.download(file) for name, file in files.items()}
         return _send(head, local, removed, title, create_pr)
     return made.oid, made.pr_url or made.commit_url
 

@@ -181,6 +181,5 @@ def find_differences(old: Answer, new: Answer, *, speech: bool) -> list[Differen
     if all(failed) and (old.status == new.status or None in (old.status, new.status)):
         return []
     summary = f"The status changed from {_outcome(old)} to {_outcome(new)}"
-    sides = (one.reply if one.error is None else one.error for one in (old, new))
-    before, after = sides
+    before, after = (one.reply if one.error is None else one.error for one in (old, new))
     return [_whole("status", summary, before, after, 0.5 if all(failed) else 1)]

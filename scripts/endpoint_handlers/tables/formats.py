@@ -30,8 +30,7 @@ class TableFormat(Protocol):
 
 
 def table_format(kind: str) -> TableFormat:
-    found: TableFormat = pkgutil.resolve_name(f"{__package__}.{INPUT_FORMATS[kind]}")()
-    return found
+    return pkgutil.resolve_name(f"{__package__}.{INPUT_FORMATS[kind]}")()
 
 
 def read_table(path: Path, reading: Reading, *, variant: TableFormat | None = None) -> Table:

@@ -63,10 +63,8 @@ def find_header(head: Sequence[Cells], column: str | None) -> int | None:
 
 def likely_header(head: Sequence[Cells]) -> Cells:
     """The first row with as many values as most have, for a message to show."""
-    counts = sorted(filter(None, map(filled, head)))
-    return next(
-        (cells for cells in head if counts and filled(cells) >= counts[len(counts) // 2]), []
-    )
+    usual = statistics.median_high([count for count in map(filled, head) if count] or [1])
+    return next((cells for cells in head if filled(cells) >= usual), [])
 
 
 def unique(name: str, taken: Iterable[str]) -> str:

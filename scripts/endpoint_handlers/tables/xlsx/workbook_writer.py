@@ -1,6 +1,5 @@
 """Write an Excel workbook, a row at a time. What passes Excel's limits goes on further sheets."""
 
-import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, BinaryIO
@@ -10,7 +9,7 @@ from openpyxl.cell import WriteOnlyCell
 from openpyxl.utils import get_column_letter
 
 from endpoint_handlers.console import warn
-from endpoint_handlers.tables.cells import EXCEL_CELL
+from endpoint_handlers.tables.cells import EXCEL_CELL, to_json
 
 _EXCEL_ROWS = 1_048_575  # below a header
 _EXACT_INTEGERS = 10**15
@@ -39,7 +38,7 @@ def _parts(text: str, size: int = _PART) -> Iterator[str]:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, dict | list) or (type(value) is int and abs(value) >= _EXACT_INTEGERS):
-        return json.dumps(value, ensure_ascii=False)
+        return to_json(value)
     return value
 
 
