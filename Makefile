@@ -1,6 +1,6 @@
 .DEFAULT_GOAL := help
 .PHONY: help setup smoke serve stage check publish rollback deploy new \
-	test test-host test-vllm test-latest test-latest-light test-long lint format bench
+	test test-kernels test-host test-vllm test-latest test-latest-light test-long lint format bench
 
 PYTHON ?= python3
 BIN := .venv/bin
@@ -57,6 +57,11 @@ new: $(READY) ## MODEL=  Start another model folder
 test: $(READY) ## Run the tests
 	$(BIN)/pytest $(TWO_WORKERS) $(ARGS)
 
+# Triton either interprets or compiles in one process. With a GPU, the first runs the kernels on it.
+test-kernels: $(READY) .venv-kernels/.installed ## Hold Triton's kernels to torch, and compile them for four cards
+	PYTHONPATH=.venv-kernels $(BIN)/pytest -m kernels tests/kernels/test_results.py $(ARGS)
+	PYTHONPATH=.venv-kernels $(BIN)/pytest -m kernels tests/kernels/test_compiling.py $(ARGS)
+
 test-host: $(READY) .venv-host/.installed ## Run each folder in the default container's versions
 	$(BIN)/pytest $(TWO_WORKERS) -m "host and not long" tests/host $(ARGS)
 
@@ -108,6 +113,12 @@ $(READY): pyproject.toml constraints.txt
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --no-compile --requirement $<
 	$(@D)/bin/pip uninstall --quiet --yes torchvision  # unused, and it fails beside a CPU-only torch
+	@touch $@
+
+# Only Triton, which a CPU's torch lacks. In .venv it would change what torch and transformers do.
+.venv-kernels/.installed: tests/kernels/requirements.txt | $(READY)
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-compile --no-deps --target $(@D) --requirement $<
 	@touch $@
 
 # Little of it is ever imported, so compiling all of it would be most of the time.

@@ -23,10 +23,13 @@ from shared.audio.decode import Samples
 from shared.checkpoints.tensors import Tensors
 from shared.generation.engine import Engine
 from shared.models.whisper.features import HOP
+from shared.options import Parameters
 from shared.runtime.device import Runtime, choose_runtime
 from shared.runtime.memory import expand_gpu_segments
 from shared.runtime.work import Work, run_to_end
 from shared.settings import Settings
+from shared.speech.engine import Decode
+from shared.speech.generating import warm_up_chunk
 
 
 class ASRModel:
@@ -47,7 +50,8 @@ class ASRModel:
     @functools.cached_property
     def engine(self) -> Engine:
         """Made on the thread that first generates, which is where CUDA graphs can be replayed."""
-        return Engine(self.language_model)
+        usual = Decode(warm_up_chunk(), self.read_options(Parameters({})))
+        return Engine(self.language_model, self.language_model.request(usual))
 
     @classmethod
     @torch.inference_mode()
@@ -67,9 +71,7 @@ class ASRModel:
         if not is_plain_llama(config):
             return TransformersLanguageModel(folder, tuned, self.tokenizer, self.runtime)
         weights = LlamaWeights(config, tuned or Tensors.open(folder), size)
-        return LlamaLanguageModel(
-            weights, self.tokenizer, self.runtime, self.read_options.beam_widths
-        )
+        return LlamaLanguageModel(weights, self.tokenizer, self.runtime)
 
     @torch.inference_mode()
     def encode(self, clips: Sequence[Samples]) -> list[Tensor]:

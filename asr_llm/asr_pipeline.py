@@ -52,6 +52,7 @@ class ASREngine(GeneratingEngine):
             continuous=True,
             priority=True,
             on_gpu=self.model.runtime.on_gpu,
+            in_order=self.in_order,
         )
         if self.read_options(Parameters({})).normalize:
             normalizer()  # so that no request waits for its tables

@@ -52,7 +52,7 @@ class EndpointHandler:
         self._settings, self._limits = settings, GenerationLimits.from_env()
         self._thread = EngineThread(lambda: start_engine(model_dir or path, settings))
         model = cast(GPTModel, self._thread.engine.model)
-        self._tokenizer, self._block_size = model.tokenizer, model.plan.max_positions
+        self._tokenizer, self._block_size = model.tokenizer, model.limits.max_positions
         self.tokenizer = RequestTokenizer(model.tokenizer, self._limits, self._block_size)
         self._scoring_decoder, self.stats = model.scoring_decoder, self._thread.stats
 

@@ -55,7 +55,9 @@ class Piece:
     tokens: Iterable[Token] = ()
 
 
-Emit = Callable[[Piece], None]
+# A function is called for its pieces by whoever iterates, which spares the model's thread.
+Later = Callable[[], Iterable[Piece]]
+Emit = Callable[[Piece | Later], None]
 
 
 class Completion:
@@ -72,7 +74,7 @@ class Completion:
     ) -> None:
         self.prompt_tokens = tuple(prompt_tokens)  # the length of each prompt
         self.sequences = sequences  # for each prompt
-        self._arrivals: queue.SimpleQueue[Piece | Future[Any]] = queue.SimpleQueue()
+        self._arrivals: queue.SimpleQueue[Piece | Later | Future[Any]] = queue.SimpleQueue()
         self._futures = start(self._arrivals.put)
         for future in self._futures:
             future.add_done_callback(self._arrivals.put)
@@ -84,6 +86,8 @@ class Completion:
                 arrival = self._arrivals.get()
                 if isinstance(arrival, Piece):
                     yield arrival
+                elif callable(arrival):
+                    yield from arrival()
                 elif arrival.cancelled():
                     return
                 else:

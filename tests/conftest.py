@@ -36,7 +36,9 @@ def logged():
 
 @pytest.fixture(autouse=True)
 def no_fallback_on_a_gpu(request):
-    """A `gpu` test would pass on the eager fallback too, so the warning of one fails it."""
-    messages = request.getfixturevalue("logged") if request.node.get_closest_marker("gpu") else []
+    """A `gpu` test would pass on plain torch too, so falling back to it fails the test."""
     yield
-    assert not [message for message in messages if "Running without a CUDA graph" in message]
+    if request.node.get_closest_marker("gpu"):
+        from shared.stats import fallbacks
+
+        assert not fallbacks

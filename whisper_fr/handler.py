@@ -38,7 +38,7 @@ class EndpointHandler:
         limits, folder = AudioLimits.from_env(FILE_MEGABYTES), loadable(path, "whisper")
         self._defaults = Defaults.read(folder)
         default = self.read_options(Parameters({}))
-        engine = WhisperEngine(folder, self._settings, default, self._french.max_beams)
+        engine = WhisperEngine(folder, self._settings, default)
         self.pipeline = SpeechPipeline(engine, limits)
 
     @property

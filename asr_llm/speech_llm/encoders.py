@@ -16,6 +16,7 @@ from shared.checkpoints.tensors import Tensors
 from shared.checkpoints.transformers_models import load_pretrained, pretrained_config
 from shared.errors import StartupError
 from shared.kernels.cuda_graph import fast_encoder
+from shared.kernels.transfer import upload
 from shared.models.whisper.config import WhisperConfig, open_tensors
 from shared.models.whisper.encoder import Encoder
 from shared.models.whisper.features import SAMPLES_A_POSITION, LogMel
@@ -50,7 +51,7 @@ class WhisperEncoder:
         tensors.refuse_leftovers()
 
     def __call__(self, clips: Sequence[Samples]) -> Work[Sequence[Tensor]]:
-        return (yield from self._encoder(clips, self._positions)).unbind()
+        return (yield from self._encoder(clips, [self._positions] * len(clips)))
 
 
 class GlmEncoder:
@@ -71,16 +72,17 @@ class GlmEncoder:
             state_dict=state,
         )
         self.width: int = config.hidden_size
-        self._dtype = runtime.dtype
-        self._log_mel = LogMel(config.num_mel_bins, runtime.device)
-        silence = runtime.place(torch.zeros(config.num_mel_bins, 2 * WINDOW_FRAMES))
+        self._runtime, self._log_mel = runtime, LogMel(config.num_mel_bins, runtime.device)
+        silence = runtime.place(torch.zeros(1, config.num_mel_bins, 2 * WINDOW_FRAMES))
         self._forward = fast_encoder(lambda mels: tower(mels).last_hidden_state, silence, runtime)
 
     def __call__(self, clips: Sequence[Samples]) -> Work[Sequence[Tensor]]:
-        mels = [self._log_mel(torch.from_numpy(clip), 2 * WINDOW_FRAMES).T for clip in clips]
-        frames = list(self._forward(torch.stack(mels).to(self._dtype)))
-        yield len(clips) * WINDOW_FRAMES
-        return frames
+        encoded = []
+        for samples in upload(self._runtime, *clips):
+            mels = self._log_mel(samples, 2 * WINDOW_FRAMES).T.contiguous()
+            encoded.append(self._forward(self._runtime.place(mels[None]))[0])
+            yield WINDOW_FRAMES
+        return encoded
 
 
 class WaveformEncoder:
@@ -98,8 +100,8 @@ class WaveformEncoder:
 
     def __call__(self, clips: Sequence[Samples]) -> Work[Sequence[Tensor]]:
         encoded = []
-        for clip in clips:
-            encoded.append(self._encode(torch.from_numpy(clip)))
+        for samples in upload(self._runtime, *clips):
+            encoded.append(self._encode(samples))
             yield len(encoded[-1])
         return encoded
 

@@ -13,7 +13,7 @@ from shared.audio.chunks import Chunk
 from shared.audio.decode import Samples
 from shared.errors import TooLargeError
 from shared.generation import sequence as generation
-from shared.generation.model import Model, Prompts, cache_budget, plan_cache
+from shared.generation.model import EngineLimits, Model, Prompts
 from shared.generation.sampler import Sampler
 from shared.models.decoder import Prefilled, build_decoder
 from shared.runtime.device import Runtime
@@ -24,7 +24,7 @@ from speech_llm.llama_weights import LlamaWeights
 from speech_llm.options import ASROptions
 from speech_llm.tokens import AudioPrompt, ChatTokenizer
 
-_CPU_SEQUENCES, _GPU_SEQUENCES = 20, 40
+_CPU_SEQUENCES, _GPU_SEQUENCES = 20, 80
 _CPU_PREFILL_TOKENS, _GPU_PREFILL_TOKENS = 512, 8192
 
 
@@ -105,7 +105,7 @@ class LanguageModel(Model):
         if chunks := [one.chunk for one in requests if one.chunk not in self.encodings]:
             encoded = yield from self.encode([chunk.samples for chunk in chunks])
             self.encodings.update(zip(chunks, encoded, strict=True))
-        fitted = [one.fit(self.encodings[one.chunk], self.plan.max_positions) for one in requests]
+        fitted = [one.fit(self.encodings[one.chunk], self.limits.max_positions) for one in requests]
         return [*(yield from self.prefill_prompts(fitted))]
 
     @abstractmethod
@@ -115,28 +115,31 @@ class LanguageModel(Model):
 class LlamaLanguageModel(LanguageModel):
     """The tokens that prompts usually begin with are prefilled only once."""
 
-    def __init__(
-        self,
-        weights: LlamaWeights,
-        tokenizer: ChatTokenizer,
-        runtime: Runtime,
-        beam_widths: tuple[int, ...],
-    ) -> None:
+    def __init__(self, weights: LlamaWeights, tokenizer: ChatTokenizer, runtime: Runtime) -> None:
         super().__init__(tokenizer, runtime)
         self.decoder = build_decoder(weights, runtime, runtime.dtype)
         weights.tensors.refuse_leftovers()
         self.width, self.description = weights.spec.width, self.decoder.description
         sequences = _GPU_SEQUENCES if runtime.host_bound else _CPU_SEQUENCES
-        self.plan = plan_cache(self.decoder, cache_budget(runtime, 2048), sequences, beam_widths)
-        self._prefix, self._prefix_cache = tokenizer.around_audio()[0], None
-        if self._prefix:
-            embedded = self.decoder.embed_prompt(self._prefix)
-            self._prefix_cache = run_to_end(self.decoder.prefill([embedded]))[0].cache
+        self.limits = EngineLimits.of(self.decoder, sequences, 2048)
+        self._prefix = tokenizer.around_audio()[0]
+        self._prefix_cache = self._prefill_prefix()
+
+    def _prefill_prefix(self) -> Tensor | None:
+        if not self._prefix:
+            return None
+        return run_to_end(self.decoder.prefill(self.decoder.embed_prompts([self._prefix])))[0].cache
+
+    def widen(self, runtime: Runtime) -> None:
+        super().widen(runtime)
+        self._prefix_cache = self._prefill_prefix()
 
     def prefill_prompts(self, prompts: Sequence[AudioPrompt]) -> Work[list[Prefilled]]:
-        embed = self.decoder.embed_prompt
         columns = zip(self._prefix, *(prompt.before for prompt in prompts), strict=False)
         known = sum(1 for _ in itertools.takewhile(lambda ids: len(set(ids)) == 1, columns))
         past = None if self._prefix_cache is None else self._prefix_cache[:, :, :known]
-        rests = [torch.cat([embed(p.before[known:]), p.frames, embed(p.after)]) for p in prompts]
-        return (yield from self.decoder.prefill(rests, past))
+        texts = self.decoder.embed_prompts(
+            [t for p in prompts for t in (p.before[known:], p.after)]
+        )
+        parts = zip(texts[::2], (prompt.frames for prompt in prompts), texts[1::2], strict=True)
+        return (yield from self.decoder.prefill([*map(torch.cat, parts)], past))

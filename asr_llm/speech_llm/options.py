@@ -71,7 +71,6 @@ class OptionReader:
             beams=min(default.beams, self._most_beams),
             max_new_tokens=min(default.max_new_tokens, self._most_tokens),
         )
-        self.beam_widths = 1, self._default.beams, self._most_beams
 
     def __call__(self, parameters: Parameters) -> ASROptions:
         options = _read_numbers(parameters, self._default, self._most_beams, self._most_tokens)

@@ -13,7 +13,7 @@ from torch import Tensor
 from shared.checkpoints.tensors import Tensors
 from shared.checkpoints.transformers_models import load_pretrained, pretrained_config
 from shared.errors import StartupError
-from shared.generation.pools import CachePlan, Pool
+from shared.generation.model import EngineLimits
 from shared.models.decoder import Prefilled
 from shared.runtime.device import Runtime
 from shared.runtime.work import Work
@@ -24,6 +24,8 @@ _UNSTATED_POSITIONS = 8192
 
 
 class TransformersLanguageModel(LanguageModel):
+    position_bytes = 0  # its one sequence's cache is not counted
+
     def __init__(
         self, folder: Path, tuned: Tensors | None, tokenizer: ChatTokenizer, runtime: Runtime
     ) -> None:
@@ -38,7 +40,7 @@ class TransformersLanguageModel(LanguageModel):
         self.width = self.embed.embedding_dim
         self.description = f"transformers in {self.runtime.precision}"
         positions = getattr(config, "max_position_embeddings", _UNSTATED_POSITIONS)
-        self.plan = CachePlan(0, max_sequences=1, position_bytes=0, max_positions=positions)
+        self.limits = EngineLimits(max_sequences=1, max_positions=positions, cache_bytes=0)
         accepted = inspect.signature(self._model.forward).parameters
         self._cache_name = "cache" if "cache" in accepted else "past_key_values"
         self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
@@ -63,8 +65,13 @@ class TransformersLanguageModel(LanguageModel):
         yield len(prompt)
         return [Prefilled(len(prompt), cache, logits=logits[0])]
 
-    def make_cache(self, pool: Pool) -> "_TransformersCache":
+    def own_cache(self) -> "_TransformersCache":
         return _TransformersCache(self)
+
+    def widen(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        for parameter in self._model.parameters():  # its rotary buffers must stay in float32
+            parameter.data = parameter.to(runtime.dtype)
 
 
 def _overwrite(model: Any, tuned: Tensors, vocabulary: int) -> None:
@@ -93,7 +100,7 @@ class _TransformersCache:
         self._cache, self._one_row = prompt.cache, True
 
     def move(self, source: int, target: int, length: int) -> None:
-        raise AssertionError("A pool of one slot has nowhere to move it")
+        raise AssertionError("A batch of one slot has nowhere to move it")
 
     def free(self, slot: int, length: int) -> None:
         self._cache = None

@@ -67,14 +67,14 @@ class _Recording:
 
         for number, own in enumerate(weights.layers(scaled=False), 1):
             keep = first_token if number == weights.depth else None  # only it reaches the head
-            x = Layer[Any](own, weights.spec, self, number)(x, attend, keep=keep)
+            x = Layer[Any, Any](own, weights.spec, self, number)(x, attend, keep=keep)
         normed = self._add_and_norm(x, weights.spec.norm_of(weights.last_norm))
         pooled = op(weights.head_activation.capitalize(), self._linear(normed, weights.pooler))
         return op("Flatten", self._linear(pooled, weights.classifier))
 
     def projection(
         self, norm: Norm, layer: Affine, activation: Activation | None = None
-    ) -> Projection[Any]:
+    ) -> Projection[Any, Any]:
         def project(terms: tuple[str, ...]) -> tuple[str, Any]:
             x = self._add_and_norm(terms, norm)
             if activation:
@@ -83,7 +83,7 @@ class _Recording:
 
         return project
 
-    def addition(self, layer: Affine) -> Addition[Any]:
+    def addition(self, layer: Affine) -> Addition[Any, Any]:
         return lambda x, y: (x, *self._product(y, layer))
 
     def _positions(self, ids: str, mask: str) -> str:

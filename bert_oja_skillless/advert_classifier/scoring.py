@@ -3,6 +3,8 @@
 import itertools
 from array import array
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from dataclasses import replace
 
 import numpy as np
 
@@ -55,17 +57,24 @@ class TextScorer:
         self, runs: Iterable[tuple[list[Tokens], bool]], options: ClassificationOptions
     ) -> np.ndarray:
         """The model starts on the first runs while the later ones are tokenized."""
-        planner, futures = Planner(self._token_budget), []
-        exact = options.function != self._checkpoint.function
+        planner, exact = Planner(self._token_budget), options.function != self._checkpoint.function
+        started: dict[Future[np.ndarray], TokenBatch] = {}
         no_rows = np.empty((0, len(options.labels)), np.float32)
         try:
             for tokens, last in runs:
-                batches = planner.add(tokens, last=last)
-                futures += self._worker.submit((TokenBatch(one, exact) for one in batches), planner)
-            return np.concatenate([no_rows, *(one.result() for one in futures)])[planner.places()]
+                batches = [TokenBatch(one, exact) for one in planner.add(tokens, last=last)]
+                started.update(zip(self._worker.submit(batches, planner), batches, strict=True))
+            results = itertools.starmap(self._result, started.items())
+            return np.concatenate([no_rows, *results])[planner.places()]
         finally:
-            for future in futures:
+            for future in started:
                 future.cancel()
+
+    def _result(self, future: Future[np.ndarray], batch: TokenBatch) -> np.ndarray:
+        try:
+            return future.result()
+        except FloatingPointError:
+            return self._worker.map([replace(batch, overflowed=True)])[0]
 
     def _in_windows(
         self, texts: list[Text], options: ClassificationOptions

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 import transformers
 
+from advert_classifier.captured import CapturedModel
 from advert_classifier.checkpoint import ClassifierCheckpoint
-from advert_classifier.fixed_rows import FixedRowsModel
 from advert_classifier.packed import PackedModel
 from advert_classifier.plan import LogitsFunction, padding_groups
 from advert_classifier.tokens import Tokens, padded
@@ -51,7 +51,7 @@ def in_float32(runtime: Runtime) -> Runtime:
 
 def load_torch(checkpoint: ClassifierCheckpoint, runtime: Runtime) -> LogitsFunction:
     if is_bert_family(checkpoint.config) and runtime.host_bound:
-        return FixedRowsModel(BertWeights(checkpoint), runtime, checkpoint.longest)
+        return CapturedModel(BertWeights(checkpoint), runtime)
     if is_bert_family(checkpoint.config):
         return PackedModel(BertWeights(checkpoint), runtime)
     return TransformersClassifier(checkpoint, runtime)

@@ -53,11 +53,8 @@ class Prefiller:
             ]
             if self._decoder.runtime.host_bound:
                 done = yield from self._in_one_batch(requests, contexts)
-            else:
-                # A CPU runs them one by one, so that each can reuse the prefix of the one before.
-                done = []
-                for request, context in zip(requests, contexts, strict=True):
-                    done.append((yield from self._after_its_prefix(request, context)))
+            else:  # a CPU gets one at a time, which can reuse the prefix of the one before
+                done = [(yield from self._after_its_prefix(requests[0], contexts[0]))]
             for place, prefilled in zip(places, done, strict=True):
                 results[place] = prefilled
         return results
@@ -96,12 +93,12 @@ class Prefiller:
         """Gives each context's scores too, if its request needs them. All do, or none."""
         decoder = self._scoring_decoder.get() if requests[0].needs_scores else self._decoder
         start = 0 if past is None else past.shape[2]
-        embedded = [decoder.embed_prompt(context, start) for context in contexts]
+        embedded = decoder.embed_prompts(contexts, start)
         if not requests[0].needs_scores:
             return (yield from decoder.prefill(embedded, past)), []
         # A context's last position has no target. It is given token 0, and its row is dropped.
         targets = [*itertools.chain.from_iterable([*context[1:], 0] for context in contexts)]
         top = max(request.params.top_logprobs for request in requests)
-        scorer = PromptScorer(targets, top, decoder.runtime.device)
+        scorer = PromptScorer(targets, top, decoder.runtime)
         prefilled = yield from decoder.prefill(embedded, past, watch_logits=scorer)
         return prefilled, [own[:-1] for own in scorer.scores().split([*map(len, contexts)])]

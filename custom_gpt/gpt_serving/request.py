@@ -1,5 +1,6 @@
 """One prompt in the engine, and the text that it sends to a stream."""
 
+import functools
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -49,7 +50,7 @@ class TextRequest(Request):
         self._describers = [self._describer() for _ in self.sequences if emit and options.details]
         if not options.scores_prompt:
             for sequence in self.sequences:
-                self._send(sequence, prompt.echoed)
+                self._send(self._pieces(sequence, prompt.echoed))
 
     @property
     def needs_scores(self) -> bool:
@@ -59,23 +60,35 @@ class TextRequest(Request):
         top = self.params.top_logprobs
         self.scored_prompt = ScoredPrompt(self._tokenizer, self.prompt.tokens, scores, top)
         for sequence in self.sequences:
-            self._send(sequence, self.prompt.echoed, self.scored_prompt)
+            self._send(self._pieces(sequence, self.prompt.echoed, self.scored_prompt))
 
     def watch(self, sequence: Sequence) -> bool:
-        continuation = self._continuations[sequence.index]
-        text = continuation.push(sequence.tokens[-1])
-        ended = continuation.finish_reason is not None
-        tokens = []
-        if self._describers:
-            tokens.append(_describe(self._describers[sequence.index], sequence, -1, last=ended))
-        self._send(sequence, text, tokens)
-        return ended
+        """Only stop strings need the text on the model's thread, to end at a repeatable step."""
+        pieces = functools.partial(self._push, sequence, len(sequence.tokens) - 1)
+        if self._emit and not self.prompt.stopping.strings:
+            self._emit(pieces)
+            return False
+        self._send(pieces())
+        return self._continuations[sequence.index].finish_reason is not None
 
-    def _send(self, sequence: Sequence, text: str, tokens: Iterable[Token] = ()) -> None:
-        reason = self._continuations[sequence.index].finish_reason
-        if self._emit and (text or reason or tokens):
-            count = len(sequence.tokens)
-            self._emit(Piece(self.prompt.index, sequence.index, text, reason, count, tokens))
+    def _push(self, sequence: Sequence, place: int) -> list[Piece]:
+        continuation, tokens = self._continuations[sequence.index], []
+        text = continuation.push(sequence.tokens[place])
+        if self._describers:
+            last = continuation.finish_reason is not None
+            tokens.append(_describe(self._describers[sequence.index], sequence, place, last=last))
+        return self._pieces(sequence, text, tokens)
+
+    def _pieces(self, sequence: Sequence, text: str, tokens: Iterable[Token] = ()) -> list[Piece]:
+        own = self._continuations[sequence.index]
+        place, reason = (self.prompt.index, sequence.index), own.finish_reason
+        piece = Piece(*place, text, reason, len(own.tokens), tokens)
+        return [piece] if text or reason or tokens else []
+
+    def _send(self, pieces: list[Piece]) -> None:
+        for piece in pieces:
+            if self._emit:
+                self._emit(piece)
 
     def _describer(self) -> TokenDescriber:
         return TokenDescriber(self._tokenizer, self.prompt.tokens, self.prompt.characters)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,6 +11,8 @@ from gpt_serving.tokenizer import GPTTokenizer
 from shared.completion import Candidate, Token
 from shared.generation.sampler import largest
 from shared.generation.stopping import TextDecoder
+from shared.kernels.transfer import upload
+from shared.runtime.device import Runtime
 
 
 class PromptScorer:
@@ -19,8 +22,8 @@ class PromptScorer:
     likeliest tokens, then their log-probabilities.
     """
 
-    def __init__(self, targets: Sequence[int], top: int, device: torch.device) -> None:
-        self._targets = torch.tensor(targets)[:, None].to(device, non_blocking=True)
+    def __init__(self, targets: Sequence[int], top: int, runtime: Runtime) -> None:
+        (self._targets,) = upload(runtime, np.array(targets)[:, None])
         self._top, self._done = top, 0
         self._blocks: list[Tensor] = []
 

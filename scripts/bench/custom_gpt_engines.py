@@ -38,8 +38,7 @@ def _median_seconds(work: Callable[[], Any]) -> float:
 
 def _bandwidth(decoder: Any) -> list[dict[str, Any]]:
     """Counts one byte a weight and nothing else, against the rate at which torch sums 1 GiB."""
-    from shared.generation.kv_cache import make_cache
-    from shared.generation.pools import Pool
+    from shared.generation.dense_cache import make_cache
 
     width = decoder.spec.width
     weights = 12 * decoder.spec.layers * width**2 + decoder.vocabulary * width
@@ -47,7 +46,7 @@ def _bandwidth(decoder: Any) -> list[dict[str, Any]]:
     ceiling = 2**30 / _median_seconds(torch.ones(2**28).sum)
 
     def row(sequences: int) -> dict[str, Any]:
-        cache = make_cache(decoder, Pool(sequences, capacity=1, history=0))
+        cache = make_cache(decoder, sequences, capacity=1)
         zeros = torch.zeros(sequences, 1, dtype=torch.int64)
         seconds = _median_seconds(lambda: cache.forward(zeros, zeros[:, 0], 1))
         return {

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from shared.generation.kv_cache import make_cache
-from shared.generation.pools import Pool
+from shared.generation.dense_cache import make_cache
 from shared.models.decoder import Decoder, Prefilled
 from shared.runtime.work import run_to_end
 
@@ -17,7 +16,7 @@ def step_logits(
 ) -> Tensor:
     """[rows, tokens, vocabulary]. Each row begins with the last token of its prompt."""
     device, longest = decoder.runtime.device, max(prompt.length for prompt in prompts)
-    cache = make_cache(decoder, Pool(len(rows), longest + len(rows[0]), history=0))
+    cache = make_cache(decoder, len(rows), longest + len(rows[0]))
     for slot, prompt in enumerate(prompts):
         cache.insert(slot, prompt)
     positions = torch.tensor([prompt.length - 1 for prompt in prompts], device=device)
@@ -32,6 +31,6 @@ def step_logits(
 @torch.inference_mode()
 def served_logits(decoder: Decoder, rows: Sequence[Sequence[int]], start: int) -> Tensor:
     """From a prefill of each row's first `start` tokens, and from steps over the rest."""
-    embedded = (decoder.embed_prompt(row[:start]) for row in rows)
+    embedded = decoder.embed_prompts([row[:start] for row in rows])
     prompts = [run_to_end(decoder.prefill([prompt]))[0] for prompt in embedded]
     return step_logits(decoder, prompts, [row[start - 1 :] for row in rows])

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from shared.generation.sampler import Sampler, largest
 from shared.generation.sequence import SamplingParams, Sequence
-from shared.generation.state import SlotState, Stages
+from shared.generation.stages import Stages
+from shared.generation.state import SlotState
+from shared.generation.step_output import Searched
 
 
 def advance_beams(
@@ -18,8 +20,8 @@ def advance_beams(
     stages: Stages,
     sampler: Sampler,
     groups: int,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Each beam's next token and parent [slots, beams], and a report for `BeamLog`.
+) -> Searched[Tensor]:
+    """Each beam's next token and parent.
 
     Groups choose in turn, and each pays for a token that an earlier one has just chosen. A beam
     whose score is minus infinity is idle, as are all those of a group that is done.
@@ -27,7 +29,6 @@ def advance_beams(
     logprobs, width = logits.log_softmax(-1), logits.shape[1] // groups
     # Enough that `width` go on, even if every beam's best are all stop tokens.
     count = min(width * max(2, 1 + len(sampler.stop_ids)), logits.shape[2])
-    unused = torch.arange(max(count, width), device=logits.device) >= state.beam_width[:, 0]
     scale = (state.generated[:, 0] + 1) ** state.length_penalty[:, 0]
     chosen: list[Tensor] = []
     going_on, endings, done = [], [], []
@@ -43,14 +44,15 @@ def advance_beams(
         tokens, parents = tokens.flatten(1).gather(1, picks), picks // count + start
         stops = (tokens[..., None] == sampler.stop_ids).any(2)
 
-        ended = totals.masked_fill(~stops | unused[:, :count], -torch.inf)
+        ended = totals.masked_fill(~stops, -torch.inf)
+        ended[:, width:].fill_(-torch.inf)  # only one that ranks among the beams may end
         endings.append(torch.stack([tokens, parents, ended], 1))
         finished = torch.cat([state.finished_scores[:, own], ended / scale], 1).topk(width).values
         state.finished_scores[:, own] = finished
         going, order = totals.masked_fill(stops, -torch.inf).topk(width)
-        going, tokens = going.masked_fill(unused[:, :width], -torch.inf), tokens.gather(1, order)
+        tokens = tokens.gather(1, order)
 
-        worst = finished.gather(1, state.beam_width[:, 0] - 1)
+        worst = finished[:, -1:]
         rival = (totals if groups > 1 else going)[:, :1] / scale
         settled = (worst > -torch.inf) & (state.early_stopping[:, 0].bool() | (rival <= worst))
         done.append(settled | going[:, :1].isneginf())
@@ -61,35 +63,29 @@ def advance_beams(
         going_on.append(torch.stack([tokens, parents.gather(1, order), going], 1))
     ends = torch.cat(endings, 2)
     best_end = ends.gather(2, ends[:, 2:].argmax(2, keepdim=True).expand(-1, 3, 1))
-    beams = torch.cat([*going_on, best_end], 2)
-    report = torch.cat([beams.flatten(1), torch.cat(done, 1).all(1, keepdim=True)], 1)
-    return beams[:, 0, :-1].long(), beams[:, 1, :-1].long(), report
+    tokens, parents, totals = torch.cat([*going_on, best_end], 2).unbind(1)
+    return Searched(tokens, totals, parents, torch.cat(done, 1).all(1, keepdim=True))
 
 
 class BeamLog:
-    """The host's record of one search, from which any hypothesis can be traced back.
-
-    A step's report has tokens, parents and scores, each with one for every beam and one for the
-    best hypothesis that has just ended. Its last number says whether the search is done.
-    """
+    """The host's record of one search, from which any hypothesis can be traced back."""
 
     def __init__(self, params: SamplingParams) -> None:
         self._params = params
-        self._steps: list[tuple[list[float], list[float], list[float]]] = []
+        self._steps: list[Searched[list[float]]] = []
         self._best = (-math.inf, 0, 0)  # its score, its length and its column
 
-    def record(self, report: list[float], sequence: Sequence, trace_every: int) -> bool:
+    def record(self, output: Searched[list[float]], sequence: Sequence, trace_every: int) -> bool:
         """Update `sequence` if the search has ended or is due to be watched, and say if so."""
-        size, params = len(report) // 3, self._params
-        totals = report[2 * size : -1]
-        self._steps.append((report[:size], report[size : 2 * size], totals))
-        length, ended = len(self._steps), size - 1
+        totals, params = output.logprobs, self._params
+        self._steps.append(output)
+        length, ended = len(self._steps), params.beams
         at_limit = length >= params.max_new_tokens
         for column in (ended, *range(ended)) if at_limit else (ended,):
             score = totals[column] / length**params.length_penalty
             if score > self._best[0]:
                 self._best = score, length, column
-        sequence.finished = at_limit or bool(report[-1])
+        sequence.finished = at_limit or bool(output.done[0])
         if sequence.finished:
             _, length, column = self._best
             sequence.stopped = column == ended
@@ -98,9 +94,9 @@ class BeamLog:
         else:
             return False
         path = []
-        for tokens, parents, totals in reversed(self._steps[:length]):
-            path.append((int(tokens[column]), totals[column]))
-            column = int(parents[column])
+        for step in reversed(self._steps[:length]):
+            path.append((int(step.tokens[column]), step.logprobs[column]))
+            column = int(step.parents[column])
         sequence.tokens = [token for token, _ in reversed(path)]
         running = [0.0, *(total for _, total in reversed(path))]
         sequence.logprobs = [after - before for before, after in itertools.pairwise(running)]

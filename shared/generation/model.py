@@ -2,56 +2,62 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from shared.generation.kv_cache import Cache, make_cache
-from shared.generation.pools import CachePlan, Pool
+from shared.generation.dense_cache import Cache
 from shared.generation.sampler import Sampler
 from shared.generation.sequence import Sequence
-from shared.models.decoder import Decoder, DecoderOnKernels, Prefilled
+from shared.models.decoder import Decoder, DecoderOnTorch, Prefilled
 from shared.runtime.device import Runtime
 from shared.runtime.work import Work
 from shared.settings import MEBIBYTE, env_integer
 
 Prompts = list[tuple[Any, Sequence]]  # each request is of the model's own class
 
+_NO_BOUND_MEGABYTES = 2**30
+
+
+@dataclass(frozen=True)
+class EngineLimits:
+    max_sequences: int
+    max_positions: int
+    cache_bytes: int
+
+    @classmethod
+    def of(cls, decoder: Decoder, max_sequences: int, cpu_megabytes: int) -> "EngineLimits":
+        """By default a GPU's cache is bounded only by the memory that is left."""
+        default = _NO_BOUND_MEGABYTES if decoder.runtime.host_bound else cpu_megabytes
+        cache_bytes = env_integer("CACHE_MEGABYTES", default) * MEBIBYTE
+        return cls(max_sequences, decoder.spec.max_positions, cache_bytes)
+
 
 class Model(ABC):
     runtime: Runtime
     decoder: Decoder
     sampler: Sampler
-    plan: CachePlan
+    limits: EngineLimits
     vocabulary_size: int
     prefill_tokens: int  # the most prompt and encoder work between two steps
     # Replaces the sampler's draw, from each slot's scores. Steps then cannot be captured.
     choose: Callable[[Prompts, Tensor], Tensor] | None = None
 
+    @property
+    def position_bytes(self) -> int:
+        return self.decoder.position_bytes
+
     @abstractmethod
     def prefill(self, prompts: Prompts) -> Work[list[Prefilled | None]]:
         """None finishes a request that has nothing to generate. A CPU gets one prompt at a time."""
 
-    def make_cache(self, pool: Pool) -> Cache:
-        return make_cache(self.decoder, pool)
+    def own_cache(self) -> Cache | None:
+        """A new cache for one batch, if the model runs without our decoder."""
+        return None
 
-
-def cache_budget(runtime: Runtime, cpu_megabytes: int, gpu_megabytes: int | None = None) -> int:
-    """In bytes. By default a GPU gives at most half of the memory that the weights have left."""
-    default = cpu_megabytes
-    if runtime.on_gpu:
-        half_free = torch.cuda.mem_get_info(runtime.device)[0] // 2 // MEBIBYTE
-        default = min(half_free, gpu_megabytes or half_free)
-    return env_integer("CACHE_MEGABYTES", default) * MEBIBYTE
-
-
-def plan_cache(
-    decoder: Decoder, cache_bytes: int, max_sequences: int, beam_widths: tuple[int, ...]
-) -> CachePlan:
-    """`beam_widths` are those to capture steps for, where steps are captured."""
-    spec, runtime = decoder.spec, decoder.runtime
-    sizes = decoder.position_bytes, spec.max_positions, spec.encoder_positions
-    captured = beam_widths if runtime.host_bound else ()
-    layout = {"lazy": not runtime.on_gpu, "mixes_windows": isinstance(decoder, DecoderOnKernels)}
-    return CachePlan(cache_bytes, max_sequences, *sizes, captured, **layout)
+    def widen(self, runtime: Runtime) -> None:
+        """Go on in this wider precision, since float16 has overflowed."""
+        assert isinstance(self.decoder, DecoderOnTorch)
+        self.decoder.widen(runtime)
+        self.runtime = runtime

@@ -1,1 +1,1 @@
-"""The operators that models are written on, in torch and in 8 bits, and CUDA graph capture."""
+"""The operators that models are written on: in torch, in 8 bits for a CPU, and fused for a GPU."""

@@ -1,105 +1,105 @@
-"""CUDA graphs and compilation, each of which warns and steps aside when it fails."""
+"""CUDA graphs and compilation, each of which steps aside when it fails."""
 
 import functools
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
-from loguru import logger
 from torch import Tensor
 
+from shared.kernels.fused import agree
 from shared.runtime.device import Runtime
+from shared.stats import report_fallback
 
-_ENCODER_CLIPS = 8
+Function = Callable[[], Tensor]
+
+_MOST_GRAPHS = 256
 
 
-class GraphCapturer:
-    """Captures steps that never run at the same time, so that they can share working memory."""
+class GraphMemory:
+    """The working memory of graphs that never run at the same time."""
 
     def __init__(self, runtime: Runtime) -> None:
-        self._memory = torch.cuda.graph_pool_handle() if runtime.on_gpu else None
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(runtime.device)
+        self._first: torch.cuda.CUDAGraph | None = None  # torch closes a pool that has no graph
+        with torch.cuda.stream(self._stream):  # cuBLAS sets up a stream at its first product there
+            square = torch.zeros(16, 16, dtype=runtime.dtype, device=runtime.device)
+            torch.addmm(square[0], square, square @ square)
 
-    def __call__(self, step: Callable[[], None]) -> Callable[[], None]:
-        """Replay `step` as a CUDA graph on a GPU. Elsewhere, give `step` back.
+    def capture(self, function: Function) -> Function:
+        """Runs nothing. `torch.cuda.graph` would also empty the allocator's cache each time."""
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._stream):
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                output = function()
+            finally:
+                graph.capture_end()
+        self._first = self._first or graph
 
-        It must read and write only tensors whose addresses stay fixed. It is run once here.
-        """
-        if self._memory is None:
-            return step
+        def replay() -> Tensor:
+            graph.replay()
+            return output
+
+        return replay
+
+
+class Graphs:
+    """Functions of tensors whose addresses stay fixed, each captured at its first call."""
+
+    def __init__(self, memory: GraphMemory) -> None:
+        self._memory = memory
+        self._replays: OrderedDict[Hashable, Function | None] = OrderedDict()
+
+    def run(self, key: Hashable, function: Function, state: Sequence[Tensor] = ()) -> Tensor:
+        """The result holds only until the next graph runs. `state` is what a call changes."""
+        if key in self._replays:
+            self._replays.move_to_end(key)
+            return (self._replays[key] or function)()
+        before = [tensor.clone() for tensor in state]
+        expected = function()  # libraries set themselves up in it, which cannot be captured
+
+        def again(call: Function) -> Tensor:
+            for tensor, saved in zip(state, before, strict=True):
+                tensor.copy_(saved)
+            return call()
+
         try:
-            side = torch.cuda.Stream()
-            side.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(side):
-                step()  # libraries set themselves up in their first call, which cannot be captured
-            torch.cuda.current_stream().wait_stream(side)
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, self._memory, capture_error_mode="thread_local"):
-                step()
+            replay = self._replays[key] = self._memory.capture(function)
+            if not agree(again(replay), expected):
+                raise ArithmeticError("its result differs from the eager one")
         except Exception as error:
-            logger.warning("Running without a CUDA graph, whose capture failed: {}", error)
-            return step
-        return graph.replay
-
-
-class HostCopy:
-    """Starts copying a tensor to the host, and waits for it only when it is read."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._copy, self._arrived = tensor, None
-        if tensor.is_cuda:
-            self._copy, self._arrived = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
-            self._arrived.record()
-
-    def read(self) -> list[float]:
-        if self._arrived is not None:
-            self._arrived.synchronize()
-        return self._copy.tolist()
-
-
-class CapturedBatches:
-    """`function` on any number of independent rows, as replays of 1, 2, 4 and so on.
-
-    `largest` is a valid input with the most rows that one replay takes.
-    """
-
-    def __init__(
-        self, function: Callable[[Tensor], Tensor], largest: Tensor, runtime: Runtime
-    ) -> None:
-        self._input = largest
-        one = function(largest[:1])
-        self._output = one.new_empty(len(largest), *one.shape[1:])
-
-        def step(rows: int) -> None:
-            self._output[:rows] = function(self._input[:rows])
-
-        capture, most = GraphCapturer(runtime), len(largest)
-        sizes = sorted({most, *(1 << n for n in range(most.bit_length()))}, reverse=True)
-        self._replays = {rows: capture(functools.partial(step, rows)) for rows in sizes}
-
-    def __call__(self, inputs: Tensor) -> Tensor:
-        outputs = []
-        for part in inputs.split(len(self._input)):
-            self._input[: len(part)] = part  # the other rows keep earlier, valid inputs
-            self._replays[min(rows for rows in self._replays if rows >= len(part))]()
-            outputs.append(self._output[: len(part)].clone())
-        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+            report_fallback("cuda_graph", f"Running without a CUDA graph, which failed: {error}")
+            self._replays[key], expected = None, again(function)
+        if len(self._replays) > _MOST_GRAPHS:
+            self._replays.popitem(last=False)
+        return expected
 
 
 def fast_encoder(
     function: Callable[[Tensor], Tensor], clip: Tensor, runtime: Runtime
 ) -> Callable[[Tensor], Tensor]:
-    """An encoder for batches of inputs like `clip`. All that it runs is prepared here."""
+    """An encoder of one clip, as a graph for each shape. That of `clip` is prepared here.
+
+    A window's 1,500 rows fill a card, and alone a clip's rounding cannot depend on its neighbours.
+    """
     if not runtime.host_bound:
         return function
-    captured = CapturedBatches(function, torch.stack([clip] * _ENCODER_CLIPS), runtime)
-    if not (runtime.on_gpu and runtime.settings.compile):
-        return captured
-    try:
-        # Only for one clip, which gains the most, since compiling each size takes a minute.
-        compiled = torch.compile(function, mode=runtime.settings.compile_mode)
-        for _ in range(3):  # reduce-overhead mode records its own graph in a later call
-            compiled(clip[None])
-    except Exception as error:
-        logger.warning("Running without compilation, which failed: {}", error)
-        return captured
-    # In reduce-overhead mode the next call overwrites the result.
-    return lambda clips: compiled(clips).clone() if len(clips) == 1 else captured(clips)
+    graphs, inputs = Graphs(GraphMemory(runtime)), functools.cache(clip.new_empty)
+
+    def captured(features: Tensor) -> Tensor:
+        fixed = inputs(features.shape).copy_(features)
+        return graphs.run(features.shape, lambda: function(fixed)).clone()
+
+    if runtime.on_gpu and runtime.settings.compile:
+        try:
+            compiled = torch.compile(function, mode=runtime.settings.compile_mode)
+            for _ in range(3):  # reduce-overhead mode records its own graph in a later call
+                compiled(clip)
+            # Only for whole windows, since compiling a shape takes a minute.
+            return lambda x: compiled(x).clone() if x.shape == clip.shape else captured(x)
+        except Exception as error:
+            report_fallback("compile", f"Running without compilation, which failed: {error}")
+    captured(clip)
+    return captured

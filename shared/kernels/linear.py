@@ -12,8 +12,10 @@ import torch.nn.functional as F
 from loguru import logger
 from torch import Tensor
 
+from shared.kernels.fused import kernels_for
 from shared.kernels.native.library import has_kernels
 from shared.kernels.native.matrix import MANY_ROWS_BLOCK, Matrix
+from shared.kernels.sizes import rounded_rows
 from shared.runtime.device import Runtime, has_amx
 
 Linear = Callable[[Tensor], Tensor]
@@ -53,7 +55,7 @@ class PackedLinear:
 
 
 def in_few_shapes(layer: Linear) -> Linear:
-    """Pad the rows to one of four counts in each doubling, or to a multiple of an AMX tile's 16.
+    """Pad the rows to a few counts, each a multiple of an AMX tile's 16.
 
     oneDNN compiles a kernel for each count, which with AMX takes longer than most products do.
     """
@@ -61,7 +63,7 @@ def in_few_shapes(layer: Linear) -> Linear:
     def padded(x: Tensor) -> Tensor:
         rows = x.reshape(-1, x.shape[-1])
         count = len(rows)
-        extra = -count % max(16, (1 << count.bit_length()) // 8)
+        extra = rounded_rows(count, 16) - count
         y = layer(F.pad(rows, (0, 0, 0, extra)) if extra else rows)
         return y[:count].view(*x.shape[:-1], y.shape[1])
 
@@ -113,6 +115,8 @@ def make_linear(weight: Tensor, bias: Tensor | None, runtime: Runtime, gelu: Gel
     bias = None if bias is None else runtime.place(bias)
     if runtime.int8 and has_kernels(runtime):
         return Int8Linear(weight, bias, gelu)
+    if runtime.host_bound and gelu == "tanh" and bias is not None:
+        return lambda x: kernels_for(runtime).linear_gelu(x, weight, bias)
     if can_pack(runtime.device, runtime.dtype):
         layer = PackedLinear(weight, bias, gelu)
         return in_few_shapes(layer) if runtime.dtype == torch.bfloat16 and has_amx() else layer

@@ -10,7 +10,7 @@ from shared.kernels.native.library import InputsStruct, address, has_kernels
 from shared.kernels.native.matrix import MANY_ROWS_BLOCK
 from shared.kernels.native.program import STREAM, Program
 from shared.kernels.operators import Heads
-from shared.kernels.torch_operators import TorchOperators
+from shared.kernels.torch_operators import Residual, TorchOperators
 from shared.models.layer import Layer
 from shared.models.spec import LayerSpec, LayerWeights
 
@@ -26,7 +26,7 @@ class Sequences(Protocol):
         """Attention in torch."""
 
 
-EncoderLayer = Callable[[Tensor, Sequences], Tensor]  # which may overwrite its input
+EncoderLayer = Callable[[Residual, Sequences], Residual]  # which may overwrite its input
 
 
 def build_encoder_layer(
@@ -38,7 +38,8 @@ def build_encoder_layer(
     program = Program(MANY_ROWS_BLOCK)
     Layer(weights, spec, program)(STREAM, program.packed_attention)
 
-    def replay(x: Tensor, sequences: Sequences) -> Tensor:
+    def replay(stream: Residual, sequences: Sequences) -> Residual:
+        x = stream.total()
         if (lengths := sequences.lengths) is None:
             lengths = torch.full(x.shape[:1], x.shape[1])
         starts = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
@@ -47,6 +48,6 @@ def build_encoder_layer(
         inputs = InputsStruct(in_blocks=True, sequences=len(lengths), longest=int(lengths.max()))
         inputs.starts = address(starts, torch.int64)
         program.replay(x, inputs)
-        return x
+        return Residual(x)
 
     return replay

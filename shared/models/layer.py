@@ -3,22 +3,23 @@
 from collections.abc import Callable
 from typing import Generic
 
-from shared.kernels.operators import Attention, Heads, Operators, Projection, Rows
+from shared.kernels.operators import Attention, Heads, Operators, Projection, Rows, Stream
 from shared.models.spec import LayerSpec, LayerWeights
 
 
-class Layer(Generic[Rows]):
+class Layer(Generic[Stream, Rows]):
     """`qkv_proj` stands in for the first product, where attention has no need of it."""
 
     def __init__(
         self,
         weights: LayerWeights,
         spec: LayerSpec,
-        operators: Operators[Rows],
+        operators: Operators[Stream, Rows],
         number: int = 0,
-        qkv_proj: Projection[Rows] | None = None,
+        qkv_proj: Projection[Stream, Rows] | None = None,
     ) -> None:
         project, add, norm = operators.projection, operators.addition, spec.norm_of
+        gains = weights.qk_norm
         self._heads = Heads(
             layer=number,
             count=spec.heads,
@@ -27,7 +28,7 @@ class Layer(Generic[Rows]):
             scale=spec.attention_scale,
             epsilon=spec.epsilon,
             rotary=weights.rotary,
-            qk_norm=None if weights.qk_norm is None else weights.qk_norm.to(operators.device),
+            qk_norm=None if gains is None else gains.to(operators.device).contiguous(),
         )
         self._qkv_proj = qkv_proj or project(norm(weights.attention_norm), weights.qkv_proj)
         self._o_proj = add(weights.o_proj)
@@ -39,11 +40,11 @@ class Layer(Generic[Rows]):
 
     def __call__(
         self,
-        x: Rows,
+        x: Stream,
         attention: Attention[Rows],
         cross_attention: Attention[Rows] | None = None,
-        keep: Callable[[Rows], Rows] | None = None,
-    ) -> Rows:
+        keep: Callable[[Stream], Stream] | None = None,
+    ) -> Stream:
         """A last layer's attention may answer for only some rows, which `keep` then picks."""
         x, qkv = self._qkv_proj(x)
         x = self._o_proj(keep(x) if keep else x, attention(self._heads, qkv))

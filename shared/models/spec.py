@@ -56,7 +56,7 @@ class DecoderSpec(LayerSpec):
 class CrossWeights:
     norm: Affine
     q_proj: Affine
-    kv_proj: Affine  # of the encoder's output
+    kv_proj: Biased  # of the encoder's output
     o_proj: Affine
 
 

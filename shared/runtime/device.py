@@ -13,7 +13,7 @@ from shared.runtime.memory import bound_kernel_caches, freeze_imports, keep_free
 from shared.settings import Settings
 
 _CGROUP = Path("/sys/fs/cgroup")
-_BFLOAT16_CAPABILITY = 8
+_AMPERE = 8  # the first compute capability with bfloat16 and FlashAttention
 
 
 @dataclass(frozen=True)
@@ -34,14 +34,14 @@ class Runtime:
     def host_bound(self) -> bool:
         """Whether launching operators costs more than running them, as it does on a GPU.
 
-        Steps then have fixed shapes and are captured, and prompts are batched with padding.
+        Operators are then fused, steps are captured, and prompts are prefilled together.
         """
         return self.on_gpu
 
     @property
     def quantizes(self) -> bool:
         """Whether decoders want the 8-bit kernels."""
-        return not self.on_gpu and self.settings.dtype in ("auto", "int8")
+        return not self.host_bound and self.settings.dtype in ("auto", "int8")
 
     @property
     def for_encoders(self) -> "Runtime":
@@ -49,11 +49,23 @@ class Runtime:
         return replace(self, dtype=torch.float32, int8=True) if self.quantizes else self
 
     @property
+    def wider(self) -> "Runtime | None":
+        """What replaces a float16 that overflows, unless DTYPE asks for float16."""
+        if self.dtype != torch.float16 or self.settings.dtype != "auto":
+            return None
+        return replace(self, dtype=torch.bfloat16 if is_ampere(self.device) else torch.float32)
+
+    @property
     def precision(self) -> str:
         return "int8" if self.int8 else str(self.dtype).removeprefix("torch.")
 
     def place(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.device, self.dtype)
+
+
+def is_ampere(device: torch.device) -> bool:
+    """Or newer. A T4 is not."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= _AMPERE
 
 
 @functools.cache
@@ -109,8 +121,7 @@ def choose_runtime(settings: Settings, gpu_dtype: torch.dtype = torch.bfloat16) 
             raise StartupError("DTYPE=int8 is for a CPU. On a GPU, leave DTYPE at auto")
         torch.cuda.set_device(device)
         dtype = gpu_dtype if name == "auto" else getattr(torch, name)
-        capability, _ = torch.cuda.get_device_capability(device)
-        if dtype == torch.bfloat16 and capability < _BFLOAT16_CAPABILITY:
+        if dtype == torch.bfloat16 and not is_ampere(device):
             dtype = torch.float16
         return Runtime(device, dtype, False, threads, settings)
     keep_freed_memory()

@@ -4,12 +4,20 @@ import contextlib
 import queue
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from shared.errors import EngineStoppedError
 
 Task = TypeVar("Task")
 Submit = Callable[[Sequence[Task], Hashable], Sequence[Future[Any]]]
+
+
+@dataclass(frozen=True, eq=False)
+class SteadyOwner:
+    """What an `OrderedFeed` submits its tasks as."""
+
+    width: int
 
 
 class Feed(Generic[Task]):
@@ -54,7 +62,30 @@ class Feed(Generic[Task]):
             self._submit([], self)  # wakes an engine that is waiting for the next `put`
 
 
-class WaveFeed(Feed[Task]):
+class OrderedFeed(Feed[Task]):
+    """For an engine that never waits for a `put`. Results are taken in the order of their tasks.
+
+    What is put then follows from the results alone. `width` is the slots that the engine keeps for
+    them at every step, so that its rounding does not depend on when each came.
+    """
+
+    def __init__(self, submit: Submit[Task], width: int = 0) -> None:
+        super().__init__(submit)
+        self.owner = SteadyOwner(width)
+
+    def put(self, tasks: Sequence[Task], *, more: bool = False) -> None:
+        self._tasks.update(zip(self._submit(tasks, self.owner), tasks, strict=True))
+
+    def take(self) -> tuple[Task, Any]:
+        future = next(iter(self._tasks))
+        return self._tasks.pop(future), future.result()
+
+    def close(self) -> None:
+        for future in self._tasks:
+            future.cancel()
+
+
+class WaveFeed(OrderedFeed[Task]):
     """For an engine that wants its tasks together: the next wave starts when one has ended."""
 
     def __init__(self, submit: Submit[Task]) -> None:
@@ -67,10 +98,5 @@ class WaveFeed(Feed[Task]):
     def take(self) -> tuple[Task, Any]:
         if not self._tasks:
             wave, self._next_wave = self._next_wave, []
-            self._tasks.update(zip(self._submit(wave, id(self)), wave, strict=True))
-        future = next(iter(self._tasks))
-        return self._tasks.pop(future), future.result()
-
-    def close(self) -> None:
-        for future in self._tasks:
-            future.cancel()
+            super().put(wave)
+        return super().take()

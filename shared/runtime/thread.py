@@ -5,13 +5,14 @@ from a pool of threads.
 """
 
 import contextlib
+import functools
 import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import torch
 from loguru import logger
@@ -23,13 +24,24 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
+@dataclass(frozen=True)
+class _Deferred:
+    compute: Callable[[], Any]
+
+
+class _Future(Future[Result]):
+    def result(self, timeout: float | None = None) -> Result:
+        found = super().result(timeout)
+        return found.compute() if isinstance(found, _Deferred) else found
+
+
 @dataclass(eq=False)
 class Job(Generic[Item, Result]):
     """Its future stays pending while it runs, so that a caller can cancel it at any time."""
 
     item: Item
     owner: Hashable = None
-    future: Future[Result] = field(default_factory=Future)
+    future: Future[Result] = field(default_factory=_Future)
     alone: bool = False  # its batch failed, so it is tried again in one of its own
 
     @property
@@ -40,6 +52,10 @@ class Job(Generic[Item, Result]):
     def finish(self, result: Result) -> None:
         with contextlib.suppress(InvalidStateError):
             self.future.set_result(result)
+
+    def finish_later(self, compute: Callable[[], Result]) -> None:
+        """`compute` runs on the thread that asks for the result, so the model's goes on."""
+        self.finish(cast(Result, _Deferred(functools.cache(compute))))
 
     def fail(self, error: BaseException) -> None:
         with contextlib.suppress(InvalidStateError):

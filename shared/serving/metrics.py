@@ -13,7 +13,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from shared.serving.protocols import SupportsStats, SupportsTranscription
-from shared.stats import SECONDS_BUCKETS, EngineStats
+from shared.stats import SECONDS_BUCKETS, EngineStats, fallbacks
 
 
 class _ModelCollector(Collector):
@@ -23,6 +23,10 @@ class _ModelCollector(Collector):
         self._handler = handler
 
     def collect(self) -> Iterator[Metric]:
+        given_up = GaugeMetricFamily("endpoint_fallback", "Fast paths given up", labels=["part"])
+        for part in sorted(fallbacks):
+            given_up.add_metric([part], 1)
+        yield given_up
         source = self._handler
         if isinstance(self._handler, SupportsTranscription):
             source, seconds = self._handler.pipeline.engine, self._handler.pipeline.audio_seconds
@@ -33,8 +37,9 @@ class _ModelCollector(Collector):
         yield GaugeMetricFamily("endpoint_sequences_running", "In the batch", stats.running)
         yield GaugeMetricFamily("endpoint_sequences_waiting", "Waiting for a slot", stats.waiting)
         if budget := stats.cache_budget_bytes:
-            yield GaugeMetricFamily("endpoint_cache_bytes", "KV cache reserved", stats.cache_bytes)
+            yield GaugeMetricFamily("endpoint_cache_bytes", "KV cache in use", stats.cache_bytes)
             yield GaugeMetricFamily("endpoint_cache_budget_bytes", "Its limit", budget)
+            yield CounterMetricFamily("endpoint_preemptions", "For lack of it", stats.preemptions)
         yield CounterMetricFamily("endpoint_prompt_tokens", "Prefilled", stats.prompt_tokens)
         yield CounterMetricFamily("endpoint_generated_tokens", "Generated", stats.generated_tokens)
         bounds = [*(str(float(bound)) for bound in SECONDS_BUCKETS), "+Inf"]

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field, replace
 
@@ -19,6 +20,7 @@ from shared.speech.family import Outcome
 from shared.speech.segments import Segment, Transcript, split_at_pauses
 from shared.speech.speakers import cut_at_changes, label_segments, reletter
 
+_USUAL_FILL = 0.8  # of a chunk, since it ends at a pause
 _TURN_PAUSE_SECONDS = 0.8  # on one channel, in which the other side may have spoken
 
 
@@ -41,10 +43,18 @@ class Assembly:
     _held: list[Segment] = field(default_factory=list)
 
     @property
+    def _channels(self) -> int:
+        return self.recording.channels if self.options.separate_channels else 1
+
+    @property
+    def expected_chunks(self) -> int:
+        usual_seconds = _USUAL_FILL * self.chunker.chunk_seconds
+        return self._channels * math.ceil(self.transcript.seconds / usual_seconds)
+
+    @property
     def progress(self) -> float:
         """The share of the recording that is done."""
-        channels = self.recording.channels if self.options.separate_channels else 1
-        return min(1.0, sum(self._heard_until.values()) / channels / self.transcript.seconds)
+        return min(1.0, sum(self._heard_until.values()) / self._channels / self.transcript.seconds)
 
     def jobs(self) -> Generator[ChunkJob["Assembly"], None, None]:
         """Those of the first track that has speech."""
@@ -53,7 +63,8 @@ class Assembly:
             if self.abilities.detection and not (
                 self.options.assumed_language or self.options.multilingual
             ):
-                chunks = with_samples(chunks, self.chunker.chunk_seconds)
+                seconds = self.chunker.chunk_seconds
+                chunks = with_samples(chunks, seconds, is_long=track.seconds > seconds)
             for channel, chunk in chunks:
                 spoken = True
                 yield ChunkJob(channel, chunk, self)

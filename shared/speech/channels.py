@@ -17,7 +17,7 @@ _MOST_CHUNKS_AHEAD = 16
 class Channel:
     language: str | None  # that of the latest speech
     speaker: str | None = None
-    sample: Chunk | None = None  # where to detect it, if the first chunk has too little speech
+    sample: Chunk | None = None  # where to detect it, before any chunk is decoded
     earlier: set[str] = field(default_factory=set)
 
     @property
@@ -25,17 +25,18 @@ class Channel:
         return self.earlier | {self.language} if self.language else set()
 
 
-def _sample(first: list[Chunk], chunk_seconds: int) -> Chunk | None:
-    if len(first) < 2:
+def _sample(first: list[Chunk], chunk_seconds: int, is_long: bool) -> Chunk | None:
+    """A short recording's one chunk needs none, since its decoding finds the language."""
+    if len(first) < 2 and not is_long:
         return None
-    if first[-1].speech_seconds() >= ENOUGH_SECONDS:
+    if len(first) < 2 or first[-1].speech_seconds() >= ENOUGH_SECONDS:
         return first[-1]
     samples = np.concatenate([chunk.samples for chunk in first])
     return Chunk(first[0].start, samples[: chunk_seconds * SAMPLE_RATE])
 
 
 def with_samples(
-    chunks: Iterable[tuple[Channel, Chunk]], chunk_seconds: int
+    chunks: Iterable[tuple[Channel, Chunk]], chunk_seconds: int, *, is_long: bool
 ) -> Iterator[tuple[Channel, Chunk]]:
     """Hold back each channel's first chunks, until they have enough speech for its `sample`."""
     held: defaultdict[Channel, list[Chunk]] = defaultdict(list)
@@ -44,7 +45,7 @@ def with_samples(
     def release(channel: Channel) -> Iterator[tuple[Channel, Chunk]]:
         if channel not in released:
             released.add(channel)
-            channel.sample = _sample(held[channel], chunk_seconds)
+            channel.sample = _sample(held[channel], chunk_seconds, is_long)
         return ((channel, chunk) for chunk in held.pop(channel))
 
     for channel, chunk in chunks:

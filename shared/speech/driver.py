@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 from shared.audio.chunks import Chunk
-from shared.runtime.feed import Feed, WaveFeed
+from shared.runtime.feed import Feed, OrderedFeed, WaveFeed
 from shared.speech.channels import Channel
 from shared.speech.engine import Align, Decoding, RewritesText, SpeechEngine, SpeechOptions, Task
 from shared.speech.family import Family, Outcome
@@ -29,14 +29,25 @@ class ChunkJob(Generic[Tag]):
     tag: Tag  # the caller's own
 
 
+def _feed_for(engine: SpeechEngine, chunks: int) -> Feed[Task]:
+    abilities = engine.abilities
+    if not abilities.continuous:
+        return WaveFeed(engine.submit)
+    if not abilities.in_order:
+        return Feed(engine.submit)
+    # Some of those in flight have finished, and wait for their turn. A chunk may be cut in two.
+    return OrderedFeed(engine.submit, min(chunks + 1, -(-abilities.chunks_in_flight * 3 // 4)))
+
+
 def drive(
-    engine: SpeechEngine, family: Family, jobs: Iterator[ChunkJob[Tag]], options: SpeechOptions
+    engine: SpeechEngine,
+    family: Family,
+    jobs: Iterator[ChunkJob[Tag]],
+    options: SpeechOptions,
+    expected_chunks: int = 1,
 ) -> Generator[tuple[ChunkJob[Tag], Outcome], None, None]:
     abilities = engine.abilities
-    size, feed = (
-        abilities.chunks_in_flight,
-        (Feed if abilities.continuous else WaveFeed)(engine.submit),
-    )
+    size, feed = abilities.chunks_in_flight, _feed_for(engine, expected_chunks)
     detects = len(abilities.languages) > 1 and not options.multilingual
     rewrite = engine.rewrite_text if isinstance(engine, RewritesText) else None
     begun: deque[tuple[ChunkJob[Tag], StepsRunner]] = deque()
@@ -73,7 +84,8 @@ def drive(
                 in_flight |= {task.id: (task, runner) for task in started}
                 tasks += started
                 # While the batch fills, the engine starts on 1 chunk, then on 2, 4 and so on.
-                if busy() < size and busy().bit_count() == 1:
+                # One that never waits gets each at once.
+                if busy() < size and (abilities.in_order or busy().bit_count() == 1):
                     feed.put(tasks, more=True)
                     tasks = []
             feed.put(tasks)

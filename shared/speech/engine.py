@@ -33,6 +33,8 @@ class Abilities:
     priority: bool = False  # an engine without this ignores the option
     on_gpu: bool = False
     span_detection: bool = False  # it takes DetectSpans tasks
+    # With `continuous`: its results are taken in order, and it need never wait for an answer.
+    in_order: bool = False
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from shared.generation.engine import Engine
 from shared.generation.engine_thread import EngineThread
 from shared.generation.scheduler import OPEN_SHARE
 from shared.generation.sequence import Request
+from shared.runtime.feed import SteadyOwner
 from shared.speech.engine import Task
 
 
@@ -27,8 +28,9 @@ class GeneratingEngine(ABC):
         self._thread = EngineThread(load)
         self.stats = self._thread.stats
         self.chunks_in_flight = max(
-            1, int(self._thread.engine.model.plan.max_sequences * OPEN_SHARE)
+            1, int(self._thread.engine.model.limits.max_sequences * OPEN_SHARE)
         )
+        self.in_order = self._thread.engine.model.runtime.host_bound
 
     @abstractmethod
     def _request(self, task: Task) -> Request: ...
@@ -41,4 +43,5 @@ class GeneratingEngine(ABC):
         requests = [self._request(task) for task in tasks]
         for request, task in zip(requests, tasks, strict=True):
             request.priority = task.options.priority
+            request.fixed_slots = owner.width if isinstance(owner, SteadyOwner) else 0
         return self._thread.submit(requests, owner)

@@ -84,7 +84,8 @@ class Transcription:
         jobs = (job for assembly in self._assemblies for job in assembly.jobs())
         if self._seconds > family.chunk_seconds:
             jobs = prefetched(jobs, engine.abilities.chunks_in_flight)
-        finished = drive(engine, family, jobs, self._options)
+        chunks = sum(assembly.expected_chunks for assembly in self._assemblies)
+        finished = drive(engine, family, jobs, self._options, chunks)
         try:
             for assembly, pairs in itertools.groupby(finished, lambda pair: pair[0].tag):
                 for job, outcome in pairs:

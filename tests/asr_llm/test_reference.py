@@ -116,7 +116,7 @@ def test_the_llama_family_matches_on_every_cpu_path(name, tmp_path, encoder):
 
 
 def test_bfloat16_attends_to_a_long_prompt_in_blocks(tmp_path, encoder, monkeypatch):
-    monkeypatch.setattr("shared.models.attention.QUERY_BLOCK", 8)
+    monkeypatch.setattr("shared.kernels.reference.QUERY_BLOCK", 8)
     folder, expected = family_member("qwen3", tmp_path, encoder)
     found = served_logits(asr.load(folder, "bfloat16"), ROWS.tolist(), 30)
     assert divergence(found, expected) < 0.01

@@ -11,7 +11,7 @@ import pytest
 from huggingface_hub import InferenceClient
 
 from shared.audio.chunks import Chunk
-from shared.generation.kv_cache import TorchCache
+from shared.generation.dense_cache import TorchCache
 from shared.options import Parameters
 from shared.speech.engine import Decode
 from support import asr, audio
@@ -112,7 +112,7 @@ def test_a_failed_request_leaves_the_next_unaffected(small, monkeypatch):
 
     expected = small({"inputs": FILES[:2]})
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr("shared.generation.kv_cache.TorchCache.forward", fail)
+        patch.setattr("shared.generation.dense_cache.TorchCache.forward", fail)
         small({"inputs": FILES[:2]})
     assert small.alive and small({"inputs": FILES[:2]}) == expected
 

@@ -160,8 +160,8 @@ def chanting(small, monkeypatch):
 
         # Without a prefill's logits, every token comes from a step.
         decoder = small.pipeline.engine.model.language_model.decoder
-        monkeypatch.setattr(decoder.torch_decoder, "_head", lambda rows: [None] * len(rows))
-        monkeypatch.setattr("shared.generation.kv_cache.TorchCache.forward", forward)
+        monkeypatch.setattr(decoder.torch_decoder, "_head", lambda x: [None] * len(x.rows))
+        monkeypatch.setattr("shared.generation.dense_cache.TorchCache.forward", forward)
         return said
 
     return start

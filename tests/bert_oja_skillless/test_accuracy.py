@@ -1,13 +1,17 @@
 """Every back end and precision against float32 transformers."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
-from torch._subclasses import FakeTensorMode
+from safetensors.torch import load_file, save_file
 
+from shared import stats
+from shared.runtime.device import Runtime
+from shared.settings import Settings
 from support.classifier import (
     KNOWN,
     MINILM,
@@ -20,7 +24,7 @@ from support.classifier import (
     start,
     tiny,
 )
-from support.engines import as_on_a_gpu
+from support.gpu import as_on_a_gpu
 
 INPUTS = [*SENTENCES, *PAIRS]
 ADVERT_LINES = [
@@ -77,16 +81,45 @@ def test_lower_precisions_stay_close(kind, dtype):
 
 @pytest.mark.parametrize("kind", KNOWN)
 def test_the_shapes_that_a_gpu_captures_match_on_a_cpu(kind, monkeypatch):
-    monkeypatch.setattr("advert_classifier.fixed_rows.GPU_TOKENS", 1024)
+    monkeypatch.setattr("advert_classifier.captured.GPU_TOKENS", 1024)
     inputs = [*INPUTS, *(f"sql {n} " * (n % 9 + 1) for n in range(150))]
     with as_on_a_gpu() as steps:
         handler = start(tiny(kind))
-        prepared = len(steps)
-        found = scores(handler, inputs)
-    assert_allclose(found, reference(tiny(kind), inputs), atol=1e-4)
-    assert 0 < prepared == len(steps)
-    with torch.inference_mode(), FakeTensorMode(allow_non_fake_inputs=True):
-        steps[0]()
+        found, again = scores(handler, inputs), scores(handler, inputs[::-1])
+        assert steps and not stats.fallbacks
+    expected = reference(tiny(kind), inputs)
+    assert_allclose(found, expected, atol=1e-4)
+    assert_allclose(again[::-1], expected, atol=1e-4)
+
+
+def test_without_fused_attention_a_gpu_runs_no_graph_and_still_matches(monkeypatch):
+    monkeypatch.setattr("advert_classifier.captured.GPU_TOKENS", 1024)
+    monkeypatch.setattr("shared.kernels.torch_fused.packed_attention", lambda *given: given[1] * 2)
+    with as_on_a_gpu() as steps:
+        found = scores(start(tiny()), INPUTS)
+        assert not steps and stats.fallbacks == {"packed_attention"}
+    assert_allclose(found, reference(tiny(), INPUTS), atol=1e-4)
+
+
+@pytest.mark.parametrize("when", ["at start-up", "on a request"])
+def test_a_model_that_overflows_float16_goes_on_in_float32(tmp_path, monkeypatch, when):
+    weights = shutil.copytree(tiny(), tmp_path / "loud")
+    state, layer = load_file(weights / "model.safetensors"), "bert.encoder.layer.0"
+    state[f"{layer}.intermediate.dense.bias"][0] = 1000
+    state[f"{layer}.output.dense.weight"][0, 0] = 1000
+    save_file(state, weights / "model.safetensors", {"format": "pt"})
+    half = Runtime(torch.device("cpu"), torch.float16, False, 1, Settings())
+    monkeypatch.setattr("advert_classifier.captured.GPU_TOKENS", 256)
+    monkeypatch.setattr("advert_classifier.engine.choose_runtime", lambda *_, **__: half)
+    monkeypatch.setattr("advert_classifier.engine._NARROW_WIDTH", 0)
+    if when == "on a request":
+        monkeypatch.setattr("advert_classifier.engine.Classifier._passes_probes", lambda _: True)
+    with as_on_a_gpu():
+        handler = start(weights, BACKEND="torch")
+        assert bool(stats.fallbacks) == (when == "at start-up")
+        found = scores(handler, INPUTS)
+        assert stats.fallbacks == {"float16"}
+    assert_allclose(found, reference(weights, INPUTS), atol=1e-4)
 
 
 @pytest.mark.gpu

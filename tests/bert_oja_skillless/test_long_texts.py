@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 
 from shared.cancellation import Cancellation
 from support.classifier import SST2, reference, reference_logits, scores, start, tiny
-from support.engines import as_on_a_gpu
+from support.gpu import as_on_a_gpu
 
 # In the tiny WordPiece and Unigram vocabularies each word is one token, and a pass holds 200.
 WORDS = (["you", "know", "python"] * 50 + ["apply", "now"] * 75) * 2 + ["we", "offer", "free"] * 100
@@ -53,7 +53,7 @@ def test_a_score_is_the_mean_of_the_windows(kind, backend):
 
 
 def test_windows_in_the_rows_that_a_gpu_captures(monkeypatch):
-    monkeypatch.setattr("advert_classifier.fixed_rows.GPU_TOKENS", 1024)
+    monkeypatch.setattr("advert_classifier.captured.GPU_TOKENS", 1024)
     with as_on_a_gpu():
         found = scores(start(tiny()), LONG)
     assert_allclose(found[0], reference(tiny(), WINDOWS).mean(0), atol=1e-4)

@@ -6,7 +6,6 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from advert_classifier.fixed_rows import place_in_rows
 from advert_classifier.plan import Planner, padding_groups
 from advert_classifier.tokens import ClassifierTokenizer, Text, Tokens, joined
 from advert_classifier.two_passes import in_two_passes, uncertain
@@ -63,14 +62,6 @@ def test_texts_that_come_in_parts_are_still_computed_once(parts, budget):
     flat = [tokens for batch in batches for tokens in batch]
     assert [flat[place] for place in planner.places()] == texts and len(flat) == len(set(texts))
     assert all(sum(tokens.length for tokens in b) <= budget or len(b) == 1 for b in batches)
-
-
-@given(st.lists(st.integers(1, 16), min_size=1))
-def test_no_text_straddles_two_rows_or_overlaps_another(lengths):
-    starts = place_in_rows(lengths, 16)
-    ends = starts + lengths
-    assert (starts // 16 == (ends - 1) // 16).all() and (starts[1:] >= ends[:-1]).all()
-    assert ends[-1] < 2 * sum(lengths) + 16
 
 
 @given(st.lists(TOKENS, min_size=1), st.integers(0, 20))

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from shared.errors import RequestError
 from support import gpt
-from support.engines import as_on_a_gpu
 from support.gpt import END, TOKENS, ask, byte_tokenizer, reference, token_ids
+from support.gpu import as_on_a_gpu
 from support.handlers import make_handler
 
 # Some share an opening, one is another's opening, one comes twice, and one fills the block.
@@ -110,7 +110,7 @@ def test_no_mix_of_short_prompts_fails_a_batch(tiny_folder, dtype, logged):
     assert not [line for line in logged if "failed" in line]
 
 
-def test_a_gpu_scores_one_padded_batch_a_block_at_a_time(tiny, tiny_folder):
+def test_a_gpu_scores_one_packed_batch_a_block_at_a_time(tiny, tiny_folder):
     from gpt_serving.scoring import PromptScorer
 
     blocks, score = [], PromptScorer.__call__
@@ -128,7 +128,7 @@ def test_a_gpu_scores_one_padded_batch_a_block_at_a_time(tiny, tiny_folder):
             assert_scores_match(handler, 1e-4)
         captured = ask(handler, "Hello", **greedy)
     assert blocks == [20] * 7 + [19]
-    assert all(pool.captured for pool in gpt.engine_of(handler)._batches)
+    assert gpt.engine_of(handler).runner.reads_late
     plain = ask(tiny, "Hello", **greedy)
     assert token_ids(captured) == token_ids(plain)
     tops = [itertools.chain(*reply[0]["details"]["top_tokens"]) for reply in (captured, plain)]
@@ -216,7 +216,7 @@ def test_tokenizing_is_undone_and_names_are_distinct(tiny):
 
 @pytest.mark.parametrize(("length", "new"), [(50, 1), (200, 3)])
 def test_a_prompts_cache_is_not_copied_to_slots_that_take_no_step(tiny, length, new):
-    from shared.generation.kv_cache import TorchCache
+    from shared.generation.dense_cache import TorchCache
 
     lengths, insert = [], TorchCache.insert
 

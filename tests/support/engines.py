@@ -1,6 +1,5 @@
-"""Each model on an engine of its own, run as a CPU runs it or as a GPU would."""
+"""A small GPT on an engine of its own."""
 
-import contextlib
 from dataclasses import replace
 from unittest import mock
 
@@ -8,26 +7,9 @@ import torch
 
 from shared.generation.engine import Engine
 from shared.generation.sequence import Request, SamplingParams
-from shared.runtime.device import Runtime, choose_runtime
+from shared.runtime.device import choose_runtime
 from shared.settings import Settings
 from support import gpt
-
-
-@contextlib.contextmanager
-def as_on_a_gpu():
-    """Fixed shapes, padded prefills and late reads, on a CPU. Gives the steps that are captured."""
-    steps = []
-
-    def capturer(runtime):
-        return lambda step: steps.append(step) or step
-
-    with (
-        mock.patch.object(Runtime, "host_bound", True),
-        mock.patch("shared.generation.engine.GraphCapturer", capturer),
-        mock.patch("shared.kernels.cuda_graph.GraphCapturer", capturer),
-        mock.patch("shared.kernels.linear.packing_works", lambda dtype: False),
-    ):
-        yield steps
 
 
 def save_gpt(folder):
@@ -37,7 +19,7 @@ def save_gpt(folder):
 
 
 @torch.inference_mode()
-def gpt_engine(folder, dtype="float32", device="cpu", **plan):
+def gpt_engine(folder, dtype="float32", device="cpu", max_sequences=16, **limits):
     """With the shared sampler in float32 too, and with beams, which the handler does not offer."""
     from gpt_serving.checkpoint import GPTCheckpoint
     from gpt_serving.engine import GPTModel
@@ -45,8 +27,8 @@ def gpt_engine(folder, dtype="float32", device="cpu", **plan):
     runtime = choose_runtime(Settings(device, dtype, threads=1))
     model = GPTModel(GPTCheckpoint(folder), runtime)
     model.choose = None
-    model.plan = replace(model.plan, beam_widths=(1, 4) if runtime.host_bound else (), **plan)
-    return Engine(model)
+    model.limits = replace(model.limits, max_sequences=max_sequences, **limits)
+    return Engine(model, Tokens([1], 1))
 
 
 class Tokens(Request):

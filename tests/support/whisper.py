@@ -10,7 +10,8 @@ from shared.checkpoints.locating import locate
 from shared.generation.engine import Engine
 from shared.runtime.device import choose_runtime
 from shared.settings import Settings
-from shared.speech.engine import Decode
+from shared.speech.engine import Decode, SpeechOptions
+from shared.speech.generating import warm_up_chunk
 from shared.speech.whisper.model import WhisperModel
 
 TINY = "openai/whisper-tiny"
@@ -21,9 +22,9 @@ folder = functools.cache(locate)
 
 def load(path, dtype="float32", device="cpu"):
     runtime = choose_runtime(Settings(device=device, dtype=dtype), torch.float16)
-    model = WhisperModel(path, runtime, beam_widths=(1, 4, 6))
     with torch.inference_mode():
-        model.engine = Engine(model)
+        model = WhisperModel(path, runtime)
+        model.engine = Engine(model, model.request(Decode(warm_up_chunk(), SpeechOptions())))
     return model
 
 

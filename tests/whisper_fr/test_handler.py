@@ -15,9 +15,10 @@ import soundfile
 
 from shared.errors import RequestError
 from shared.options import Parameters
-from shared.runtime.feed import Feed
+from shared.runtime.feed import Feed, OrderedFeed
 from support import audio
 from support.audio import FORMATS, FRENCH, RATE, SAMPLE, SAMPLE_TEXT, samples, silence, words
+from support.gpu import as_on_a_gpu
 from support.handlers import make_handler
 from support.whisper import BASE, TINY, folder
 
@@ -244,6 +245,26 @@ def test_a_lone_long_file_gives_the_same_bytes_however_late_its_chunks_come(monk
     expected = transcribe()
     monkeypatch.setattr(Feed, "put", late)
     assert len(recording) > 60 * RATE and transcribe() == expected
+
+
+def test_on_a_gpu_no_shape_depends_on_how_late_the_chunks_come(monkeypatch):
+    recording, _ = audio.joined(list(FRENCH) * 4, 1.0)
+    put, delays = OrderedFeed.put, random.Random(0)
+
+    def late(feed, tasks, **more):
+        time.sleep(delays.choice([0, 0.02, 0.5]))
+        put(feed, tasks, **more)
+
+    monkeypatch.setattr("shared.speech.whisper.model.GPU_SEQUENCES", 5)
+    monkeypatch.setattr("shared.speech.whisper.model.GPU_PREFILL_TOKENS", 3200)
+    with as_on_a_gpu():
+        handler = make_handler("whisper_fr", folder(TINY), DTYPE="float32", MAX_BEAMS="2")
+        options = handler.read_options(Parameters({"parameters": {"fast": True}}))
+        options = replace(options, word_times=True, max_new_tokens=12, retries=False)
+        expected = handler.pipeline.start(recording, options).result()
+        monkeypatch.setattr(OrderedFeed, "put", late)
+        assert repr(handler.pipeline.start(recording, options).result()) == repr(expected)
+    assert len(expected[0].segments) > 2 and "responsable" in expected[0].text
 
 
 def test_words_are_timed_without_the_aligners_warm_up():

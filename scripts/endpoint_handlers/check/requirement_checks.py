@@ -18,7 +18,8 @@ NAME = "requirements.txt"
 _COMMENT = re.compile(r"(?:^|\s)#(.*)")
 
 # A speech folder works without these, but for speakers and for phrases in unspaced subtitles.
-_OPTIONAL_IN_SHARED = ("budoux", "kaldi_native_fbank", "scipy")
+# Triton comes with a GPU's torch, and plain torch replaces it elsewhere.
+_OPTIONAL_IN_SHARED = ("budoux", "kaldi_native_fbank", "scipy", "triton")
 # A folder may require these for the voice detector, whether or not any code imports them.
 _ALWAYS_ALLOWED = {"onnx", "onnxruntime"}
 

@@ -49,7 +49,7 @@ class Program:
 
     def projection(
         self, norm: Norm, layer: Affine, activation: Activation | None = None
-    ) -> Projection[Rows]:
+    ) -> Projection[Rows, Rows]:
         matrix = Matrix(layer, self._block, norm.weights)
         out = Rows(Buffer.SCRATCH, _ACTIVATIONS[activation]) if activation else Rows(Buffer.QUERIES)
 
@@ -63,7 +63,7 @@ class Program:
 
         return project
 
-    def addition(self, layer: Affine) -> Addition[Rows]:
+    def addition(self, layer: Affine) -> Addition[Rows, Rows]:
         matrix = Matrix(layer, self._block)
         return lambda x, y: self._multiply(matrix, y, x, before=y.pending, adds=True)
 
@@ -88,7 +88,7 @@ class Program:
         self._record(
             kind,
             rows,
-            None if heads.qk_norm is None else heads.qk_norm.contiguous(),
+            heads.qk_norm,
             heads=heads.count,
             kv_heads=heads.kv_count,
             head_dim=heads.width,

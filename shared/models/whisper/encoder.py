@@ -1,6 +1,6 @@
 """Whisper's audio encoder."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +11,8 @@ from shared.audio.decode import Samples
 from shared.kernels.cuda_graph import fast_encoder
 from shared.kernels.linear import Linear, can_pack, make_linear, product
 from shared.kernels.operators import Heads
-from shared.kernels.torch_operators import TorchOperators
+from shared.kernels.torch_operators import Residual, TorchOperators
+from shared.kernels.transfer import upload
 from shared.models.encoder import build_encoder_layer
 from shared.models.spec import Biased, LayerSpec
 from shared.models.whisper.features import LogMel
@@ -68,47 +69,47 @@ class Encoder:
         table = weights.tensors.take(
             "encoder.embed_positions.weight", config.audio_positions, width
         )
-        # The residual stream stays in float32 on a CPU, where that costs little.
-        operators = TorchOperators(runtime, runtime.dtype if runtime.on_gpu else torch.float32)
-        self._positions = table.to(runtime.device, operators.stream_dtype, copy=True)
+        operators = TorchOperators(runtime, fuses=not runtime.settings.compile)
+        self._positions = table.to(runtime.device, copy=True)
         heads = config.encoder.heads
         spec = LayerSpec(width, heads, heads, width // heads, scaled_queries=True)
         layers = weights.stack("encoder", config.encoder)
         self._layers = [build_encoder_layer(layer, spec, operators) for layer in layers]
         self._norm = operators.norm(spec.norm_of(weights.norm("encoder.layer_norm")))
         self._silence = runtime.place(torch.zeros(2 * config.audio_positions, config.mel_bins))
-        self._whole_windows = fast_encoder(self._forward, self._silence, runtime)
+        self._at_once = fast_encoder(self._forward, self._silence, runtime)
 
     def warm_up(self) -> Tensor:
         """A stand-in for one clip's output. One layer prepares the kernels that all of them use."""
-        self._log_mel(torch.zeros(SAMPLE_RATE), len(self._silence))
-        x = self._layers[0](self._embed(self._silence[None]), _Windows())
-        return self._norm(x)[0].to(self.runtime.dtype)
+        self._log_mel(torch.zeros(SAMPLE_RATE, device=self.runtime.device), len(self._silence))
+        return self._forward(self._silence, layers=1)
 
-    def __call__(self, clips: Sequence[Samples], positions: int) -> Work[Tensor]:
-        """[clips, positions, width]. The window that the model was trained on has 1,500."""
-        mels = [self._log_mel(torch.from_numpy(clip), 2 * positions) for clip in clips]
-        features = torch.stack(mels).to(self.runtime.dtype)
-        if self.runtime.host_bound and positions == len(self._positions):
-            encoded = self._whole_windows(features)
-            yield len(clips) * positions
-            return encoded
-        return (yield from self._layer_by_layer(features))
+    def __call__(self, clips: Sequence[Samples], windows: Iterable[int]) -> Work[list[Tensor]]:
+        """[positions, width] for each clip. The window that the model was trained on has 1,500."""
+        encoded = []
+        for samples, positions in zip(upload(self.runtime, *clips), windows, strict=True):
+            features = self._log_mel(samples, 2 * positions).to(self.runtime.dtype)
+            if self.runtime.host_bound:
+                encoded.append(self._at_once(features))
+                yield positions
+            else:
+                encoded.append((yield from self._layer_by_layer(features)))
+        return encoded
 
-    def _embed(self, features: Tensor) -> Tensor:
-        x = self._second(_neighbours(self._first(_neighbours(features, 1)), 2))
-        return x + self._positions[: x.shape[1]]
+    def _embed(self, features: Tensor) -> Residual:
+        frames = self._second(_neighbours(self._first(_neighbours(features[None], 1)), 2))
+        return Residual(frames + self._positions[: frames.shape[1]])
 
     def _layer_by_layer(self, features: Tensor) -> Work[Tensor]:
         x = self._embed(features)
         for layer in self._layers:
             x = layer(x, _Windows())
-            yield x.shape[0] * x.shape[1] / len(self._layers)
-        return self._norm(x).to(self.runtime.dtype)
+            yield x.rows.shape[1] / len(self._layers)
+        return self._norm(x)[1][0]
 
-    def _forward(self, features: Tensor) -> Tensor:
+    def _forward(self, features: Tensor, layers: int | None = None) -> Tensor:
         """With no generator, which torch.compile may not follow."""
         x = self._embed(features)
-        for layer in self._layers:
+        for layer in self._layers[:layers]:
             x = layer(x, _Windows())
-        return self._norm(x).to(self.runtime.dtype)
+        return self._norm(x)[1][0]

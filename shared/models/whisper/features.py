@@ -34,9 +34,10 @@ class LogMel:
 
     def __call__(self, samples: Tensor, frames: int) -> Tensor:
         """[frames, bins], as if the samples were padded with silence to that many frames."""
-        # The padding's spectrum is known, so only the frames that touch sound are computed.
-        length = min(frames * HOP, len(samples) + 2 * _WINDOW)
-        padded = F.pad(samples.to(self._window.device), (0, length - len(samples)))
+        # The padding's spectrum is known, so a CPU computes only the frames that touch sound.
+        # A GPU would make a new plan of its transform for each length.
+        length = frames * HOP if samples.is_cuda else min(frames * HOP, len(samples) + 2 * _WINDOW)
+        padded = F.pad(samples, (0, length - len(samples)))
         spectrum = torch.stft(padded, _WINDOW, HOP, window=self._window, return_complex=True)
         power = (spectrum.real.square() + spectrum.imag.square()).T[:frames]
         mel = F.pad(power @ self._filters.T, (0, 0, 0, frames - len(power)))

@@ -1,7 +1,8 @@
 """Time words by following the decoder's attention through the audio."""
 
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,11 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shared.kernels.transfer import HostCopy
 from shared.models.decoder import Decoder
 from shared.models.whisper.config import WhisperConfig
 from shared.models.whisper.features import SAMPLES_A_POSITION
 from shared.runtime.work import Work
 from shared.speech.engine import UNSPACED_LANGUAGES, Align, Word
+from shared.speech.whisper.gaps import Aligned
 from shared.speech.whisper.tokens import SECONDS_A_TIMESTAMP, Vocabulary
 
 _MEDIAN_WIDTH = 7
@@ -83,8 +86,8 @@ class Aligner:
     def __init__(self, decoder: Decoder, config: WhisperConfig, vocabulary: Vocabulary) -> None:
         self._decoder, self._config, self._vocabulary = decoder, config, vocabulary
 
-    def __call__(self, tasks: Sequence[Align], cross: Any) -> Work[list[list[list[Word]]]]:
-        """`cross` is the chunks' cross-attention keys and values, for every layer."""
+    def __call__(self, tasks: Sequence[Align], cross: Any) -> Work[list[Callable[[], Aligned]]]:
+        """`cross` is the chunks' keys and values. Each function given finds one chunk's path."""
         vocabulary, rows, skipped = self._vocabulary, [], []
         for task in tasks:
             untimed = replace(task.options, segment_times=False)
@@ -94,14 +97,11 @@ class Aligner:
             skipped.append(len(instructions))  # the row before a token is the one that predicts it
         frames = [-(-len(task.chunk.samples) // SAMPLES_A_POSITION) for task in tasks]
         affinities = yield from self._affinities(rows, cross, frames)
-        return [
-            self._words(task, affinity[first : len(row), :count])
-            for task, affinity, first, row, count in zip(
-                tasks, affinities, skipped, rows, frames, strict=True
-            )
-        ]
+        copies = (HostCopy(own[first:]) for own, first in zip(affinities, skipped, strict=True))
+        return [functools.partial(self._words, *pair) for pair in zip(tasks, copies, strict=True)]
 
-    def _words(self, task: Align, affinity: np.ndarray) -> list[list[Word]]:
+    def _words(self, task: Align, copy: HostCopy) -> Aligned:
+        affinity = copy.read()
         vocabulary, language = self._vocabulary, task.decoding.language or "en"
         text, frames, starts = task.decoding.tokens, affinity.shape[1], entry_frames(affinity)
         starts += [frames] * (len(text) + 1 - len(starts))
@@ -119,22 +119,23 @@ class Aligner:
                 aligned[-1].append(replace(word, start=first, end=last, scores=own))
         return aligned
 
-    def _affinities(self, rows: list[list[int]], cross: Any, frames: list[int]) -> Work[np.ndarray]:
+    def _affinities(
+        self, rows: list[list[int]], cross: Any, frames: list[int]
+    ) -> Work[list[Tensor]]:
         """How much the alignment heads attend from each row's tokens to each of its frames."""
-        decoder = self._decoder
-        shape = len(rows), max(map(len, rows)), max(frames)
-        total = torch.zeros(shape, device=decoder.runtime.device)
+        decoder, shapes = self._decoder, zip(map(len, rows), frames, strict=True)
+        totals = [torch.zeros(shape, device=decoder.runtime.device) for shape in shapes]
 
         def watch(row: int, scores: Tensor) -> None:
             weights = scores[..., : frames[row]].softmax(-1)
             spread, mean = torch.std_mean(weights, 1, correction=0, keepdim=True)
             standard = (weights - mean) / spread.clamp_min(1e-12)
             filtered = _median_filter(standard.flatten(0, 1)).view_as(standard)
-            total[row, : len(rows[row]), : frames[row]] += filtered.sum(0)
+            totals[row] += filtered.sum(0)
 
-        prompts = [decoder.embed_prompt(row) for row in rows]
+        prompts = decoder.embed_prompts(rows)
         yield from decoder.watch_cross(prompts, cross, self._config.alignment_heads, watch)
-        return total.cpu().numpy()
+        return totals
 
 
 def _median_filter(rows: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import itertools
 import statistics
 from collections.abc import Sequence
+from typing import Any
 
 from shared.models.whisper.config import WhisperConfig
 from shared.models.whisper.rules import TokenRules
@@ -13,17 +14,10 @@ from shared.speech.whisper.tokens import SECONDS_A_TIMESTAMP, Vocabulary
 LOOP_CHECK_EVERY = 8
 
 
-def whisper_abilities(
-    vocabulary: Vocabulary,
-    chunks_in_flight: int,
-    *,
-    beams: bool,
-    span_detection: bool,
-    on_gpu: bool,
-) -> Abilities:
+def whisper_abilities(vocabulary: Vocabulary, chunks_in_flight: int, **own: Any) -> Abilities:
+    """`own` are those that differ between engines."""
     return Abilities(
         chunks_in_flight,
-        beams=beams,
         segment_times=True,
         word_times=True,
         translation=vocabulary.translates,
@@ -33,8 +27,7 @@ def whisper_abilities(
         keywords=True,
         token_scores=True,
         priority=True,
-        on_gpu=on_gpu,
-        span_detection=span_detection,
+        **own,
     )
 
 

@@ -1,24 +1,23 @@
 """What a GPU needs of a step, shown without one, for each model and each kind of search."""
 
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from shared.audio.chunks import Chunk
-from shared.generation.batch import Batch
+from shared.kernels.transfer import HostCopy
 from shared.runtime.thread import Job
-from shared.speech.engine import Decode, SpeechOptions
+from shared.speech.engine import Align, Decode, Decoding, Detect, Passage, SpeechOptions
 from support import asr, whisper
-from support.engines import Tokens, as_on_a_gpu, gpt_engine
+from support.engines import Tokens, gpt_engine
+from support.gpu import HostReads, Operators, as_on_a_gpu, is_launch
 
 MODELS = ["gpt", "llama", "whisper"]
 SEARCHES = ["greedy", "sampling", "beams"]
 NEW_TOKENS = 9
-HOST_READS = {"tolist", "item", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__"}
 
 
 def varied(search, n):
@@ -49,7 +48,7 @@ def start(tmp_path_factory, gpt_folder):
                 own = varied(search, n) | narrowed
                 return Tokens([*range(1 + 5 * n)], NEW_TOKENS, min_new_tokens=NEW_TOKENS, **own)
 
-            return gpt_engine(gpt_folder, device=device, max_sequences=20), make
+            return gpt_engine(gpt_folder, device=device, max_sequences=24), make
         if name == "whisper":
             model = whisper.load(scratch / "whisper", device=device)
 
@@ -76,34 +75,12 @@ def start(tmp_path_factory, gpt_folder):
 
 
 @pytest.fixture(scope="module", params=MODELS)
-def captured(request, start):
-    """An engine as a GPU has it, its maker of requests, its captured steps, and a plain engine."""
-    plain = start(request.param)
+def engines(request, start):
+    """Each with its maker of requests: an engine as a GPU has it, and a plain one."""
     with as_on_a_gpu() as steps:
-        engine, make = start(request.param)
-    return engine, make, steps, plain
-
-
-class Operators(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = []
-
-    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
-        self.names.append(str(function))
-        return function(*arguments, **keywords or {})
-
-
-class HostReads(TorchFunctionMode):
-    count = 0
-
-    def __torch_function__(self, function, types, arguments=(), keywords=None):
-        self.count += getattr(function, "__name__", "") in HOST_READS
-        return function(*arguments, **keywords or {})
-
-
-def batch_of(step):
-    return getattr(step.func, "__self__", None)
+        captured = start(request.param)
+    assert len(steps) > 3  # the default request's sizes
+    return captured, start(request.param)
 
 
 def tokens_of(requests, engine):
@@ -127,53 +104,100 @@ def one_step(engine, requests):
         job.future.cancel()
     while not engine.idle:
         engine.step()
-    return len(operators.names), reads.count
+    return operators, reads.count
 
 
 @pytest.mark.parametrize("search", SEARCHES)
-def test_a_step_does_not_grow_with_the_requests_and_reads_once(captured, search):
-    engine, make, _, _ = captured
-    with as_on_a_gpu():
-        few, many = (one_step(engine, [make(search, n) for n in range(count)]) for count in (2, 12))
-    assert many[0] <= few[0] + 2  # a slice of all the slots is no operator
+def test_a_step_does_not_grow_with_the_requests_and_reads_once(engines, search):
+    engine, make = engines[0]
+    with as_on_a_gpu(), mock.patch("shared.kernels.reference._GATHERED_ENTRIES", 2**30):
+        few, many = (one_step(engine, [make(search, 1) for _ in range(count)]) for count in (2, 12))
+    assert len(many[0].calls) <= len(few[0].calls) + 2  # a slice of all the slots is no operator
     assert few[1] == many[1] == 1
 
 
 @pytest.mark.parametrize("search", SEARCHES)
-def test_a_cpus_step_does_not_grow_either(captured, search):
-    engine, make = captured[3]
+def test_a_cpus_step_does_not_grow_either(engines, search):
+    engine, make = engines[1]
     few, many = (one_step(engine, [make(search, 1) for _ in range(count)]) for count in (2, 7))
-    assert many[0] == few[0]
+    assert len(many[0].calls) == len(few[0].calls)
 
 
-def test_every_captured_step_runs_on_fake_tensors(captured):
-    """They have no values, so a branch on data or a shape that depends on it fails."""
-    steps = {batch._pool.beams if (batch := batch_of(step)) else 0: step for step in captured[2]}
-    assert len(steps) > 1  # one for each width of beam, and one of the encoder's
-    for step in steps.values():
-        with torch.inference_mode():
-            step()
-            with Operators() as operators, HostReads() as reads:
-                step()
-            with FakeTensorMode(allow_non_fake_inputs=True):
-                step()
-        assert not reads.count
-        assert "aten.lift_fresh.default" not in operators.names  # a copy from the host
-
-
-def test_only_prepared_shapes_run_and_they_give_the_same_tokens(captured):
-    engine, make, steps, (plain, make_plain) = captured
+def test_replayed_steps_give_the_plain_tokens_and_run_on_fake_tensors(engines, logged):
+    """Those have no values, so a branch on data or a shape that depends on it fails."""
+    (engine, make), (plain, make_plain) = engines
     kinds = [(SEARCHES[n % 3], n // 2) for n in range(18)]
-    prepared, seen, run = {(batch_of(step), *step.args) for step in steps}, set(), Batch._run
-
-    def watched(batch, slots, length, history):
-        seen.add((batch, slots, length))
-        return run(batch, slots, length, history)
-
-    with as_on_a_gpu() as later, mock.patch.object(Batch, "_run", watched):
+    with as_on_a_gpu() as steps:
         found = tokens_of([make(*kind) for kind in kinds], engine)
-    assert len(seen) > 1 and seen <= prepared and not later
+        with torch.inference_mode(), FakeTensorMode(allow_non_fake_inputs=True):
+            for step in steps:
+                step()
+    assert len(steps) > 2 and not [message for message in logged if "WARNING" in message]
     assert found == [tokens_of([make_plain(*kind)], plain)[0] for kind in kinds]
+
+
+def passes_over(operators, vocabulary):
+    """The operators that read or write about a whole row of logits. A view does neither."""
+
+    def is_whole(value):
+        wide = isinstance(value, torch.Tensor) and value.dim() > 1
+        return wide and vocabulary * 0.9 < value.shape[-1] < vocabulary * 1.3
+
+    sparse = ("gather", "scatter", "index", "embedding")  # these touch only a few tokens
+    head = max(place for place, name in enumerate(operators.names) if "linear" in name)
+    return [
+        str(call[0])
+        for call in operators.calls[head:]
+        if any(map(is_whole, (*call[1], call[3])))
+        and is_launch(*call)
+        and not any(name in str(call[0]) for name in sparse)
+    ]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_default_greedy_step_has_no_sort_and_few_passes_over_the_vocabulary(start, name):
+    from speech_llm.options import ASROptions
+
+    chunk = Chunk(0, asr.clip())
+    with as_on_a_gpu():
+        engine, _ = start(name)
+        if name == "gpt":
+            request = Tokens([1, 2], 30, ignore_eos=True)
+        else:
+            options = (
+                SpeechOptions(segment_times=True)
+                if name == "whisper"
+                else ASROptions(min_new_tokens=9)
+            )
+            request = engine.model.request(Decode(chunk, replace(options, beams=1)))
+        operators, _ = one_step(engine, [request])
+    passes = passes_over(operators, engine.model.vocabulary_size)
+    print(name, passes)
+    assert 3 <= len(passes) <= 8
+    assert not [one for one in operators.names if "sort" in one or "topk" in one]
+
+
+@pytest.mark.parametrize("language", ["fr", None])
+@torch.inference_mode()
+def test_admitting_eight_clips_reads_nothing_from_the_device(start, language):
+    options = SpeechOptions(language=language, max_new_tokens=3)
+    chunks = [Chunk(0, asr.clip()[n:]) for n in range(10)]
+    said = Decoding((Passage(" a", (257,)),), True)
+    tasks = [Detect(chunks[8], options), Align(chunks[9], options, said)]
+    tasks += [Decode(chunk, options) for chunk in chunks[:8]]
+    with as_on_a_gpu():
+        engine, _ = start("whisper")
+        engine.run(map(engine.model.request, tasks))  # which checks the fused operators
+        engine.model.encodings.clear()
+        jobs = [Job(engine.model.request(task), owner=task.id) for task in tasks]
+        for job in jobs:
+            engine.add(job)
+        with HostReads() as reads, mock.patch.object(HostCopy, "read") as waits:
+            while engine.scheduler.waiting or engine._prefilling:
+                engine._prefill()
+        assert engine.scheduler.slots == 8 and not (reads.count or waits.called)
+        engine.run([])
+    assert all(job.future.result() for job in jobs)
 
 
 @pytest.mark.gpu
@@ -183,5 +207,4 @@ def test_a_gpu_gives_the_same_tokens(start, name):
     kinds = [(SEARCHES[n % 3], n // 2) for n in range(18)]
     torch.backends.cuda.matmul.allow_tf32 = False
     found = tokens_of([make(*kind) for kind in kinds], engine)
-    assert all(pool.captured for pool in engine._batches)
     assert found == tokens_of([make_plain(*kind) for kind in kinds], plain)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import random
+import threading
 import time
 from unittest import mock
 
@@ -12,15 +13,16 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shared.generation import kv_cache
+from shared.errors import TooLargeError
+from shared.generation import dense_cache
 from shared.generation.batch import Batch
 from shared.generation.engine_thread import EngineThread
-from shared.generation.pools import Pool
 from shared.models.decoder import Prefilled
-from shared.runtime.feed import Feed
+from shared.runtime.feed import Feed, OrderedFeed
 from shared.runtime.thread import Job
 from support import gpt
-from support.engines import Tokens, as_on_a_gpu, gpt_engine
+from support.engines import Tokens, gpt_engine
+from support.gpu import as_on_a_gpu
 
 RULES = [
     {},
@@ -58,7 +60,7 @@ def device_style(request):
 @contextlib.contextmanager
 def failing(engine, fates):
     """Run out of memory in any prefill or step that includes a request with that fate."""
-    prefill, batches = engine.model.prefill, engine._batches
+    prefill, step = engine.model.prefill, Batch.step
 
     def bad_prefill(prompts):
         if any(fates[one] == "bad prefill" for one, _ in prompts):
@@ -66,27 +68,27 @@ def failing(engine, fates):
         for (one, _), ready in zip(prompts, done := (yield from prefill(prompts)), strict=True):
             if fates[one] == "gives NaN":
                 ready.cache.fill_(torch.nan)
-                ready.logits.fill_(torch.nan)
+                if ready.logits is not None:
+                    ready.logits.fill_(torch.nan)
         return done
 
-    def bad_logits(batch, *shape):
+    def bad_step(batch):
         if any(fates[entry.request] == "bad step" for entry in batch.entries):
             raise MemoryError
-        return logits(batch, *shape)
+        return step(batch)
 
-    logits = Batch._logits
     with (
         mock.patch.object(engine.model, "prefill", bad_prefill),
-        mock.patch.object(Batch, "_logits", bad_logits),
+        mock.patch.object(Batch, "step", bad_step),
     ):
         yield
-    assert not any(batch.entries for batch in batches.values())
+    assert not any(batch.entries for batch in engine.runner.batches.values())
 
 
 def test_arrivals_cancellations_and_failures_change_no_other_request(
     gpt_folder, alone, device_style
 ):
-    budget = 700 * 1024  # 700 positions, so that some sequences fit no captured pool
+    budget = 700 * 1024  # 700 positions
     engine = gpt_engine(gpt_folder, cache_bytes=budget, max_sequences=5)
     engine.model.prefill_tokens = 48
 
@@ -111,7 +113,7 @@ def test_arrivals_cancellations_and_failures_change_no_other_request(
             for _ in range(2000):
                 if not engine.idle:
                     step()
-        assert engine.idle and not (engine.scheduler.used or engine.scheduler.owners)
+        assert engine.idle and not (engine.scheduler.blocks.used or engine.scheduler.owners)
         for job, (kind, fate, _) in zip(jobs, arrivals, strict=True):
             if fate == "finishes":
                 assert job.future.result() == alone(*kind)
@@ -120,6 +122,41 @@ def test_arrivals_cancellations_and_failures_change_no_other_request(
                 assert isinstance(job.future.exception(), error)
 
     check()
+
+
+@pytest.mark.parametrize("first_steps", [1, 32])
+def test_a_preempted_request_gets_the_tokens_that_it_gets_alone(gpt_folder, alone, first_steps):
+    kinds = [(n % 4, 50 if n % 4 < 3 else 12, n % len(RULES)) for n in range(14)]
+    expected = [alone(*kind) for kind in kinds]
+    with as_on_a_gpu(), mock.patch("shared.generation.paged_runner._FIRST_STEPS", first_steps):
+        engine = gpt_engine(gpt_folder, cache_bytes=400 * 1024)
+        jobs = [Job(request(*kind), owner=number) for number, kind in enumerate(kinds)]
+        for job in jobs:
+            engine.add(job)
+        engine.run([])
+    assert [job.future.result() for job in jobs] == expected
+    assert engine.stats.preemptions > 1 and not engine.scheduler.blocks.used
+
+
+def test_a_sequence_that_outgrows_the_whole_cache_fails_alone(gpt_folder, alone):
+    with as_on_a_gpu():
+        engine = gpt_engine(gpt_folder, cache_bytes=1)  # which still holds one greedy sequence
+        wide, plain = jobs = [
+            Job(Tokens([1], 90, beams=4, min_new_tokens=90)),
+            Job(request(2, 50, 0)),
+        ]
+        for job in jobs:
+            engine.add(job)
+        engine.run([])
+    with pytest.raises(TooLargeError, match="CACHE_MEGABYTES"):
+        wide.future.result()
+    assert plain.future.result() == alone(2, 50, 0)
+
+
+def test_a_result_is_made_on_the_thread_that_waits_for_it(gpt_folder):
+    thread, asked = EngineThread(lambda: gpt_engine(gpt_folder)), Tokens([1], 2)
+    asked.result = threading.current_thread
+    assert thread.map([asked]) == [threading.current_thread()]
 
 
 @pytest.mark.parametrize("fate", ["bad prefill", "bad step"])
@@ -162,12 +199,12 @@ def test_a_long_prompt_does_not_freeze_a_running_stream(gpt_folder):
     assert long.sequences[0].finished
 
 
-def test_a_lone_feeds_batches_do_not_depend_on_its_timing(gpt_folder, device_style):
+def test_a_lone_feeds_batches_do_not_depend_on_its_timing(gpt_folder):
     thread = EngineThread(lambda: gpt_engine(gpt_folder))
     record, steps = thread.engine._record, []
 
     def recorded(launched):
-        steps.append([[one.request.params.seed for one in batch] for batch, _ in launched[0]])
+        steps.append([[one.request.params.seed for one in batch] for _, batch, _ in launched])
         record(launched)
 
     def run(longest_delay):
@@ -182,11 +219,19 @@ def test_a_lone_feeds_batches_do_not_depend_on_its_timing(gpt_folder, device_sty
             time.sleep(delays.random() * longest_delay)
             feed.put(tasks[number : number + 1])
         feed.close()
-        time.sleep(0.05)  # a GPU's last step is recorded late
         return list(steps)
 
     with mock.patch.object(thread.engine, "_record", recorded):
         assert run(0) == run(0.005) == run(0.05)
+
+
+def test_on_a_gpu_a_late_task_halts_nothing(gpt_folder):
+    with as_on_a_gpu():
+        thread = EngineThread(lambda: gpt_engine(gpt_folder))
+        feed, long = OrderedFeed(thread.submit), Tokens([2], 90, ignore_eos=True)
+        feed.put([Tokens([1], 1), long], more=True)
+        feed.take()
+        assert len(feed.take()[1][0]) == 90  # with no `put` in between
 
 
 def test_a_stalled_feed_holds_up_no_other_request(gpt_folder):
@@ -200,13 +245,10 @@ def test_a_stalled_feed_holds_up_no_other_request(gpt_folder):
 
 @torch.inference_mode()
 def test_freed_slots_give_their_memory_back(gpt_folder, monkeypatch):
-    monkeypatch.setattr(kv_cache, "_KEPT_BYTES", 20 * 2**20)
+    monkeypatch.setattr(dense_cache, "_KEPT_BYTES", 20 * 2**20)
     decoder, length = gpt_engine(gpt_folder).model.decoder, 16 * 1024  # 16 MB a slot
     prompt = Prefilled(length, torch.ones(decoder.spec.cache_shape(1, length))[:, 0])
-    cache, before = (
-        kv_cache.make_cache(decoder, Pool(64, length, 0)),
-        psutil.Process().memory_info(),
-    )
+    cache, before = dense_cache.make_cache(decoder, 64, length), psutil.Process().memory_info()
     for slot in range(16):
         cache.insert(slot, prompt)
         cache.free(slot, length)

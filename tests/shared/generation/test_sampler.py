@@ -1,15 +1,19 @@
 """The batched sampler, held to transformers' processors and to the definitions."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shared.generation.pools import Pool
 from shared.generation.sampler import Sampler, largest
 from shared.generation.sequence import LARGEST_SEED, SamplingParams, Sequence
-from shared.generation.state import SlotState, Stages
+from shared.generation.stages import Stages
+from shared.generation.state import SlotState
+from shared.runtime.device import Runtime
+from shared.settings import Settings
 
 CPU = torch.device("cpu")
 STOP = 2
@@ -21,18 +25,22 @@ def random_scores(*shape, seed=0):
 
 def state_of(slots, vocabulary):
     """Each slot is its parameters, its prompt and its sequence."""
-    state = SlotState.for_pool(Pool(len(slots), 32, 33), vocabulary, CPU)
-    for slot, (params, prompt, sequence) in enumerate(slots):
-        state.insert(slot, params, prompt, sequence, len(prompt) + len(sequence.tokens))
+    runtime = Runtime(CPU, torch.float32, False, 1, Settings())
+    state = SlotState.blank(len(slots), 1, 32, 33, vocabulary, runtime)
+    starts = [
+        (SimpleNamespace(params=params, prompt_tokens=prompt), said, len(prompt + said.tokens))
+        for params, prompt, said in slots
+    ]
+    state.insert([*range(len(slots))], starts)
     return state
 
 
 def draw(scores, params, captured=False, first=0):
     slots = [(one, [0], Sequence(first + index)) for index, one in enumerate(params)]
     state = state_of(slots, scores.shape[1])
-    stages = Stages() if captured else Stages.needed(params, on_cpu=True)
+    stages = Stages.union(Stages.of(one, on_cpu=not captured) for one in params)
     history = state.history if stages.history else None
-    return Sampler([STOP], CPU).sample(scores[:, None].clone(), history, state, stages)[0][:, 0]
+    return Sampler([STOP], CPU).sample(scores[:, None].clone(), history, state, stages).tokens[:, 0]
 
 
 @pytest.mark.parametrize("gap", [1, 700], ids=["4 tokens", "among thousands"])

@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from shared.generation.kv_cache import make_cache
-from shared.generation.pools import Pool
+from shared.generation.dense_cache import make_cache
 from shared.models.decoder import build_decoder
 from shared.models.spec import CrossWeights, DecoderSpec, LayerWeights
 from shared.runtime.device import choose_runtime
@@ -82,7 +81,7 @@ def cross_of(decoder, window):
 
 
 def prompt_of(decoder, length):
-    return [decoder.embed_prompt([n * n % TOKENS for n in range(length)])]
+    return decoder.embed_prompts([[n * n % TOKENS for n in range(length)]])
 
 
 def assert_close(found, expected):
@@ -92,7 +91,7 @@ def assert_close(found, expected):
 def search(decoder, slots, beams):
     """Logits of a few steps, with beams reordered after each. A slot is (length, window)."""
     widest = min(slots[0][1], decoder.spec.encoder_positions)
-    cache = make_cache(decoder, Pool(len(slots), POSITIONS, 0, beams, 1, widest))
+    cache = make_cache(decoder, len(slots), POSITIONS, beams, widest)
     for slot, (length, window) in enumerate(slots):
         work = decoder.prefill(prompt_of(decoder, length), cross=cross_of(decoder, window))
         cache.insert(slot, run_to_end(work)[0])
@@ -142,6 +141,6 @@ def test_watched_heads_show_where_they_look(decoders):
 
 @pytest.mark.parametrize("decoders", ["gpt"], indirect=True)
 def test_a_step_past_the_cache_is_refused(decoders):
-    cache = make_cache(decoders[0], Pool(1, 4, 0))
+    cache = make_cache(decoders[0], 1, 4)
     with pytest.raises(IndexError, match="only 4 positions"):
         cache.forward(torch.tensor([[1]]), torch.tensor([4]), 5)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from shared.kernels.native.library import Before
 from shared.kernels.native.matrix import Matrix
-from shared.kernels.torch_operators import TorchOperators
+from shared.kernels.torch_operators import Residual, TorchOperators
 from shared.models.encoder import build_encoder_layer
 from shared.models.spec import LayerSpec, LayerWeights
 from shared.runtime.device import choose_runtime
@@ -125,9 +125,9 @@ def test_an_encoder_layer_matches_float32(lengths, shape, post_norm):
         TorchOperators(choose_runtime(Settings(dtype="int8", threads=1))),
     )
     found, alone = x.clone(), x[None, : lengths[0]].clone()
-    layer(found, SimpleNamespace(lengths=torch.tensor(lengths)))
-    layer(alone, SimpleNamespace(lengths=None))
+    layer(Residual(found), SimpleNamespace(lengths=torch.tensor(lengths)))
+    layer(Residual(alone), SimpleNamespace(lengths=None))
     assert error(found - x, torch.cat([*map(expected, x.split(lengths))]) - x) < 0.03
     assert torch.equal(alone[0], found[: lengths[0]])
     with pytest.raises(ValueError, match="do not describe"):
-        layer(found, SimpleNamespace(lengths=torch.tensor([len(found) + 1])))
+        layer(Residual(found), SimpleNamespace(lengths=torch.tensor([len(found) + 1])))

@@ -14,7 +14,7 @@ from shared.kernels import linear
 from shared.kernels.native import library
 from shared.models.whisper import encoder
 from shared.speech.engine import Decode, SpeechOptions
-from shared.speech.whisper.model import FAST_SHORTEST_WINDOW, window_positions
+from shared.speech.whisper.request import FAST_SHORTEST_WINDOW, window_positions
 from support.audio import ENGLISH, RATE, samples, words
 from support.whisper import TINY, decode, folder, load, random_checkpoint, run, tiny
 

@@ -1,0 +1,65 @@
+"""What a GPU checks at start-up, but for Triton's kernels, which `make test-kernels` holds."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from prometheus_client import generate_latest
+
+from shared import stats
+from shared.kernels import fused, reference, samples, torch_fused
+from shared.kernels.cuda_graph import GraphMemory, Graphs
+from shared.kernels.transfer import upload
+from shared.runtime.device import choose_runtime
+from shared.serving.metrics import Metrics
+from shared.settings import Settings
+from support.gpu import as_on_a_gpu
+from support.kernels import heads_of, norm_arguments
+
+
+@pytest.fixture
+def runtime():
+    with as_on_a_gpu():
+        yield choose_runtime(Settings("cpu", "float32"))
+
+
+@pytest.mark.parametrize("ampere", [False, True], ids=["a T4", "an L4"])
+@pytest.mark.parametrize(("kv_count", "causal"), [(2, True), (4, False)])
+def test_torchs_packed_attention_is_called_as_its_signature_asks(runtime, ampere, kv_count, causal):
+    like = (torch.empty(1, count, 16, dtype=torch.float16) for count in (4, kv_count, kv_count))
+    arguments = samples.packed_attention(heads_of(4, kv_count, 16), *like, None, causal)
+    with mock.patch.object(torch_fused, "is_ampere", return_value=ampere):
+        found = fused.kernels_for(runtime).packed_attention(*arguments)
+    assert not stats.fallbacks and fused.agree(found, reference.packed_attention(*arguments))
+
+
+def test_a_kernel_that_cannot_load_is_replaced_logged_and_counted(runtime, logged):
+    with mock.patch.object(fused, "_triton_kernel", side_effect=ImportError("No module triton")):
+        found = fused.kernels_for(runtime).add_norm(*norm_arguments(32, torch.float32))
+    torch.testing.assert_close(found[1].mean(), torch.tensor(1.0), atol=0.5, rtol=0)
+    assert logged == ["WARNING Plain torch replaces the fused add_norm: No module triton\n"]
+    assert b'endpoint_fallback{part="add_norm"} 1.0' in generate_latest(Metrics(None).registry)
+
+
+@pytest.mark.parametrize("fault", [None, "fails", "differs"])
+def test_each_call_of_a_graph_advances_its_state_once(runtime, fault):
+    count, memory = torch.zeros(1), GraphMemory(runtime)
+    if fault:
+        wrong = mock.Mock(return_value=lambda: count.add_(2).clone())
+        memory.capture = wrong if fault == "differs" else mock.Mock(side_effect=RuntimeError)
+    graphs = Graphs(memory)
+    found = [int(graphs.run("key", lambda: count.add_(1).clone(), [count])) for _ in range(3)]
+    assert found == [1, 2, 3] and stats.fallbacks == ({"cuda_graph"} if fault else set())
+
+
+def test_an_upload_keeps_each_arrays_values_and_aligns_it(runtime):
+    arrays = (
+        np.array([True]),
+        np.zeros((2, 0)),
+        np.arange(6).reshape(2, 3).T,
+        np.ones(3, np.float32),
+    )
+    for found, array in zip(upload(runtime, *arrays), arrays, strict=True):
+        np.testing.assert_array_equal(found.numpy(), array, strict=True)
+        assert found.data_ptr() % 16 == 0
