@@ -1,8 +1,10 @@
 """Settings from the environment, read once at start-up."""
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 from shared import values
@@ -14,6 +16,7 @@ Default = TypeVar("Default")
 MEBIBYTE = 1024 * 1024
 DTYPES = ("auto", "float32", "bfloat16", "float16", "int8")
 COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+_CGROUP = Path("/sys/fs/cgroup")
 
 
 def _read(
@@ -38,6 +41,18 @@ def env_choice(name: str, default: str, choices: Sequence[str]) -> str:
     return _read(name, default, values.to_choice, choices)
 
 
+def cpu_quota(cgroup: Path = _CGROUP) -> int:
+    """The cores that this container may use, which can be far fewer than the host has."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cores = cores or 1
+    for names in (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")):
+        if (cgroup / names[0]).exists():
+            quota, period = " ".join((cgroup / name).read_text() for name in names).split()
+            if quota.isdecimal():
+                return min(cores, math.ceil(int(quota) / int(period)))
+    return cores
+
+
 @dataclass(frozen=True)
 class Settings:
     """What every endpoint reads. An endpoint's own limits live beside its options."""
@@ -49,6 +64,11 @@ class Settings:
     threads: int = 0  # 0 follows the container's CPU quota
     strict_parameters: bool = False
     raise_errors: bool = False
+    gpu_kernels: str = "auto"  # "torch" uses no fused operator
+
+    @property
+    def cores(self) -> int:
+        return self.threads or cpu_quota()
 
     @classmethod
     def from_env(cls) -> "Settings":
@@ -60,4 +80,5 @@ class Settings:
             threads=env_integer("THREADS", cls.threads, 0, 1024),
             strict_parameters=env_flag("STRICT_PARAMETERS"),
             raise_errors=env_flag("RAISE_ERRORS"),
+            gpu_kernels=env_choice("GPU_KERNELS", cls.gpu_kernels, ("auto", "torch")),
         )

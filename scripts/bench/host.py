@@ -1,13 +1,19 @@
 """The work around a model, which is what starves a GPU. Models that cost nothing lay it bare."""
 
+import argparse
 import statistics
+import sys
+import threading
+import time
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from bench.harness import (
     CACHE,
+    ROOT,
     Contender,
     alternate,
     load_handler,
@@ -38,6 +44,25 @@ def our_audio() -> Callable[[str], float]:
 
     pipeline, options = SpeechPipeline(Instant(), AudioLimits()), SpeechOptions(retries=False)
     return lambda file: pipeline.start(Path(file).read_bytes(), options).result()[0].seconds
+
+
+def our_audio_by_thread(root: str) -> Callable[[str], tuple[float, float]]:
+    """With that checkout's code. Gives the CPU's seconds: in all, and of the busiest thread."""
+    sys.path.insert(0, root)
+    transcribe, run, used = our_audio(), threading.Thread.run, []
+
+    def counted(thread: threading.Thread) -> None:
+        run(thread)
+        used.append(time.thread_time())
+
+    def measure(file: str) -> tuple[float, float]:
+        used.clear()
+        start, own = time.process_time(), time.thread_time()
+        with mock.patch.object(threading.Thread, "run", counted):
+            transcribe(file)
+        return time.process_time() - start, max(time.thread_time() - own, *used)
+
+    return measure
 
 
 def faster_whisper_audio() -> Callable[[str], int]:
@@ -94,8 +119,24 @@ def _medians(contenders: list[Contender], task: Any) -> list[float]:
     return [statistics.median(record.seconds) for record in records.values()]
 
 
+def _by_thread(file: Path, roots: list[Path]) -> None:
+    factory, rows = "bench.host:our_audio_by_thread", []
+    contenders = [Contender(str(r), factory, {"root": str(r)}, {"THREADS": "8"}) for r in roots]
+    with started(contenders) as running:
+        records = alternate(running, [str(file)] * 3 * _RUNS, str(file))
+    for root, record in records.items():
+        total, busiest = map(statistics.median, zip(*record.replies, strict=True))
+        row = {"Checkout": root, "Seconds": f"{statistics.median(record.seconds):.2f}"}
+        row |= {"CPU seconds": f"{total:.2f}", "Busiest thread": f"{busiest / total:.0%}"}
+        rows.append(row | {"Peak, MB": round(record.peak_megabytes)})
+    print_table("13 minutes of stereo mp3 with THREADS=8", rows)
+
+
 def main(data: Path, arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--against", type=Path, nargs="*", default=[], help="other checkouts")
     CACHE.mkdir(parents=True, exist_ok=True)
+    _by_thread(_long_mp3(data), [ROOT, *parser.parse_args(arguments).against])
     peer = Contender("faster-whisper", "bench.host:faster_whisper_audio", peer=True)
     audio = _medians([Contender("ours", "bench.host:our_audio"), peer], str(_long_mp3(data)))
     rows = list(dict.fromkeys(row["text"] for row in read_table(data / "jobs" / "sentences.tsv")))

@@ -10,13 +10,14 @@ from shared.audio import SAMPLE_RATE, cuts
 from shared.audio.cuts import DEFAULT_CUTTING, FRAME_SECONDS, Cutting
 from shared.audio.decode import Samples
 from shared.audio.levels import evened, leveled, loudness
-from shared.audio.prefetch import prefetched
+from shared.audio.prefetch import prefetched, side_by_side
 from shared.audio.recordings import Recording
 from shared.audio.silero import FRAME, Listener, load_model
 from shared.audio.windows import with_context
 
 _LISTENING_BLOCK = 128 * FRAME  # each gets a gain of its own, so a quiet speaker is heard too
-_BLOCKS_AHEAD = 8  # about a chunk, which is decoded while the voice detector works
+# Ranges are searched for speech side by side. The detector first hears the block before each.
+_LISTENING_RANGE = 10 * _LISTENING_BLOCK
 
 
 def _nothing() -> Samples:
@@ -97,9 +98,10 @@ class Cutter:
 
     def _cut(self, while_over: int) -> Iterator[Chunk]:
         while len(voice := self._voice) > while_over:
-            samples, start = self._samples, self._start
+            # Each cut sees as much, however large the blocks that were pushed.
+            samples, start, seen = self._samples, self._start, cuts.lookahead(self._longest)
             frames, is_speech = cuts.next_chunk(
-                voice, loudness(samples), self._longest, self._cutting
+                voice[:seen], loudness(samples[: seen * FRAME]), self._longest, self._cutting
             )
             self._start += frames * FRAME
             self._samples, self._voice = samples[frames * FRAME :], voice[frames:]
@@ -130,13 +132,25 @@ class Chunker:
         self, decoded: Iterable[Samples], channels: int, seconds: float, cutting: Cutting | None
     ) -> Iterator[tuple[int, Chunk]]:
         rules, fits = cutting or DEFAULT_CUTTING, seconds <= self.chunk_seconds
-        listeners = [Listener(self.detector) for _ in range(channels)]
         cutters = [Cutter(self.chunk_seconds, rules) for _ in range(channels)]
-        blocks = (held[own] for held, own in with_context(decoded, _LISTENING_BLOCK, 0))
-        with contextlib.closing(blocks if fits else prefetched(blocks, _BLOCKS_AHEAD)) as ready:
-            for block in ready:
-                for number, samples in enumerate(block.T):
-                    voice = rules.rescaled(listeners[number].listen(evened(samples)))
-                    yield from ((number, chunk) for chunk in cutters[number].push(samples, voice))
+        ranges = with_context(decoded, _LISTENING_RANGE, _LISTENING_BLOCK)
+        heard = (self._listen(one) for one in ranges)
+        if not fits:
+            heard = side_by_side(self._listen, prefetched(ranges, 1))
+        with contextlib.closing(heard):
+            for tracks in heard:
+                for number, (samples, voice) in enumerate(tracks):
+                    found = cutters[number].push(samples, rules.rescaled(voice))
+                    yield from ((number, chunk) for chunk in found)
         for number, cutter in enumerate(cutters):
             yield from ((number, chunk) for chunk in cutter.finish(whole=fits and not cutting))
+
+    def _listen(self, held: tuple[Samples, slice]) -> list[tuple[Samples, Samples]]:
+        """For each channel of a range, its samples and each frame's probability of speech."""
+        (frames, own), heard = held, []
+        for samples in frames[: own.stop].T:
+            listener = Listener(self.detector)
+            blocks = np.split(samples, range(_LISTENING_BLOCK, len(samples), _LISTENING_BLOCK))
+            voice = np.concatenate([listener.listen(evened(block)) for block in blocks])
+            heard.append((samples[own], voice[own.start // FRAME :]))
+        return heard

@@ -12,6 +12,7 @@ import numpy as np
 from av.container import InputContainer
 from numpy.typing import NDArray
 
+from shared.audio.ranges import PYAV_VERSION, Frames, frames_by_range, is_divisible
 from shared.audio.timeline import LONGEST_HOLE_SECONDS, Timed, with_silences
 from shared.errors import RequestError
 
@@ -23,9 +24,7 @@ LOWEST_RATE, HIGHEST_RATE = 4_000, 768_000
 _SEALED = {"protocol_whitelist": "none"}
 # Before version 19, PyAV refuses a file whose tags are not UTF-8 unless it is told to skip them.
 # From 19 it reads any tag, and the argument is gone.
-_ANY_TAGS: dict[str, Any] = (
-    {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
-)
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if PYAV_VERSION < 19 else {}
 _BLOCK_VALUES = 2_000_000  # a second of 64 channels at the highest rate would be 25 times that
 # These store floats as they are, so only decoding them shows whether one is NaN.
 _FLOAT_CODECS = ("pcm_f", "wavpack", "als")
@@ -66,6 +65,11 @@ def audio_tracks(content: bytes) -> list[int]:
         return [(first + number) % len(streams) for number in range(len(streams))]
 
 
+def _refusal(error: Exception) -> AudioError:
+    cause = getattr(error, "strerror", None) or "it is damaged"
+    return AudioError(f"The file cannot be decoded as audio: {cause}")
+
+
 @contextlib.contextmanager
 def _damage_refused() -> Iterator[None]:
     try:
@@ -73,8 +77,7 @@ def _damage_refused() -> Iterator[None]:
     except RequestError:
         raise
     except _DAMAGE as error:
-        cause = getattr(error, "strerror", None) or "it is damaged"
-        raise AudioError(f"The file cannot be decoded as audio: {cause}") from None
+        raise _refusal(error) from None
 
 
 @contextlib.contextmanager
@@ -124,33 +127,44 @@ def packet_seconds(parts: Sequence[bytes], track: int) -> float | None:
     return None if None in lengths else sum(filter(None, lengths))
 
 
-def _frames(parts: Sequence[bytes], track: int) -> Iterator[tuple[float, av.AudioFrame]]:
+def _frames(
+    parts: Sequence[bytes], track: int, in_ranges: bool
+) -> Iterator[tuple[float, av.AudioFrame]]:
     """Every frame that decodes, after its seconds of silence. Damage is an error if none does."""
     decoded, failure = False, None
 
-    def timed(container: InputContainer, stream: av.AudioStream) -> Iterator[Timed[av.AudioFrame]]:
+    def packets(container: InputContainer, stream: av.AudioStream) -> Iterator[av.Packet]:
         nonlocal failure
-        tick = float(stream.time_base or 0)
         try:
             with _damage_refused():
-                for packet in container.demux(stream):
-                    try:
-                        for frame in stream.decode(packet):
-                            time = None if (pts := frame.pts) is None else pts * tick
-                            yield time, frame.samples / (frame.rate or 1), frame
-                    except av.FFmpegError as error:
-                        failure = AudioError(
-                            f"The file cannot be decoded as audio: {error.strerror}"
-                        )
+                yield from container.demux(stream)
         except AudioError as error:
             failure = error
 
+    def timed(container: InputContainer, stream: av.AudioStream) -> Generator[Any, None, None]:
+        tick = float(stream.time_base or 0)
+
+        def decode(packet: av.Packet) -> Frames:
+            nonlocal failure
+            try:
+                for frame in stream.decode(packet):
+                    time = None if (pts := frame.pts) is None else pts * tick
+                    yield time, frame.samples / (frame.rate or 1), frame
+            except _DAMAGE as error:
+                failure = _refusal(error)
+
+        if in_ranges and is_divisible(stream):
+            yield from frames_by_range(stream, packets(container, stream), decode)
+        else:
+            yield from itertools.chain.from_iterable(map(decode, packets(container, stream)))
+
     for part in parts:
         try:
-            with _audio_stream(part, track) as (container, stream):
-                for silence, _, frame in with_silences(
-                    timed(container, stream), _origin(container)
-                ):
+            with (
+                _audio_stream(part, track) as (container, stream),
+                contextlib.closing(timed(container, stream)) as frames,  # before its container is
+            ):
+                for silence, _, frame in with_silences(frames, _origin(container)):
                     decoded = True
                     yield silence, frame
         except AudioError as error:
@@ -177,6 +191,9 @@ def _join(frames: Iterable[av.AudioFrame], size: int) -> Iterator[av.AudioFrame]
     queue = av.AudioFifo()
     for frame in frames:
         frame.pts = None  # or the queue refuses a gap
+        if frame.samples == size:
+            yield from filter(None, (queue.read(), frame))
+            continue
         queue.write(frame)
         while queue.samples >= size and (joined := queue.read(size)):
             yield joined
@@ -184,7 +201,9 @@ def _join(frames: Iterable[av.AudioFrame], size: int) -> Iterator[av.AudioFrame]
         yield rest
 
 
-def file_blocks(parts: Sequence[bytes], track: int) -> Generator[Block, None, None]:
+def file_blocks(
+    parts: Sequence[bytes], track: int, *, in_ranges: bool = False
+) -> Generator[Block, None, None]:
     """About a second at a time. The rate and channels may change midway, as in joined files.
 
     Holes are filled with silence, so a sample's place among them is its time in a player.
@@ -197,8 +216,8 @@ def file_blocks(parts: Sequence[bytes], track: int) -> Generator[Block, None, No
             latest = latest[0] + 1, placed[0]
         return latest, _form(placed[1])
 
-    filled = 0
-    for ((holes, seconds), form), run in itertools.groupby(_frames(parts, track), run_of):
+    filled, placed = 0, _frames(parts, track, in_ranges)
+    for ((holes, seconds), form), run in itertools.groupby(placed, run_of):
         (rate, channels, layout, _), frames = form, (frame for _, frame in run)
         _check_rate(rate)
         if holes > filled:
@@ -208,8 +227,8 @@ def file_blocks(parts: Sequence[bytes], track: int) -> Generator[Block, None, No
         try:
             for joined in itertools.chain(_join(frames, _block_frames(rate, channels)), [None]):
                 for second in converter.resample(joined):
-                    samples = second.to_ndarray().reshape(second.samples, -1).astype(np.float32)
-                    yield Block(samples, rate, _centre(layout))
+                    samples = second.to_ndarray().reshape(second.samples, -1)
+                    yield Block(samples.astype(np.float32, copy=False), rate, _centre(layout))
         except av.FFmpegError as error:
             raise AudioError(f"The file's samples cannot be read: {error.strerror}") from None
 

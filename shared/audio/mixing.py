@@ -11,6 +11,7 @@ import soxr
 from shared.audio import SAMPLE_RATE
 from shared.audio.decode import Block, Samples
 from shared.audio.levels import leveled
+from shared.audio.prefetch import audio_threads
 from shared.audio.silero import Listener, load_model
 
 _ALIKE = 0.5  # correlation, of either sign
@@ -43,12 +44,13 @@ def _with_speech(blocks: Iterable[Block]) -> Iterator[tuple[Block, np.ndarray, n
     """Each block, its channels' signs, and which of them hold speech."""
     listeners: defaultdict[int, Listener] = defaultdict(lambda: Listener(load_model()))
     can_listen = importlib.util.find_spec("onnxruntime")  # a user's own folder need not require it
-    for block, alike in _correlations(blocks):
-        opposite, speaks = alike < -_ALIKE, np.ones(len(alike), bool)
-        if can_listen and np.abs(alike).min() < _ALIKE:  # ordinary stereo needs no listening
-            channels = enumerate(block.frames.T)
-            speaks = np.array([_speaks(listeners[n], own, block.rate) for n, own in channels])
-        yield block, np.where(opposite == opposite[0], 1, -1), speaks
+    with audio_threads() as pool:
+        for block, alike in _correlations(blocks):
+            opposite, speaks = alike < -_ALIKE, np.ones(len(alike), bool)
+            if can_listen and np.abs(alike).min() < _ALIKE:  # ordinary stereo needs no listening
+                each = [listeners[number] for number in range(len(alike))]
+                speaks[:] = [*pool.map(_speaks, each, block.frames.T, itertools.repeat(block.rate))]
+            yield block, np.where(opposite == opposite[0], 1, -1), speaks
 
 
 def _gains(speaks: np.ndarray, centre: int | None) -> np.ndarray:

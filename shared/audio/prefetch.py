@@ -1,13 +1,18 @@
-"""Run one stage of a pipeline on its own thread, a little ahead of the next."""
+"""Run a pipeline's stages on threads, a little ahead of the next stage."""
 
 import contextvars
 import functools
 from collections import deque
-from collections.abc import Generator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Generator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
+from shared.settings import Settings
+
 Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_MOST_THREADS = 8  # of one stage. More would wait for the stages that have one
 
 
 def prefetched(items: Generator[Item, None, None], depth: int) -> Generator[Item, None, None]:
@@ -20,6 +25,32 @@ def prefetched(items: Generator[Item, None, None], depth: int) -> Generator[Item
         while (item := ahead.popleft().result()) is not None:
             ahead.append(pool.submit(fetch))
             yield item
+    finally:
+        pool.shutdown(cancel_futures=True)
+        items.close()
+
+
+def _thread_count() -> int:
+    return min(Settings.from_env().cores, _MOST_THREADS)
+
+
+def audio_threads() -> ThreadPoolExecutor:
+    """As many as the model has. Each starts only when the others are busy."""
+    return ThreadPoolExecutor(_thread_count(), "audio")
+
+
+def side_by_side(
+    function: Callable[[Item], Result], items: Generator[Item, None, None]
+) -> Generator[Result, None, None]:
+    """As `map`. It holds one result for each of its threads."""
+    threads, pool, ahead = _thread_count(), audio_threads(), deque[Future[Result]]()
+    try:
+        for item in items:
+            ahead.append(pool.submit(function, item))
+            while ahead and (len(ahead) > threads or ahead[0].done()):
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
         items.close()

@@ -14,12 +14,14 @@ from shared.audio.crosstalk import without_crosstalk
 from shared.audio.decode import AudioError, Block, EmptyAudioError, Samples
 from shared.audio.joined import split_joined
 from shared.audio.mixing import to_16k, to_mono_16k
+from shared.audio.prefetch import prefetched
 from shared.errors import TooLargeError
 
 Source = Callable[[], Iterable[Block]]
 
 _KEPT_VALUES = 4_000_000  # of a request. What is past this is decoded when its turn comes
 _SHORT_SECONDS = 31  # whether such a file fits in one chunk depends on its exact length
+_BLOCKS_AHEAD = 8  # of a second each
 _ROUNDING_SECONDS = 1.0  # by which decoding may exceed what the packets said
 _MOST_TRACKS_TRIED = 8
 _MOST_SEPARATE_CHANNELS = 16
@@ -121,7 +123,7 @@ def _read_track(parts: Sequence[bytes], track: int, allowance: _Allowance) -> Re
     def source() -> Generator[Block, None, None]:
         """Packets can lie too, so the limit is held again as they are decoded."""
         decoded = 0.0
-        for block in read():
+        for block in prefetched(read(in_ranges=True), _BLOCKS_AHEAD):
             _check_samples(block.frames)
             decoded += len(block.frames) / block.rate
             if decoded > recording.seconds + _ROUNDING_SECONDS:

@@ -11,7 +11,7 @@ Timed = tuple[float | None, float, Item]  # its timestamp and its length, in sec
 # A longer jump is taken for a broken timestamp, and the audio just goes on.
 LONGEST_HOLE_SECONDS = 1800.0
 
-_JITTER_SECONDS = 0.2
+JITTER_SECONDS = 0.2
 # A jump is believed only if this much audio follows it, and the old clock does not come back.
 _CONFIRMING_ITEMS, _CONFIRMING_SECONDS, _LEAST_FOLLOWING_SECONDS = 64, 1.0, 0.1
 
@@ -30,7 +30,7 @@ def with_silences(
         silence = 0.0
         if patience:
             patience -= 1
-        elif expected is not None and time is not None and abs(time - expected) > _JITTER_SECONDS:
+        elif expected is not None and time is not None and abs(time - expected) > JITTER_SECONDS:
             ahead.extend(itertools.islice(rest, _CONFIRMING_ITEMS - len(ahead)))
             if (patience := _until_return(expected, [timed, *ahead])) == 0:
                 following = seconds + sum(length for _, length, _ in ahead)
@@ -46,7 +46,7 @@ def _until_return(expected: float, items: Iterable[Timed[Item]]) -> int:
     """After how many items the timestamps are back on the old clock, or 0 if not soon."""
     start = expected
     for number, (time, seconds, _) in enumerate(items):
-        if time is not None and abs(time - expected) <= _JITTER_SECONDS / 2:
+        if time is not None and abs(time - expected) <= JITTER_SECONDS / 2:
             return number
         if number and expected - start > _CONFIRMING_SECONDS:
             break

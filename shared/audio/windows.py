@@ -11,13 +11,14 @@ def with_context(
     blocks: Iterable[Samples], size: int, context: int
 ) -> Generator[tuple[Samples, slice], None, None]:
     """Each block with up to `context` samples on either side, and where it lies among them."""
-    held, start = None, 0
+    parts, count, start = [], 0, 0
     for block in blocks:
-        held = block if held is None else np.concatenate([held, block])
-        while len(held) >= start + size + context:
+        parts.append(block)
+        count += len(block)
+        while count >= start + size + context:
+            held = np.concatenate(parts) if len(parts) > 1 else parts[0]
             yield held[: start + size + context], slice(start, start + size)
             dropped = max(0, start + size - context)
-            held, start = held[dropped:], start + size - dropped
-    if held is not None:
-        for first in range(start, len(held), size):
-            yield held, slice(first, first + size)
+            parts, count, start = [held[dropped:]], count - dropped, start + size - dropped
+    for first in range(start, count, size):
+        yield np.concatenate(parts), slice(first, first + size)

@@ -1,10 +1,7 @@
 """Choose the device, the precision and the thread count."""
 
 import functools
-import math
-import os
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import torch
 
@@ -12,7 +9,6 @@ from shared.errors import StartupError
 from shared.runtime.memory import bound_kernel_caches, freeze_imports, keep_freed_memory
 from shared.settings import Settings
 
-_CGROUP = Path("/sys/fs/cgroup")
 _AMPERE = 8  # the first compute capability with bfloat16 and FlashAttention
 
 
@@ -80,18 +76,6 @@ def has_native_bfloat16() -> bool:
     return avx512 and (has_amx() or getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
 
 
-def cpu_quota(cgroup: Path = _CGROUP) -> int:
-    """The cores that this container may use, which can be far fewer than the host has."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    cores = cores or 1
-    for names in (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")):
-        if (cgroup / names[0]).exists():
-            quota, period = " ".join((cgroup / name).read_text() for name in names).split()
-            if quota.isdecimal():
-                return min(cores, math.ceil(int(quota) / int(period)))
-    return cores
-
-
 def use_threads(count: int) -> None:
     """Set how many threads torch and the 8-bit kernels use, when called from this one."""
     if torch.get_num_threads() != count:
@@ -112,7 +96,7 @@ def _choose_device(name: str) -> torch.device:
 def choose_runtime(settings: Settings, gpu_dtype: torch.dtype = torch.bfloat16) -> Runtime:
     """Call this on the thread that will run the model. `gpu_dtype` is what `auto` means there."""
     device = _choose_device(settings.device)
-    threads = settings.threads or cpu_quota()
+    threads = settings.cores
     use_threads(threads)
     freeze_imports()
     name = settings.dtype

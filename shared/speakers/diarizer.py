@@ -136,11 +136,10 @@ class Diarizer:
                 if not all(map(importlib.util.find_spec, ("kaldi_native_fbank", "scipy"))):
                     message = "speakers needs kaldi-native-fbank and scipy in requirements.txt"
                     raise RequestError(message, parameter="speakers")
-                from shared.runtime.device import cpu_quota
                 from shared.speakers.models import SpeakerModels
 
                 settings = Settings.from_env()
-                models = SpeakerModels(settings, settings.threads or cpu_quota())
+                models = SpeakerModels(settings, settings.cores)
                 self._loaded = models, ThreadPoolExecutor(1, "speakers")
             return self._loaded
 

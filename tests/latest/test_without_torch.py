@@ -10,7 +10,7 @@ from packaging.requirements import Requirement
 from endpoint_handlers.project.scaffold import scaffold
 from shared.audio.inputs import AudioLimits, read_audio
 from support import host
-from support.audio import FORMATS, samples
+from support.audio import FORMATS, encode, samples
 from support.handlers import ROOT
 from support.server import assert_serves_its_sample, started_by_its_script
 
@@ -22,6 +22,18 @@ from shared.audio.inputs import AudioLimits, read_audio
 for file in map(pathlib.Path, sys.argv[1:]):
     (recording,) = read_audio(file.read_bytes(), AudioLimits())
     numpy.save(f"{file}.npy", recording.samples())
+"""
+IN_RANGES = """
+import numpy
+from shared.audio import decode, ranges
+content, apart, decode_apart = open("long", "rb").read(), [], ranges._decode_apart
+ranges._decode_apart = lambda *given: apart.append(frames := decode_apart(*given)) or frames
+found, expected = (
+    numpy.concatenate([one.frames[:, 0] for one in decode.file_blocks([content], 0, in_ranges=on)])
+    for on in (True, False)
+)
+numpy.testing.assert_allclose(found, expected, atol=1e-4)
+assert sum(map(bool, apart)) >= 2, apart
 """
 
 
@@ -51,6 +63,16 @@ def test_every_format_decodes_as_it_does_on_the_pinned_versions(age, tmp_path):
         assert abs(len(decoded) - len(expected)) < 1024, name
         both = min(len(decoded), len(expected))
         np.testing.assert_allclose(decoded[:both], expected[:both], atol=1e-3, err_msg=name)
+
+
+@pytest.mark.parametrize("age", ["newest", "oldest"])
+def test_a_long_files_ranges_are_decoded_apart(age, tmp_path):
+    environment = LATEST if age == "newest" else oldest_pyav(tmp_path / "oldest")
+    mono = np.resize(samples(), 100 * 16_000)
+    parts = (np.stack([mono, mono], 1), "stereo"), (mono, "mono")
+    content = b"".join(encode(one, "mp3", "libmp3lame", 16_000, layout) for one, layout in parts)
+    (tmp_path / "long").write_bytes(content)
+    host.run(environment / "bin/python", "-c", IN_RANGES, cwd=tmp_path, PYTHONPATH=str(ROOT))
 
 
 def test_a_new_folders_start_script_serves_its_sample(tmp_path):

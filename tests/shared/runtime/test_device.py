@@ -5,7 +5,7 @@ import torch
 
 from shared.errors import StartupError
 from shared.runtime import device
-from shared.settings import Settings
+from shared.settings import Settings, cpu_quota
 
 
 @pytest.mark.parametrize(
@@ -23,7 +23,7 @@ def test_threads_follow_the_quota(tmp_path, monkeypatch, files, cores):
     (tmp_path / "cpu").mkdir()
     for name, content in files.items():
         (tmp_path / name).write_text(content)
-    assert device.cpu_quota(tmp_path) == cores
+    assert cpu_quota(tmp_path) == cores
 
 
 @pytest.mark.parametrize(("native", "precision"), [(True, "bfloat16"), (False, "int8")])
