@@ -94,7 +94,7 @@ format: $(READY) ## Fix style
 	$(BIN)/ruff check --fix .
 	$(BIN)/clang-format -i $(KERNELS)
 
-bench: $(READY) .venv-bench/.installed .venv-openvino/.installed ## DATA= [MODEL=], or MODEL=gpu  Time each endpoint beside its peers
+bench: $(READY) .venv-bench/.installed $(if $(filter gpu,$(MODEL)),,.venv-openvino/.installed) ## DATA= [MODEL=], or MODEL=gpu  Time each endpoint beside its peers
 	PYTHONPATH=scripts $(BIN)/python -m bench $(if $(filter gpu,$(MODEL)),.,$(call required,DATA,path/to/data)) \
 		$(call option,MODEL,--model) $(ARGS)
 

@@ -4,6 +4,7 @@ import math
 import re
 import reprlib
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import Any
 
 from shared.errors import RequestError
@@ -47,7 +48,7 @@ def to_integer(name: str, value: Any, low: int, high: int) -> int:
     if number.is_integer():
         # A 64-bit seed does not survive the trip through a float.
         exact = isinstance(value, int) or (isinstance(value, str) and value.strip().isdecimal())
-        integer = int(value) if exact else int(number)
+        integer = int(Decimal(value)) if exact else int(number)  # `int` refuses 4,301 zeros
         if low <= integer <= high:
             return integer
     raise refusal(name, f"a whole number between {low} and {high}", value)

@@ -79,7 +79,7 @@ class SubwordTokenizer:
         return str(self._tokenizer.decode(tokens, skip_special_tokens))
 
     def name(self, token: int) -> str:
-        """One token's text. Part of a character is spelled as OpenAI does: `bytes:\xe2\x80`."""
+        r"""One token's text. Part of a character is spelled as OpenAI does: `bytes:\xe2\x80`."""
         # Some tokenizers drop a text's leading space, so the token is decoded behind itself.
         once, twice = (self.decode([token] * count, False) for count in (1, 2))
         if "\ufffd" not in once:

@@ -8,6 +8,7 @@ factory's module imports its engine inside the factory.
 
 import contextlib
 import csv
+import functools
 import importlib
 import importlib.util
 import json
@@ -69,11 +70,16 @@ class Running:
         self.record.peak_megabytes = answer["peak_megabytes"]
         return answer
 
-    def ask(self, task: Any) -> tuple[Any, float]:
+    def ask(self, task: Any, *, settle: bool = True) -> tuple[Any, float]:
         """One reply and its seconds, left out of the record."""
-        time.sleep(_SETTLE_SECONDS)
+        time.sleep(_SETTLE_SECONDS * settle)
         answer = self._exchange(task)
         return answer["reply"], answer["seconds"]
+
+
+def _end_on_failure(process: "subprocess.Popen[str]", failure: object, *_: object) -> None:
+    if failure:  # or leaving would wait for the end of its task
+        process.terminate()
 
 
 @contextlib.contextmanager
@@ -93,7 +99,9 @@ def started(contenders: Iterable[Contender]) -> Iterator[list[Running]]:
                 text=True,
                 env=os.environ | environment | contender.environment,
             )
-            running.append(Running(contender, stack.enter_context(process)))
+            stack.enter_context(process)
+            stack.push(functools.partial(_end_on_failure, process))
+            running.append(Running(contender, process))
         yield running
 
 

@@ -5,14 +5,17 @@ import string
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from bench.harness import CACHE
 
-# The shapes of whisper-large-v3-turbo, BERT-base and gpt2-medium, and small ones for a dry run.
+# The shapes of large-v3-turbo, large-v3, BERT-base and gpt2-medium, and small ones for a dry run.
 _SIZES: dict[str, dict[str, tuple[int, ...]]] = {
     "whisper": {"real": (1280, 20, 32, 4), "small": (128, 2, 1, 1)},
+    # Random weights never stop, so its few positions end every server's text at a clip's length.
+    "whisper-large": {"real": (1280, 20, 32, 32, 32), "small": (128, 2, 1, 2, 32)},
     "classifier": {"real": (768, 12, 12), "small": (128, 2, 1)},
     "gpt": {"real": (1024, 16, 24), "small": (128, 2, 1)},
 }
@@ -44,11 +47,12 @@ def _byte_level(count: int, special: list[str]) -> Any:
     )
 
 
-def _whisper(width: int, heads: int, encoder: int, decoder: int) -> list[Any]:
+def _whisper(width: int, heads: int, encoder: int, decoder: int, positions: int = 448) -> list[Any]:
     from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
     special = ["endoftext", "startoftranscript", *LANGUAGES, *_WHISPER_TASKS.split()]
     sizes = {"d_model": width, "encoder_layers": encoder, "decoder_layers": decoder}
+    sizes["max_target_positions"] = positions
     for side in ("encoder", "decoder"):
         sizes |= {f"{side}_attention_heads": heads, f"{side}_ffn_dim": 4 * width}
     vocabulary = _WHISPER_TEXT_TOKENS + len(special) + _WHISPER_TIMESTAMPS
@@ -84,12 +88,15 @@ def _gpt(width: int, heads: int, layers: int) -> list[Any]:
     return [transformers.GPT2LMHeadModel(config), _byte_level(_GPT_TEXT_TOKENS, ["endoftext"])]
 
 
-def random_model(kind: str, size: str) -> str:
-    """Its folder, which is written once."""
+def random_model(kind: str, size: str, device: str = "cpu") -> str:
+    """Its folder, which is written once. A GPU draws the weights far sooner."""
     folder = CACHE / f"random-{kind}-{size}"
     if not (folder / "tokenizer.json").exists():
         transformers.set_seed(0)
         builders: dict[str, Any] = {"whisper": _whisper, "classifier": _classifier, "gpt": _gpt}
-        for part in builders[kind](*_SIZES[kind][size]):
-            part.save_pretrained(folder)
+        with torch.device(device):
+            parts = builders[kind.partition("-")[0]](*_SIZES[kind][size])
+        while parts:
+            parts.pop(0).save_pretrained(folder)
+        torch.cuda.empty_cache()
     return str(folder)

@@ -8,13 +8,15 @@ import secrets
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.request
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
-from bench.harness import ROOT
+from bench.harness import ROOT, THREADS, native_bfloat16
 
 VLLM_PYTHON = ROOT / ".venv-vllm" / "bin" / "python"
 VLLM_ON_A_CPU = {
@@ -27,7 +29,9 @@ VLLM_ON_A_CPU = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "TORCHDYNAMO_DISABLE": "1",
+    "OMP_NUM_THREADS": str(THREADS),
 }
+CPU_DTYPE = "bfloat16" if native_bfloat16() else "float32"
 
 _START_SECONDS = 600
 _BOUNDARY = "benchmark-boundary-7d1c"
@@ -68,6 +72,28 @@ def running(command: Sequence[str], environment: dict[str, str]) -> Iterator[tup
             process.terminate()
 
 
+def vllm_listening(
+    python: Path | None, weights: str, *, on_gpu: bool = False
+) -> contextlib.AbstractContextManager[int]:
+    """vLLM's own server: as it comes on a GPU, and at its quickest on a small CPU."""
+    command = [str(python), "-m", "vllm.entrypoints.openai.api_server", "--model", weights]
+    command += ["--host", "127.0.0.1", "--disable-log-stats"]
+    if on_gpu:  # each run repeats its prompts, which no real load would
+        return listening([*command, "--no-enable-prefix-caching"], {"VLLM_NO_USAGE_STATS": "1"})
+    command += ["--dtype", CPU_DTYPE, "--enforce-eager", "--max-num-seqs", "8"]
+    command += ["--max-num-batched-tokens", "4096"]
+    return listening([*command, "--kv-cache-memory-bytes", str(2**29)], VLLM_ON_A_CPU)
+
+
+@contextlib.contextmanager
+def cold_triton_cache() -> Iterator[None]:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, TRITON_CACHE_DIR=folder),
+    ):
+        yield
+
+
 def _healthy(port: int) -> bool:
     try:
         with urllib.request.urlopen(f"http://127.0.0.1:{port}/health"):
@@ -81,8 +107,8 @@ def _request(path: str, content_type: str, body: bytes) -> bytes:
     return f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body
 
 
-def json_request(data: Any) -> bytes:
-    return _request("/", "application/json", json.dumps(data).encode())
+def json_request(data: Any, path: str = "/") -> bytes:
+    return _request(path, "application/json", json.dumps(data).encode())
 
 
 def transcription_request(audio: bytes, **fields: str) -> bytes:

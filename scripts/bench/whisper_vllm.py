@@ -1,7 +1,6 @@
 """The server under load: beside faster-whisper and vLLM's own server, and for the classifier."""
 
 import argparse
-import contextlib
 import functools
 import socket
 import statistics
@@ -15,7 +14,6 @@ from bench import servers, speech
 from bench.harness import (
     THREADS,
     Contender,
-    native_bfloat16,
     print_table,
     read_table,
     started,
@@ -108,16 +106,12 @@ def _short_behind_long(port: int, clips: list[Clip]) -> None:
 
 
 def _beside_vllm(weights: str, clips: list[Clip], warm_up: list[Clip]) -> None:
-    environment = servers.VLLM_ON_A_CPU | {"OMP_NUM_THREADS": str(THREADS)}
-    dtype = "bfloat16" if native_bfloat16() else "float32"
-    own = [str(servers.VLLM_PYTHON), "-m", "vllm.entrypoints.openai.api_server", "--model", weights]
-    own += ["--host", "127.0.0.1", "--dtype", dtype, "--enforce-eager", "--max-num-seqs", "8"]
-    own += ["--kv-cache-memory-bytes", str(512 * 1024 * 1024), "--disable-log-stats"]
     ours = servers.our_server("whisper_vllm", weights, servers.VLLM_PYTHON)
-    settings = {"ENGINE": "vllm", "DTYPE": dtype, "RETRIES": "0"}
-    with contextlib.ExitStack() as stack:
-        our_port = stack.enter_context(servers.listening(ours, environment | settings))
-        own_port = stack.enter_context(servers.listening(own, environment))
+    settings = {"ENGINE": "vllm", "DTYPE": servers.CPU_DTYPE, "RETRIES": "0"}
+    with (
+        servers.listening(ours, servers.VLLM_ON_A_CPU | settings) as our_port,
+        servers.vllm_listening(servers.VLLM_PYTHON, weights) as own_port,
+    ):
         loads = {
             "whisper_vllm, vLLM engine": _over_http(our_port),
             "vLLM's server, json": _over_http(own_port, model=weights, temperature="0"),

@@ -87,7 +87,7 @@ class DenseBatch(Batch):
 class DenseRunner(ModelRunner):
     def __init__(self, model: Model) -> None:
         super().__init__(model)
-        self.pages = model.limits.cache_bytes // max(1, self.page_bytes)
+        self.cache_bytes = model.limits.cache_bytes
 
     def cache_needs(self, request: Request, sequence: Sequence, steps: int) -> CacheNeeds:
         params, limit = request.params, self.model.limits.max_positions

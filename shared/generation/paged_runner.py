@@ -40,7 +40,7 @@ class PagedRunner(ModelRunner):
         self.reads_late = model.choose is None  # it draws on the host's count of tokens
         self._memory = GraphMemory(model.runtime) if self.reads_late else None
         key, stages = self.batch_key(usual), Stages.of(usual.params, on_cpu=False)
-        self.pages = self._count_pages(key)
+        self.cache_bytes = self._count_pages(key) * self.page_bytes
         self._cache = self._zeros(self.pages)
         logger.info("The KV cache takes {} MiB", self._cache.nbytes // MEBIBYTE)
         if self._memory:

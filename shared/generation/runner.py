@@ -17,13 +17,17 @@ _IDLE_BATCHES = 2  # kept for the next request, which then finds their memory or
 
 
 class ModelRunner(ABC):
-    pages: int  # of the cache
+    cache_bytes: int
     reads_late = False  # whether a step's output is read only once the next step has started
 
     def __init__(self, model: Model) -> None:
         self.model, self.page_bytes = model, PAGE_ENTRIES * model.position_bytes
         self.batches: dict[BatchKey, Batch] = {}
         self._kept: set[BatchKey] = set()  # even while idle
+
+    @property
+    def pages(self) -> int:
+        return self.cache_bytes // max(1, self.page_bytes)
 
     def batch_key(self, request: Request, private_to: Hashable = None) -> BatchKey:
         params, limit = request.params, self.model.limits.max_positions

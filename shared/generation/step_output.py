@@ -38,8 +38,10 @@ def pack(output: StepOutput[Tensor]) -> Tensor:
 
 def unpack(packed: np.ndarray, beams: int) -> Iterator[StepOutput[list[float]]]:
     """Each slot's output."""
+    kind: type[StepOutput[list[float]]]
     if beams > 1:
-        parts = np.split(packed, [beams + 1, 2 * (beams + 1), 3 * (beams + 1)], 1)
-        return map(Searched, *(part.tolist() for part in parts))
-    parts = np.split(packed, [1, 2, 1 + packed.shape[1] // 2], 1)
-    return map(Sampled, *(part.tolist() for part in parts))
+        kind, ends = Searched, (beams + 1, 2 * (beams + 1), 3 * (beams + 1))
+    else:
+        kind, ends = Sampled, (1, 2, 1 + packed.shape[1] // 2)
+    fields = [*map(slice, (0, *ends), (*ends, None))]
+    return (kind(*map(row.__getitem__, fields)) for row in packed.tolist())

@@ -56,8 +56,8 @@ def _variant(argument: object) -> Hashable:
 
 
 class CheckedOperator:
-    def __init__(self, name: str) -> None:
-        self.name, self.replaced = name, False
+    def __init__(self, name: str, replaced: bool) -> None:
+        self.name, self.replaced = name, replaced
         self._chosen: dict[Hashable, Callable[..., Any]] = {}
 
     def __call__(self, *arguments: Any) -> Any:
@@ -82,21 +82,23 @@ class CheckedOperator:
 
 
 class FusedOperators:
-    """Has the functions of `reference`."""
+    """Has the functions of `reference`. With `plain`, every one is replaced from the start."""
 
-    def __init__(self) -> None:
-        self.add_norm = CheckedOperator("add_norm")
-        self.linear_gelu = CheckedOperator("linear_gelu")
-        self.packed_attention = CheckedOperator("packed_attention")
-        self.paged_attention = CheckedOperator("paged_attention")
-        self.cross_attention = CheckedOperator("cross_attention")
+    def __init__(self, plain: bool) -> None:
+        self.add_norm = CheckedOperator("add_norm", plain)
+        self.linear_gelu = CheckedOperator("linear_gelu", plain)
+        self.packed_attention = CheckedOperator("packed_attention", plain)
+        self.paged_attention = CheckedOperator("paged_attention", plain)
+        self.cross_attention = CheckedOperator("cross_attention", plain)
 
 
 @functools.cache
-def fused_operators(device: torch.device) -> FusedOperators:
-    return FusedOperators()
+def fused_operators(device: torch.device, setting: str) -> FusedOperators:
+    return FusedOperators(plain=setting == "torch")
 
 
 def kernels_for(runtime: Runtime) -> Any:
     """The fused operators on a GPU, and the plain ones elsewhere."""
-    return fused_operators(runtime.device) if runtime.host_bound else reference
+    if not runtime.host_bound:
+        return reference
+    return fused_operators(runtime.device, runtime.settings.gpu_kernels)

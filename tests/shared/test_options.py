@@ -23,6 +23,7 @@ def test_query_strings_are_read_as_their_types():
     assert given_as("0.7").number("x", 0, 0, 1) == 0.7
     assert given_as("True").flag("x", False) is True
     assert given_as("-1").integer("x", 0, -5, 5) == -1
+    assert given_as("0" * 5000 + "3").integer("x", 0, 0, 5) == 3
     assert given_as(4.0).integer("x", 0, 0, 5) == 4
     assert given_as(str(2**63 - 1)).integer("x", 0, 0, 2**63 - 1) == 2**63 - 1
     assert given_as(2024).text("x", "", 10) == "2024"

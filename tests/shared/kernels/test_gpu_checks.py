@@ -1,5 +1,6 @@
 """What a GPU checks at start-up, but for Triton's kernels, which `make test-kernels` holds."""
 
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -40,6 +41,14 @@ def test_a_kernel_that_cannot_load_is_replaced_logged_and_counted(runtime, logge
     torch.testing.assert_close(found[1].mean(), torch.tensor(1.0), atol=0.5, rtol=0)
     assert logged == ["WARNING Plain torch replaces the fused add_norm: No module triton\n"]
     assert b'endpoint_fallback{part="add_norm"} 1.0' in generate_latest(Metrics(None).registry)
+
+
+def test_gpu_kernels_can_be_turned_off(runtime, monkeypatch):
+    monkeypatch.setenv("GPU_KERNELS", "torch")
+    kernels = fused.kernels_for(choose_runtime(replace(Settings.from_env(), device="cpu")))
+    with mock.patch.object(fused, "_triton_kernel") as load:
+        kernels.add_norm(*norm_arguments(32, torch.float32))
+    assert kernels.paged_attention.replaced and not (load.called or stats.fallbacks)
 
 
 @pytest.mark.parametrize("fault", [None, "fails", "differs"])

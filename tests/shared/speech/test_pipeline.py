@@ -245,6 +245,15 @@ def test_speech_after_an_early_timestamp_is_not_decoded_twice():
     assert segment.end > 24
 
 
+def test_a_long_recordings_first_chunk_does_not_decode_alone():
+    engine = Whisperlike({"en": 0.1, "fr": 0.9})
+    engine.abilities = replace(engine.abilities, word_times=False)
+    run(engine, np.concatenate([LONG, silence(5), LONG, silence(5), LONG]))
+    first, second, *_ = (wave for wave in engine.waves if wave)
+    assert [type(task) for task in first + second] == [Detect, Decode, Decode]
+    assert first[0].chunk is second[0].chunk  # so its encoding serves both
+
+
 @pytest.mark.parametrize("rest", [[LONG], [SHORT, silence(5), SHORT]], ids=["one chunk", "joined"])
 def test_the_language_is_detected_from_enough_speech(rest):
     engine = Whisperlike({"en": 0.1, "fr": 0.9})
