@@ -11,13 +11,28 @@ ModelKind = Literal["whisper", "asr_llm", "classifier", "gpt"]
 
 
 _SERVES = {
-    "whisper": "Whisper",
+    "whisper": "Whisper, Parakeet, and wav2vec2 with a CTC head",
     "asr_llm": "tiny-audio's speech models",
     "classifier": "sequence classifiers",
     "gpt": "GPT-2 and nanoGPT",
 }
-_MODEL_TYPES = {"whisper": ("whisper",), "asr_llm": ("asr_model",), "gpt": ("gpt2", "custom_gpt")}
-_WAVEFORM_MODELS = ("wav2vec2", "hubert", "wavlm", "data2vec-audio", "unispeech")
+FRAME_MODELS = ("parakeet_tdt", "parakeet_rnnt", "parakeet_ctc", "wav2vec2")  # which read frames
+_MODEL_TYPES = {
+    "whisper": ("whisper", *FRAME_MODELS),
+    "asr_llm": ("asr_model",),
+    "gpt": ("gpt2", "custom_gpt"),
+}
+# Speech models that no folder serves, by how their model_type begins.
+_SPEECH_ON_VLLM = {
+    "voxtral": "Voxtral",
+    "qwen3_asr": "Qwen3-ASR",
+    "granite_speech": "Granite Speech",
+}
+_SPEECH_ON_TRANSFORMERS = (
+    *("wav2vec2", "hubert", "wavlm", "data2vec-audio", "unispeech", "sew", "moonshine"),
+    *("seamless_m4t", "speech_to_text", "canary", "parakeet"),
+)
+_MODDED_TENSORS = (b"skip_weights", b"attn.qkv_w", b"attn.qkvo_w", b".lambdas")
 _SIZE = r"(?:tiny|base|small|medium)(?:\.en)?|large-v\d(?:-turbo)?"
 _GGML_MAGIC = (b"lmgg", b"GGUF")
 _STOCK_ENDPOINT = "Deploy it with no handler, on the default container's {} task"
@@ -55,8 +70,18 @@ def check_format(source: ModelFiles, kind: ModelKind) -> None:
             what = "a ggml conversion, such as whisper.cpp and llama.cpp read"
             refuse(source, kind, what, _use_the_original(source, "" if several else name))
     if source.find_weights("*.nemo"):
-        refuse(source, kind, "a NeMo model, such as Parakeet", "Serve it with NVIDIA's NeMo")
+        advice = (
+            "For Parakeet, give a repo in transformers' format, such as "
+            "nvidia/parakeet-tdt-0.6b-v3, or convert it with transformers' convert_nemo_to_hf.py. "
+            "Serve any other with NVIDIA's NeMo"
+        )
+        refuse(source, kind, "a .nemo file, NeMo's own format", advice)
     pickles = source.find_weights("*.pt")[-1:]
+    if source.find_weights("state_step*.pt") or any(
+        tensor in source.head(name) for name in pickles for tensor in _MODDED_TENSORS
+    ):
+        what = "a modded-nanogpt model, whose layers change with each of that project's records"
+        refuse(source, kind, what, "Run it with the training script that its file holds as `code`")
     if any(b"attn.c_q.weight" in source.head(name) for name in pickles) or any(
         "n_kv_head" in source.json(name).get("model_config", {})
         for name in source.find("meta_*.json")[-1:]
@@ -86,10 +111,18 @@ def check_family(source: object, config: dict[str, Any], kind: ModelKind) -> Non
     """Refuse the models that are often mistaken for one that these endpoints serve."""
     found = str(config.get("model_type"))
     speech = _STOCK_ENDPOINT.format("automatic-speech-recognition")
-    if found.startswith(_WAVEFORM_MODELS):
+    architectures = " ".join(map(str, config.get("architectures") or ["ForCTC"]))
+    if found == "wav2vec2" and "ForCTC" not in architectures:
+        what = f"a {architectures}, which has no CTC head to write text with"
+        refuse(source, kind, what, "Fine-tune it with Wav2Vec2ForCTC, and give the result")
+    if found in FRAME_MODELS:
+        if kind != "whisper":
+            refuse(source, kind, f"a {found} model", "Give it to whisper_fr or whisper_vllm")
+    elif found.startswith(_SPEECH_ON_TRANSFORMERS):
         refuse(source, kind, f"a {found} model", speech)
-    if found.startswith("parakeet"):
-        refuse(source, kind, "a Parakeet model", f"{speech}, or serve it with NVIDIA's NeMo")
+    for start, name in _SPEECH_ON_VLLM.items():
+        if found.startswith(start):
+            refuse(source, kind, f"a {name} model", "Deploy it on vLLM's own server")
     if found == "nanochat":
         _refuse_nanochat(source, kind)
 

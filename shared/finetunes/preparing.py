@@ -16,7 +16,7 @@ from shared.checkpoints.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from shared.checkpoints.contents import Contents, identify
 from shared.checkpoints.json_files import write_json
 from shared.checkpoints.locating import WEIGHTS, locate
-from shared.checkpoints.refusals import ModelKind
+from shared.checkpoints.refusals import FRAME_MODELS, ModelKind
 from shared.checkpoints.source import ModelFiles
 from shared.checkpoints.tokenizer_search import TOKENIZER_FILES, find_tokenizer
 from shared.errors import StartupError
@@ -59,7 +59,8 @@ def prepare(contents: Contents, out: Path) -> Path | None:
     ):
         return None  # the endpoint's loader says what is missing
     tokenizer = find_tokenizer(contents, config)
-    lacks_features = kind == "whisper" and not source.find(*_FEATURES)
+    is_whisper = kind == "whisper" and config.get("model_type") not in FRAME_MODELS
+    lacks_features = is_whisper and not source.find(*_FEATURES)
     needs_links = tokenizer not in (None, source) or (kind != "gpt" and source.lone_file)
     if not (converted or source.prefix or needs_links or lacks_features):
         return None
@@ -80,7 +81,7 @@ def prepare(contents: Contents, out: Path) -> Path | None:
             _write(out / _GENERATION, inherited | converted.generation_config)
     else:
         _link(source, _saved_files(source, kind), out)
-    if kind == "whisper" and not any((out / name).exists() for name in _FEATURES):
+    if is_whisper and not any((out / name).exists() for name in _FEATURES):
         _write(out / _FEATURES[0], whisper_models.feature_settings(config))
     return out / source.lone_file if kind == "gpt" and source.lone_file and not converted else out
 

@@ -16,7 +16,8 @@ Rows = TypeVar("Rows")
 Stream = TypeVar("Stream")
 
 Affine = tuple[Tensor, Tensor | None]  # a linear layer's weight or a norm's gain, and its bias
-Activation = Literal["exact", "tanh", "swiglu"]  # the first two are kinds of GELU
+# The first two are kinds of GELU. The last three multiply one half of a row by the other.
+Activation = Literal["exact", "tanh", "silu", "swiglu", "geglu", "glu"]
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,18 @@ class Residual(NamedTuple):
 Normalize = Callable[[Residual], tuple[Tensor, Tensor]]  # to the stream, and its norm
 
 
+def activate(y: Tensor, activation: Activation | None) -> Tensor:
+    """It may overwrite `y`."""
+    if activation in ("swiglu", "geglu"):
+        gate, value = y.chunk(2, -1)
+        return (F.silu if activation == "swiglu" else F.gelu)(gate).mul_(value)
+    if activation in ("exact", "tanh"):
+        return F.gelu(y, approximate="tanh" if activation == "tanh" else "none")
+    if activation == "silu":
+        return F.silu(y, inplace=True)
+    return F.glu(y) if activation == "glu" else y
+
+
 class TorchOperators:
     """Without `fuses`, a GPU gets plain torch too, which torch.compile can follow."""
 
@@ -66,15 +78,12 @@ class TorchOperators:
     ) -> Projection[Residual, Tensor]:
         norm, folded = self.fold(norm, layer)
         normalize = self.norm(norm)
-        linear = make_linear(*folded, self.runtime, None if activation == "swiglu" else activation)
+        gelu = activation if activation == "exact" or activation == "tanh" else None
+        linear = make_linear(*folded, self.runtime, gelu)
 
         def project(x: Residual) -> tuple[Residual, Tensor]:
             rows, normed = normalize(x)
-            y = linear(normed)
-            if activation == "swiglu":
-                gate, value = y.chunk(2, -1)
-                y = F.silu(gate).mul_(value)
-            return Residual(rows), y
+            return Residual(rows), activate(linear(normed), None if gelu else activation)
 
         return project
 

@@ -58,17 +58,27 @@ class Matrix:
             mean_row *= gain
 
     def __call__(
-        self, x: Tensor, before: Before = Before.AS_IS, epsilon: float = 0, in_blocks: bool = True
+        self,
+        x: Tensor,
+        before: Before = Before.AS_IS,
+        epsilon: float = 0,
+        *,
+        in_blocks: bool = True,
+        onto: Tensor | None = None,
     ) -> Tensor:
-        """Of float32 rows [..., inputs]. In two dimensions they may overlap, and are not copied."""
+        """Of float32 rows [..., inputs]. In two dimensions they may overlap, and are not copied.
+
+        With `onto`, the result is added to that.
+        """
         rows = x.reshape(-1, self.inputs).float()
         rows = rows if rows.stride(1) == 1 else rows.contiguous()
-        out = torch.empty(*x.shape[:-1], self.outputs)
+        out = torch.empty(*x.shape[:-1], self.outputs) if onto is None else onto
         product = CallStruct(
             target=Buffer.OUTPUT, before=before, epsilon=epsilon, matrix=self.pointer
         )
+        product.adds = onto is not None
         inputs = InputsStruct(
-            (rows.data_ptr(), out.data_ptr()), (rows.stride(0), self.outputs), len(rows), in_blocks
+            (rows.data_ptr(), address(out)), (rows.stride(0), self.outputs), len(rows), in_blocks
         )
         if len(rows):
             call(library().replay, ctypes.byref(product), 1, ctypes.byref(inputs))
