@@ -7,10 +7,8 @@ from pathlib import Path
 
 import torch
 from speech_llm.checkpoint import ASRCheckpoint
-from speech_llm.config import ConfigFile
 from speech_llm.encoders import WINDOW_FRAMES, load_encoder
 from speech_llm.generation import ClipRequest, LanguageModel, LlamaLanguageModel
-from speech_llm.llama_weights import LlamaWeights, is_plain_llama
 from speech_llm.options import ASROptions, OptionReader
 from speech_llm.projector import Projector
 from speech_llm.tokens import ChatTokenizer
@@ -20,8 +18,10 @@ from torch import Tensor
 
 from shared.audio.chunks import Chunk
 from shared.audio.decode import Samples
+from shared.checkpoints.config_file import ConfigFile
 from shared.checkpoints.tensors import Tensors
 from shared.generation.engine import Engine
+from shared.models.llama_weights import LlamaWeights, is_plain_llama
 from shared.models.whisper.features import HOP
 from shared.options import Parameters
 from shared.runtime.device import Runtime, choose_runtime

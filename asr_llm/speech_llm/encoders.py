@@ -11,6 +11,7 @@ import transformers
 from torch import Tensor
 
 from shared.audio.decode import Samples
+from shared.checkpoints.config_file import ConfigFile
 from shared.checkpoints.json_files import read_json
 from shared.checkpoints.tensors import Tensors
 from shared.checkpoints.transformers_models import load_pretrained, pretrained_config
@@ -23,7 +24,6 @@ from shared.models.whisper.features import SAMPLES_A_POSITION, LogMel
 from shared.models.whisper.weights import WhisperWeights
 from shared.runtime.device import Runtime
 from shared.runtime.work import Work
-from speech_llm.config import ConfigFile
 
 WINDOW_FRAMES = 1500  # of 30 s
 

@@ -16,11 +16,11 @@ from shared.generation import sequence as generation
 from shared.generation.model import EngineLimits, Model, Prompts
 from shared.generation.sampler import Sampler
 from shared.models.decoder import Prefilled, build_decoder
+from shared.models.llama_weights import LlamaWeights
 from shared.runtime.device import Runtime
 from shared.runtime.work import Work, run_to_end
 from shared.speech.engine import Decoding, Passage, Task
 from shared.speech.quality import loop_start
-from speech_llm.llama_weights import LlamaWeights
 from speech_llm.options import ASROptions
 from speech_llm.tokens import AudioPrompt, ChatTokenizer
 

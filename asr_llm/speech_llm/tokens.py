@@ -9,10 +9,11 @@ from typing import Any
 import transformers
 from torch import Tensor
 
+from shared.checkpoints.config_file import ConfigFile
 from shared.checkpoints.json_files import read_json
 from shared.checkpoints.tokenizer_files import read_tokenizer, special_token
 from shared.errors import StartupError
-from speech_llm.config import AUDIO, ASRConfig, ConfigFile
+from speech_llm.config import AUDIO, ASRConfig
 
 TokenIds = tuple[int, ...]
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shared.checkpoints.config_file import ConfigFile
 from shared.checkpoints.tensors import Tensors
 from shared.errors import StartupError
 from shared.kernels.operators import Affine
 from shared.models.spec import DecoderSpec, LayerWeights
-from speech_llm.config import ConfigFile
 
 _DEFAULT_THETA = {"llama": 1e4, "qwen3": 1e4, "smollm3": 2e6}
 _MOST_POSITIONS = 8192  # more than the limits on a request allow
