@@ -49,7 +49,7 @@ def _variant(argument: object) -> Hashable:
         return argument.dtype
     if isinstance(argument, Heads):
         sizes = argument.count, argument.kv_count, argument.width
-        return sizes, argument.rotary, argument.qk_norm is None
+        return sizes, argument.rotary, argument.qk_norm is None, argument.window
     if isinstance(argument, Norm):
         return argument.weights[0].shape, argument.kind, argument.replaces_stream
     return None if isinstance(argument, tuple) else argument

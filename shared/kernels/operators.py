@@ -40,6 +40,8 @@ class Heads:
     epsilon: float
     rotary: bool
     qk_norm: Tensor | None
+    # In an encoder's local attention, how many positions a query sees on each side of its own.
+    window: int | None = None
 
 
 @dataclass(frozen=True)

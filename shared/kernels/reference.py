@@ -67,6 +67,7 @@ def packed_attention(
     """On [rows, heads, head_dim]. `packings` is the queries', and then the keys'.
 
     If `causal`, a sequence's queries are its last positions. Neighbours of one length share a call.
+    A window is for a sequence that attends to itself, in both directions.
     """
     mixed, row, place = query.new_empty(query.shape), 0, 0
     for shape, run in itertools.groupby(zip(*(one.lengths for one in packings), strict=True)):
@@ -76,8 +77,25 @@ def packed_attention(
         if shape[0]:
             parts = mixed[rows], query[rows], keys[places], values[places]
             out, *inputs = (part.unflatten(0, (count, -1)).transpose(1, 2) for part in parts)
-            out.copy_((_attend_causally if causal else _attend)(heads.scale, *inputs))
+            if heads.window is not None and shape[0] > heads.window + 1:
+                out.copy_(_attend_locally(heads.scale, heads.window, *inputs))
+            else:
+                out.copy_((_attend_causally if causal else _attend)(heads.scale, *inputs))
     return mixed.flatten(1)
+
+
+def _attend_locally(
+    scale: float, window: int, query: Tensor, keys: Tensor, values: Tensor
+) -> Tensor:
+    """A block of queries meets only the keys near it, so time and memory are linear in length."""
+    positions, blocks = torch.arange(query.shape[2], device=query.device), []
+    for start in range(0, len(positions), QUERY_BLOCK):
+        end = start + QUERY_BLOCK
+        own, near = slice(start, end), slice(max(start - window, 0), end + window)
+        mask = (positions[own, None] - positions[near]).abs() <= window
+        parts = query[:, :, own], keys[:, :, near], values[:, :, near]
+        blocks.append(F.scaled_dot_product_attention(*parts, mask, scale=scale))
+    return torch.cat(blocks, 2)
 
 
 def _attend(scale: float, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:

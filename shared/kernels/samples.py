@@ -49,10 +49,13 @@ def packed_attention(
         starts = torch.from_numpy(starts_of(lengths)).to(query.device)
         return Packing(lengths, starts, max(lengths))
 
+    asking = [*_QUERIES]
     known = [count + earlier for count, earlier in zip(_QUERIES, _EARLIER, strict=True)]
+    if heads.window is not None:  # the shortest that it cuts, and one that it cuts on both sides
+        asking = known = [*_QUERIES, heads.window + 2, 2 * heads.window + 75]
     cache = _queries(keys, heads, 2, keys.shape[1], sum(known), heads.width).transpose(1, 2)
-    query = _queries(query, heads, sum(_QUERIES), heads.count, heads.width)
-    return heads, query, *cache, (packing([*_QUERIES]), packing(known)), causal
+    query = _queries(query, heads, sum(asking), heads.count, heads.width)
+    return heads, query, *cache, (packing(asking), packing(known)), causal
 
 
 def paged_attention(

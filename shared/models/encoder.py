@@ -6,6 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from shared.kernels.native.eager import operators_for
 from shared.kernels.native.library import InputsStruct, address, has_kernels
 from shared.kernels.native.matrix import MANY_ROWS_BLOCK
 from shared.kernels.native.program import STREAM, Program
@@ -29,11 +30,17 @@ class Sequences(Protocol):
 EncoderLayer = Callable[[Residual, Sequences], Residual]  # which may overwrite its input
 
 
+def _is_recordable(weights: LayerWeights, spec: LayerSpec) -> bool:
+    """The C has no GeGLU, and its packed attention has neither rotary nor a window."""
+    return spec.activation != "geglu" and not weights.rotary and weights.window is None
+
+
 def build_encoder_layer(
     weights: LayerWeights, spec: LayerSpec, operators: TorchOperators
 ) -> EncoderLayer:
-    if not (operators.runtime.int8 and has_kernels(operators.runtime)):
-        layer = Layer(weights, spec, operators)
+    in_8_bits = operators.runtime.int8 and has_kernels(operators.runtime)
+    if not (in_8_bits and _is_recordable(weights, spec)):
+        layer = Layer(weights, spec, operators_for(operators.runtime) if in_8_bits else operators)
         return lambda x, sequences: layer(x, sequences.attend)
     program = Program(MANY_ROWS_BLOCK)
     Layer(weights, spec, program)(STREAM, program.packed_attention)

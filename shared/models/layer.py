@@ -1,6 +1,7 @@
 """A transformer's layer, for every model and every back end."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Generic
 
 from shared.kernels.operators import Attention, Heads, Operators, Projection, Rows, Stream
@@ -29,8 +30,12 @@ class Layer(Generic[Stream, Rows]):
             epsilon=spec.epsilon,
             rotary=weights.rotary,
             qk_norm=None if gains is None else gains.to(operators.device).contiguous(),
+            window=weights.window,
         )
-        self._qkv_proj = qkv_proj or project(norm(weights.attention_norm), weights.qkv_proj)
+        attention_norm = norm(weights.attention_norm)
+        if weights.norms_embeddings:
+            attention_norm = replace(attention_norm, replaces_stream=True)
+        self._qkv_proj = qkv_proj or project(attention_norm, weights.qkv_proj)
         self._o_proj = add(weights.o_proj)
         if weights.cross:
             self._cross_q_proj = project(norm(weights.cross.norm), weights.cross.q_proj)

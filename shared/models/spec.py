@@ -1,4 +1,4 @@
-"""What tells one model from another: GPT, Whisper, BERT and the Llama family."""
+"""What tells one model from another: GPT, Whisper, BERT, ModernBERT and the Llama family."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -15,6 +15,14 @@ Biased = tuple[Tensor, Tensor]  # an Affine that has a bias
 def stacked(layers: Sequence[Biased]) -> Biased:
     """One linear layer that gives the outputs of them all."""
     return torch.cat([weight for weight, _ in layers]), torch.cat([bias for _, bias in layers])
+
+
+def in_rotary_pairs(rows: Tensor, head_dim: int) -> Tensor:
+    """Put the two values of a head that rotate together side by side.
+
+    transformers keeps them half a head apart.
+    """
+    return rows.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
 
 
 @dataclass(frozen=True)
@@ -66,11 +74,14 @@ class LayerWeights:
     qkv_proj: Affine
     o_proj: Affine
     mlp_norm: Affine
-    up_proj: Affine  # with SwiGLU, the gate and then the value
+    up_proj: Affine  # with SwiGLU or GeGLU, the gate and then the value
     down_proj: Affine
     rotary: bool = False  # in each query and key head, neighbouring values rotate together
     qk_norm: Tensor | None = None  # gains [heads + kv_heads, head_dim]
     cross: CrossWeights | None = None
+    window: int | None = None  # of local attention, as `Heads` has it
+    # `attention_norm` is the embeddings' norm, so the residual stream goes through it too.
+    norms_embeddings: bool = False
 
 
 class DecoderWeights(Protocol):

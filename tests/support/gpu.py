@@ -71,32 +71,39 @@ def recorded(function):
     return replay
 
 
-def _packed(query, keys, values, starts, key_starts, longest, most_keys, causal, scale):
-    """What torch's two kernels for packed sequences compute. Other rows are left as they were."""
+def _packed(query, keys, values, starts, key_starts, longest, most_keys, causal, scale, window):
+    """What torch's two kernels for packed sequences compute. Other rows are left as they were.
+
+    `window` is how many keys a query sees before its own and after it, where None means all.
+    """
+    left, right = window[0], 0 if causal else window[1]
     mixed = torch.full(query.shape, torch.nan, dtype=query.dtype)
     spans = (itertools.pairwise(one.tolist()) for one in (starts, key_starts))
     for (row, end), (first, last) in zip(*spans, strict=True):
         assert end - row <= longest and last - first <= most_keys
         if end > row:
-            mask = torch.ones(end - row, last - first).tril(last - first - end + row).bool()
+            mask, own_key = torch.ones(end - row, last - first).bool(), last - first - end + row
+            mask = mask if left is None else mask.triu(own_key - left)
+            mask = mask if right is None else mask.tril(own_key + right)
             parts = (
                 p.transpose(0, 1) for p in (query[row:end], keys[first:last], values[first:last])
             )
-            own = F.scaled_dot_product_attention(
-                *parts, mask if causal else None, scale=scale, enable_gqa=True
-            )
+            own = F.scaled_dot_product_attention(*parts, mask, scale=scale, enable_gqa=True)
             mixed[row:end] = own.transpose(0, 1)
     return mixed
 
 
-def _flash(query, keys, values, starts, key_starts, longest, most, dropout, causal, debug, scale):
+def _flash(query, keys, values, *rest, scale, window_size_left=None, window_size_right=None):
+    starts, key_starts, longest, most, dropout, causal, debug = rest
+    sizes, window = (starts, key_starts, longest, most), (window_size_left, window_size_right)
     assert starts.dtype == torch.int32 and query.dtype != torch.float32 and not (dropout or debug)
-    return _packed(query, keys, values, starts, key_starts, longest, most, causal, scale), *_UNUSED
+    return _packed(query, keys, values, *sizes, causal, scale, window), *_UNUSED
 
 
 def _efficient(query, keys, values, bias, starts, key_starts, longest, most, dropout, mask, scale):
     assert starts.dtype == torch.int32 and query.shape[2] == keys.shape[2] and mask in (0, 2)
-    mixed = _packed(query[0], keys[0], values[0], starts, key_starts, longest, most, mask, scale)
+    sizes = starts, key_starts, longest, most
+    mixed = _packed(query[0], keys[0], values[0], *sizes, mask, scale, (None, None))
     return mixed[None], *_UNUSED[:3], longest, most
 
 

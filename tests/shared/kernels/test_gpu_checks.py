@@ -11,11 +11,12 @@ from prometheus_client import generate_latest
 from shared import stats
 from shared.kernels import fused, reference, samples, torch_fused
 from shared.kernels.cuda_graph import GraphMemory, Graphs
+from shared.kernels.operators import Packing
 from shared.kernels.transfer import upload
 from shared.runtime.device import choose_runtime
 from shared.serving.metrics import Metrics
 from shared.settings import Settings
-from support.gpu import as_on_a_gpu
+from support.gpu import Operators, as_on_a_gpu
 from support.kernels import heads_of, norm_arguments
 
 
@@ -33,6 +34,43 @@ def test_torchs_packed_attention_is_called_as_its_signature_asks(runtime, ampere
     with mock.patch.object(torch_fused, "is_ampere", return_value=ampere):
         found = fused.kernels_for(runtime).packed_attention(*arguments)
     assert not stats.fallbacks and fused.agree(found, reference.packed_attention(*arguments))
+
+
+def local_attention(window, dtype):
+    like = [torch.empty(1, 4, 16, dtype=dtype)] * 3
+    return samples.packed_attention(replace(heads_of(4, 4, 16), window=window), *like, None, False)
+
+
+@pytest.mark.parametrize("ampere", [False, True], ids=["a T4", "an L4"])
+@pytest.mark.parametrize("window", [0, 3, 64])
+def test_a_window_is_kept_with_flash_attention_and_without(runtime, ampere, window):
+    arguments = local_attention(window, torch.float16)
+    with mock.patch.object(torch_fused, "is_ampere", return_value=ampere):
+        found = fused.kernels_for(runtime).packed_attention(*arguments)
+    assert not stats.fallbacks and fused.agree(found, reference.packed_attention(*arguments))
+
+
+@pytest.mark.parametrize("wrong", [None, 63, 65])
+def test_a_kernel_with_a_wrong_window_is_replaced_after_passing_without_one(runtime, wrong):
+    def faulty(heads, *others):
+        return reference.packed_attention(replace(heads, window=heads.window and wrong), *others)
+
+    attend = fused.kernels_for(runtime).packed_attention
+    with mock.patch.object(torch_fused, "packed_attention", faulty):
+        attend(*local_attention(None, torch.float16))
+        assert not stats.fallbacks
+        attend(*local_attention(64, torch.float16))
+    assert stats.fallbacks == {"packed_attention"}
+
+
+@pytest.mark.parametrize("module", [reference, torch_fused])
+def test_local_attention_on_8192_tokens_makes_nothing_quadratic(module):
+    rows, heads = torch.randn(8192, 1, 16), replace(heads_of(1, 1, 16), window=64)
+    packing = Packing([8192], torch.tensor([0, 8192], dtype=torch.int32), 8192)
+    with Operators() as operators:
+        module.packed_attention(heads, rows, rows, rows, (packing, packing), False)
+    made = [result for *_, result in operators.calls if isinstance(result, torch.Tensor)]
+    assert max(tensor.numel() for tensor in made) <= 8192 * 256
 
 
 def test_a_kernel_that_cannot_load_is_replaced_logged_and_counted(runtime, logged):
