@@ -15,6 +15,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import RedirectResponse
 
 from shared.errors import EngineStoppedError
+from shared.serving.chat_completions import add_chat_route
 from shared.serving.completions import add_completion_routes
 from shared.serving.docs import complete_docs
 from shared.serving.failures import ErrorReply
@@ -25,6 +26,7 @@ from shared.serving.metrics import Metrics
 from shared.serving.playground import add_playground
 from shared.serving.protocols import (
     Handler,
+    SupportsChat,
     SupportsCompletion,
     SupportsHealth,
     SupportsSentences,
@@ -109,6 +111,9 @@ def create_app(
     if isinstance(handler, SupportsCompletion):
         add_completion_routes(app, handler, model)
         kind = "completion"
+    if isinstance(handler, SupportsChat):
+        add_chat_route(app, handler, model)
+        kind = kind if handler.chat_defaults is None else "chat"
     if kind:
         add_playground(app, handler, kind, sample)
     complete_docs(app, sample)

@@ -111,13 +111,21 @@ class Call:
 JsonAnswer = Callable[[Call, dict[str, Any]], Response]
 
 
-def json_route(app: FastAPI, path: str, fields: dict[str, Schema]) -> Callable[[JsonAnswer], None]:
+def json_route(
+    app: FastAPI, path: str, fields: dict[str, Schema], *, documented: bool = True
+) -> Callable[[JsonAnswer], None]:
     """Serve POST `path` with a function of the parsed body. It runs on a thread, and may block."""
 
     def register(answer: JsonAnswer) -> None:
         schema = request_body("application/json", fields)
 
-        @app.post(path, name=answer.__name__, description=answer.__doc__, openapi_extra=schema)
+        @app.post(
+            path,
+            name=answer.__name__,
+            description=answer.__doc__,
+            openapi_extra=schema,
+            include_in_schema=documented,
+        )
         async def route(request: Request) -> Response:
             call = Call(request)
             return await call.run(lambda body: answer(call, call.read_json(body)))

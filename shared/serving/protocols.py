@@ -3,10 +3,11 @@
 A handler inherits none of these. It only needs members of the same names.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
-from shared.completion import Completer
+from shared.chat import Message
+from shared.completion import Completer, Completion
 from shared.options import Parameters, Schema, describe
 from shared.stats import EngineStats
 
@@ -57,6 +58,18 @@ class SupportsTranscription(Protocol):
 @runtime_checkable
 class SupportsCompletion(Completer, Protocol):
     """With `complete`, a handler gets /v1/completions, streaming on POST / and the playground."""
+
+
+@runtime_checkable
+class SupportsChat(Protocol):
+    """Gets /v1/chat/completions, and a playground that holds a conversation."""
+
+    # The parameters that a request starts from. None means that these weights cannot chat: the
+    # route is then left out of /docs and the playground, and `chat` says why it refuses.
+    chat_defaults: Mapping[str, Any] | None
+
+    def chat(self, messages: Sequence[Message], parameters: Any, /) -> Completion:
+        """Raise RequestError at once, or start generating the assistant's next message."""
 
 
 @runtime_checkable

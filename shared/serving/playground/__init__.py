@@ -36,7 +36,7 @@ def _page(model: str, kind: str, config: Mapping[str, Any]) -> str:
 
 
 def add_playground(app: FastAPI, handler: Any, kind: str, sample: Mapping[str, Any] | None) -> None:
-    """`kind` is speech, classifier or completion. Call it once the model's routes are there."""
+    """`kind` is speech, classifier, completion or chat. The model's routes must be there."""
     files = {file.name: file for file in (_HERE / "static").iterdir()}
     config = describe_controls(app, handler, kind)
     config["needsKey"] = bool(app.state.settings.api_key)

@@ -56,6 +56,13 @@ _COMPLETION = {
     "seed": Control("Seed"),
     "stop": Control("Stop at", main=False, hint=r"\n is a new line"),
 }
+_CHAT = {
+    "max_completion_tokens": Control("New tokens", slider=(1, 2048, 1)),
+    "temperature": Control("Temperature", slider=(0, 2, 0.05)),
+    "top_p": Control("Top p", slider=(0.05, 1, 0.05)),
+    "seed": _COMPLETION["seed"],
+    "stop": _COMPLETION["stop"],
+}
 # For a handler that has `complete`, but declares no options.
 _OPENAI_TYPES = {"max_tokens": "integer", "n": "integer", "seed": "integer"}
 _OPENAI_TYPES |= {"temperature": "number", "top_p": "number"}
@@ -67,6 +74,7 @@ _NOT_SPEECH = (
 )
 _NOT_CLASSIFIER = ("split_sentences", "top_k")
 _NOT_COMPLETION = ("prompt", "model", "stream", "echo", "logprobs", "max_length")
+_NOT_CHAT = (*_NOT_COMPLETION, "n", "top_logprobs")
 
 
 def _scalar(schema: Schema) -> Schema:
@@ -119,6 +127,8 @@ def describe_controls(app: FastAPI, handler: Any, kind: str) -> dict[str, Any]:
     if kind == "classifier":
         fields = body_fields(app, "/")["parameters"]["properties"]
         return {"controls": _controls(fields, _CLASSIFIER, _NOT_CLASSIFIER)}
+    if kind == "chat":
+        return {"controls": _controls(body_fields(app, "/v1/chat/completions"), _CHAT, _NOT_CHAT)}
     fields = body_fields(app, "/v1/completions")
     for name, json_type in _OPENAI_TYPES.items():
         fields[name] = {"type": json_type} | fields.get(name, {})

@@ -8,7 +8,8 @@ from shared.serving.app import create_app
 from shared.serving.settings import ServerSettings
 from support.stand_ins import Transcriber, Writer
 
-OPTIONAL = {"/playground", "/v1/completions", "/tokenize", "/v1/audio/transcriptions"}
+CHAT = "/v1/chat/completions"
+OPTIONAL = {"/playground", "/v1/completions", CHAT, "/tokenize", "/v1/audio/transcriptions"}
 TOKENIZER = SimpleNamespace(max_model_len=8, eos_token=None, tokenize=list, detokenize=str)
 
 
@@ -24,6 +25,8 @@ class Plain:
         (Plain, {"pipeline": print, "tokenizer": print}, set()),  # as around transformers' own
         (Plain, {"splits_sentences": False}, set()),
         (Plain, {"splits_sentences": True}, {"/playground"}),
+        (Plain, {"chat": print, "chat_defaults": {}}, {"/playground", CHAT}),
+        (Plain, {"chat": print, "chat_defaults": None}, {CHAT}),
         (Writer, {"tokenizer": print}, {"/playground", "/v1/completions"}),
         (Writer, {"tokenizer": TOKENIZER}, {"/playground", "/v1/completions", "/tokenize"}),
         (Transcriber, {}, {"/playground", "/v1/audio/transcriptions"}),
