@@ -21,7 +21,7 @@ from shared.audio.decode import Samples
 from shared.checkpoints.config_file import ConfigFile
 from shared.checkpoints.tensors import Tensors
 from shared.generation.engine import Engine
-from shared.models.llama_weights import LlamaWeights, is_plain_llama
+from shared.models.llama_weights import LlamaWeights, unsupported
 from shared.models.whisper.features import HOP
 from shared.options import Parameters
 from shared.runtime.device import Runtime, choose_runtime
@@ -30,6 +30,9 @@ from shared.runtime.work import Work, run_to_end
 from shared.settings import Settings
 from shared.speech.engine import Decode
 from shared.speech.generating import warm_up_chunk
+
+_ON_OUR_DECODER = ("llama", "qwen3", "smollm3")  # those that tiny-audio's models are built on
+_MOST_POSITIONS = 8192  # more than the limits on a request allow
 
 
 class ASRModel:
@@ -68,9 +71,9 @@ class ASRModel:
 
     def _load_language_model(self, folder: Path, tuned: Tensors | None) -> LanguageModel:
         config, size = ConfigFile(folder), self.tokenizer.audio
-        if not is_plain_llama(config):
+        if config.values.get("model_type") not in _ON_OUR_DECODER or unsupported(config):
             return TransformersLanguageModel(folder, tuned, self.tokenizer, self.runtime)
-        weights = LlamaWeights(config, tuned or Tensors.open(folder), size)
+        weights = LlamaWeights(config, tuned or Tensors.open(folder), size, _MOST_POSITIONS)
         return LlamaLanguageModel(weights, self.tokenizer, self.runtime)
 
     @torch.inference_mode()

@@ -1,4 +1,4 @@
-"""Text generation from a nanoGPT or GPT-2 checkpoint on Hugging Face Inference Endpoints."""
+"""Text generation and chat from a GPT or a Llama, on Hugging Face Inference Endpoints."""
 
 import gc
 import os
@@ -11,10 +11,11 @@ sys.path[:0] = [folder for folder in dict.fromkeys((_HERE, _ROOT)) if folder not
 if __name__ == "__main__":
     gc.disable()  # until the model loads, since collecting would slow the imports by a third
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
+from gpt_serving.chat import chat_defaults, load_prompter, read_variables, with_defaults
 from gpt_serving.engine import GPTModel, start_engine
 from gpt_serving.options import (
     GenerationLimits,
@@ -28,17 +29,22 @@ from gpt_serving.request import TextRequest, make_requests
 from gpt_serving.tokenizing import RequestTokenizer
 from loguru import logger
 
+from shared.chat import Message, read_messages, refuse_unsupported
 from shared.completion import Completion, Emit
 from shared.errors import RequestError
 from shared.generation.engine_thread import EngineThread
 from shared.lazy import materialize
 from shared.logs import configure_logging
-from shared.options import Parameters
+from shared.options import Parameters, as_object
 from shared.settings import Settings
 
 _CANNOT_STREAM = (
     "This container cannot stream. Leave out stream, or run the project's server: "
     "endpoint-handlers deploy --server"
+)
+_NO_TEMPLATE = (
+    "These weights have no chat template, so they cannot take messages. Send a prompt as text, "
+    "to /v1/completions or as inputs, or put a chat_template.jinja beside the weights"
 )
 
 
@@ -52,8 +58,10 @@ class EndpointHandler:
         self._settings, self._limits = settings, GenerationLimits.from_env()
         self._thread = EngineThread(lambda: start_engine(model_dir or path, settings))
         model = cast(GPTModel, self._thread.engine.model)
-        self._tokenizer, self._block_size = model.tokenizer, model.limits.max_positions
-        self.tokenizer = RequestTokenizer(model.tokenizer, self._limits, self._block_size)
+        self._tokenizer, self._context = model.tokenizer, model.context
+        self.tokenizer = RequestTokenizer(model.tokenizer, self._limits, model.context.positions)
+        self._prompter = load_prompter(model.folder, model.tokenizer, self._limits)
+        self.chat_defaults = chat_defaults(model.folder, self._limits) if self._prompter else None
         self._scoring_decoder, self.stats = model.scoring_decoder, self._thread.stats
 
     @property
@@ -75,10 +83,15 @@ class EndpointHandler:
 
     def lazy_reply(self, data: Any) -> Iterator[Any]:
         """The reply with iterators for its lists. A refusal is raised at once."""
-        options = self._options(data)
-        inputs = data.get("inputs")
-        several = isinstance(inputs, list | tuple)
-        prompts = self._prompts(inputs if several else [inputs], options)
+        parameters = Parameters(data)
+        inputs, messages = data.get("inputs"), _messages_in(data)
+        several = messages is None and isinstance(inputs, list | tuple)
+        if messages is not None:
+            refuse_unsupported({**data, **as_object("parameters", data.get("parameters"))})
+            prompts, options = self._conversation(read_messages(messages), data)
+        else:
+            options = self._options(parameters)
+            prompts = self._prompts(inputs if several else [inputs], options)
         finished = self._thread.map(self._requests(prompts, options))
         finished.sort(key=lambda request: request.prompt.index)
         replies = [format_reply(request) for request in finished]
@@ -88,25 +101,39 @@ class EndpointHandler:
         self, prompts: Sequence[str | Sequence[int]], parameters: Any = None
     ) -> Completion:
         """Start generating, and give the text as it comes. A refusal is raised at once."""
-        options = self._options({"parameters": parameters})
-        parsed = self._prompts(prompts, options)
-        return Completion(
-            [len(prompt.tokens) for prompt in parsed],
-            options.sequences,
-            lambda emit: self._thread.submit(self._requests(parsed, options, emit)),
-        )
+        options = self._options(Parameters({"parameters": parameters}))
+        return self._start(self._prompts(prompts, options), options)
+
+    def chat(self, messages: Sequence[Message], parameters: Any = None) -> Completion:
+        """As `complete`, for the assistant's next message."""
+        return self._start(*self._conversation(messages, {"parameters": parameters}))
 
     def read_options(self, parameters: Parameters) -> GenerationOptions:
         return read_options(parameters, self._limits)
 
-    def _options(self, data: Any) -> GenerationOptions:
-        parameters = Parameters(data)
+    def _conversation(
+        self, messages: Sequence[Message], data: Mapping[str, Any]
+    ) -> tuple[list[TextPrompt], GenerationOptions]:
+        if not (self._prompter and self.chat_defaults):
+            raise RequestError(_NO_TEMPLATE, parameter="messages")
+        given = with_defaults(data, self.chat_defaults)
+        variables, options = read_variables(given), self._options(given)
+        return self._prompts([self._prompter(messages, variables)], options), options
+
+    def _start(self, prompts: list[TextPrompt], options: GenerationOptions) -> Completion:
+        return Completion(
+            [len(prompt.tokens) for prompt in prompts],
+            options.sequences,
+            lambda emit: self._thread.submit(self._requests(prompts, options, emit)),
+        )
+
+    def _options(self, parameters: Parameters) -> GenerationOptions:
         options = self.read_options(parameters)
         parameters.finish(strict=self._settings.strict_parameters)
         return options
 
     def _prompts(self, inputs: Any, options: GenerationOptions) -> list[TextPrompt]:
-        return parse_prompts(inputs, options, self._tokenizer, self._limits, self._block_size)
+        return parse_prompts(inputs, options, self._tokenizer, self._limits, self._context)
 
     def _requests(
         self, prompts: list[TextPrompt], options: GenerationOptions, emit: Emit | None = None
@@ -114,6 +141,14 @@ class EndpointHandler:
         if options.scores_prompt:
             self._scoring_decoder.get()
         return make_requests(prompts, options, self._tokenizer, emit)
+
+
+def _messages_in(data: Mapping[str, Any]) -> Any:
+    """The default container insists on `inputs`, so a conversation may come under that name."""
+    inputs = data.get("inputs")
+    if isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], Mapping):
+        return inputs
+    return None if inputs else data.get("messages")
 
 
 def __getattr__(name: str) -> Any:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shared.checkpoints.config_file import ConfigFile
 from shared.checkpoints.json_files import read_json
-from shared.checkpoints.tokenizer_files import read_tokenizer, special_token
+from shared.checkpoints.tokenizer_files import read_chat_template, read_tokenizer, special_token
 from shared.errors import StartupError
 from speech_llm.config import AUDIO, ASRConfig
 
@@ -49,7 +49,7 @@ class ChatTokenizer:
         self.pad = pads[0] if pads else min(self.stops)
 
         chat = transformers.PreTrainedTokenizerFast(tokenizer_object=self._tokenizer, **named)
-        chat.chat_template = _chat_template(folder, settings)
+        chat.chat_template = _chat_template(folder)
         self._default = self._render(chat, config.system_prompt, config.user_prompt)
         # A request's instruction is added as token ids, so that it never passes through the
         # template. A second <audio> holds its place.
@@ -105,11 +105,7 @@ class ChatTokenizer:
         return _THOUGHT.sub("", self._tokenizer.decode(tokens)).strip()
 
 
-def _chat_template(folder: Path, settings: dict[str, Any]) -> str:
-    file = folder / "chat_template.jinja"
-    template = file.read_text(encoding="utf-8") if file.exists() else settings.get("chat_template")
-    if isinstance(template, list):
-        template = next((one["template"] for one in template if one["name"] == "default"), None)
-    if not isinstance(template, str):
-        raise StartupError(f"{folder} has no chat template: {file.name} is missing")
+def _chat_template(folder: Path) -> str:
+    if (template := read_chat_template(folder)) is None:
+        raise StartupError(f"{folder} has no chat template: chat_template.jinja is missing")
     return template

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gpt_serving.config import read_config
+from gpt_serving.context import Context
 from shared.checkpoints.contents import only_checkpoint
 from shared.checkpoints.json_files import read_json
 from shared.checkpoints.pickles import read_torch_file
@@ -38,6 +39,7 @@ class GPTCheckpoint:
         rows, columns = self._matrix_shape("h.0.attn.c_attn.weight")
         self._transposed = columns > rows
         self.config = read_config(self.origin, self._stated, self._inferred_settings())
+        self.vocab_size, self.context = self.config.vocab_size, Context(self.config.block_size)
         for name, shape in self.config.shapes().items():
             if not self._take(name, *shape).sum().isfinite():
                 raise StartupError(f"{self.origin}: the tensor {name} holds NaN or infinity")

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from gpt_serving import windows
+from gpt_serving.context import Context
 from gpt_serving.tokenizer import GPTTokenizer
 from shared import values
 from shared.errors import RequestError, TooLargeError
@@ -156,11 +157,11 @@ def parse_prompts(
     options: GenerationOptions,
     tokenizer: GPTTokenizer,
     limits: GenerationLimits,
-    block_size: int,
+    context: Context,
 ) -> list[TextPrompt]:
     """`inputs` is a list, of texts or of lists of token ids."""
     if not isinstance(inputs, list | tuple) or not all(
-        isinstance(one, str | list | tuple | None) for one in inputs
+        isinstance(one, str | list | tuple | array | None) for one in inputs
     ):
         raise values.refusal(
             "inputs", "a string, or a list of strings or of token id lists", inputs
@@ -174,29 +175,29 @@ def parse_prompts(
     check_limit("prompts", len(inputs), limits.prompts, "inputs")
     check_limit("characters of prompt", sum(map(len, inputs)), limits.prompt_characters, "inputs")
     prompts = [
-        _prompt(n, _tokens(one, tokenizer), options, tokenizer) for n, one in enumerate(inputs)
+        _prompt(n, _tokens(one, tokenizer), options, tokenizer, context)
+        for n, one in enumerate(inputs)
     ]
     lengths = [prompt.stopping.max_new_tokens for prompt in prompts]
     name = "max_length" if options.max_new_tokens is None else "max_new_tokens"
     check_limit("new tokens in a sequence", max(lengths), limits.new_tokens, name)
     check_limit("new tokens in all", sum(lengths) * options.sequences, limits.total_tokens, name)
     if options.scores_prompt:
-        lengths += [_scored_length(prompt, block_size) for prompt in prompts]
+        lengths += [len(prompt.tokens) for prompt in prompts]
     if options.details:
         count = sum(lengths) * options.sequences * (1 + options.sampling.top_logprobs)
         check_limit("log-probabilities", count, limits.logprobs, "inputs")
     return prompts
 
 
-def _scored_length(prompt: TextPrompt, block_size: int) -> int:
-    if len(prompt.tokens) > block_size:
+def _check_scorable(index: int, length: int, block_size: int) -> None:
+    if length > block_size:
         raise TooLargeError(
-            f"inputs has {len(prompt.tokens):,} tokens at index {prompt.index}, and the model "
+            f"inputs has {length:,} tokens at index {index}, and the model "
             f"scores at most {block_size:,} at once. Score it in windows of that size. "
             f"With lm_eval, add max_length={block_size + 1} to --model_args",
             parameter="inputs",
         )
-    return len(prompt.tokens)
 
 
 def check_limit(what: str, count: int, limit: int, parameter: str) -> None:
@@ -224,12 +225,17 @@ def check_ids(tokens: Sequence[Any], tokenizer: GPTTokenizer, parameter: str) ->
 
 
 def _prompt(
-    index: int, tokens: "array[int]", options: GenerationOptions, tokenizer: GPTTokenizer
+    index: int,
+    tokens: "array[int]",
+    options: GenerationOptions,
+    tokenizer: GPTTokenizer,
+    context: Context,
 ) -> TextPrompt:
-    end = None if options.sampling.ignore_eos else tokenizer.end_of_text
-    stopping = Stopping(
-        options.new_tokens(len(tokens)), () if end is None else (end,), options.stop
-    )
+    if options.scores_prompt:
+        _check_scorable(index, len(tokens), context.positions)
+    ends = () if options.sampling.ignore_eos else tokenizer.end_tokens
+    new_tokens = context.fit(len(tokens), options.new_tokens(len(tokens)))
+    stopping = Stopping(new_tokens, ends, options.stop)
     needs_text = options.return_full_text or options.details
     text = windows.decode(tokenizer.decode, tokens) if needs_text else ""
     return TextPrompt(index, tokens, text if options.return_full_text else "", stopping, len(text))

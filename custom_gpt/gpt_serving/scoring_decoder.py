@@ -7,8 +7,8 @@ from dataclasses import replace
 import torch
 from loguru import logger
 
-from gpt_serving.checkpoint import GPTCheckpoint, file_versions
-from gpt_serving.weights import load_decoder
+from gpt_serving.checkpoint import file_versions
+from gpt_serving.weights import Checkpoint, load_decoder, open_checkpoint
 from shared.errors import RequestError
 from shared.models.decoder import Decoder
 from shared.runtime.memory import return_freed_memory
@@ -17,7 +17,7 @@ from shared.runtime.memory import return_freed_memory
 class ScoringDecoder:
     """By default a CPU scores in float32, on weights that are read when it first has to."""
 
-    def __init__(self, checkpoint: GPTCheckpoint, generating: Decoder) -> None:
+    def __init__(self, checkpoint: Checkpoint, generating: Decoder) -> None:
         # Holding the checkpoint itself would hold a pickle's tensors in memory.
         self._file, self._versions = checkpoint.file, checkpoint.versions
         self._vocabulary, runtime = generating.vocabulary, generating.runtime
@@ -41,7 +41,7 @@ class ScoringDecoder:
     def _load(self) -> Decoder:
         self._check_unchanged()
         logger.info("Loading the weights in float32, to score texts")
-        decoder = load_decoder(GPTCheckpoint(self._file), self._vocabulary, self._runtime)
+        decoder = load_decoder(open_checkpoint(self._file), self._vocabulary, self._runtime)
         self._check_unchanged()
         return decoder
 

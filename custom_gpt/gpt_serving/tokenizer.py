@@ -3,6 +3,7 @@
 import json
 import re
 from array import array
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,12 @@ from huggingface_hub import hf_hub_download
 
 from gpt_serving import windows
 from gpt_serving.checkpoint import GPTCheckpoint
+from gpt_serving.llama_checkpoint import LlamaCheckpoint
+from gpt_serving.weights import Checkpoint
 from shared.byte_bpe import token_bytes
 from shared.checkpoints.json_files import read_json
 from shared.checkpoints.pickles import read_plain_pickle
-from shared.checkpoints.tokenizer_files import read_tokenizer, special_token
+from shared.checkpoints.tokenizer_files import named_tokens, read_generation_config, read_tokenizer
 from shared.errors import RequestError, StartupError
 
 _FALLBACK = "openai-community/gpt2"
@@ -26,6 +29,7 @@ _CHARACTERS_VERSION = 1
 
 class CharacterTokenizer:
     end_of_text: int | None = None
+    end_tokens: frozenset[int] = frozenset()
     special: frozenset[int] = frozenset()
 
     def __init__(self, origin: Path, characters: Any) -> None:
@@ -62,21 +66,32 @@ class CharacterTokenizer:
 
 
 class SubwordTokenizer:
-    def __init__(self, tokenizer: tokenizers.Tokenizer, end_of_text: str = _END_OF_TEXT) -> None:
+    """`more_ends` are further ids that end a text, such as the end of a chat's turn."""
+
+    def __init__(
+        self,
+        tokenizer: tokenizers.Tokenizer,
+        end_of_text: str = _END_OF_TEXT,
+        more_ends: Iterable[int] = (),
+    ) -> None:
         self.end_of_text: int | None = tokenizer.token_to_id(end_of_text)
         if self.end_of_text is not None:
-            tokenizer.add_special_tokens([end_of_text])
+            # One that is there already keeps its settings, such as swallowing the spaces beside it.
+            known = tokenizer.get_added_tokens_decoder().get(self.end_of_text)
+            tokenizer.add_special_tokens([known or end_of_text])
         # Ids from here on pad the vocabulary, and have no text.
         self.size: int = max(tokenizer.get_vocab().values(), default=-1) + 1
+        ends = (self.end_of_text, *more_ends)
+        self.end_tokens = frozenset(n for n in ends if n is not None and 0 <= n < self.size)
         added = tokenizer.get_added_tokens_decoder()
         self.special = frozenset(number for number, token in added.items() if token.special)
-        self._tokenizer = tokenizer
+        self.backend = tokenizer
 
     def encode(self, text: str, add_special_tokens: bool = True) -> "array[int]":
-        return windows.encode(self._tokenizer, text, add_special_tokens)
+        return windows.encode(self.backend, text, add_special_tokens)
 
     def decode(self, tokens: list[int], skip_special_tokens: bool = True) -> str:
-        return str(self._tokenizer.decode(tokens, skip_special_tokens))
+        return str(self.backend.decode(tokens, skip_special_tokens))
 
     def name(self, token: int) -> str:
         r"""One token's text. Part of a character is spelled as OpenAI does: `bytes:\xe2\x80`."""
@@ -84,7 +99,7 @@ class SubwordTokenizer:
         once, twice = (self.decode([token] * count, False) for count in (1, 2))
         if "\ufffd" not in once:
             return twice.removeprefix(once)
-        spelling = str(self._tokenizer.id_to_token(token))
+        spelling = str(self.backend.id_to_token(token))
         byte_fallback = re.fullmatch(r"<0x(\w\w)>", spelling)
         content = bytes.fromhex(byte_fallback[1]) if byte_fallback else token_bytes(spelling)
         return "bytes:" + content.decode("ascii", "backslashreplace")
@@ -95,18 +110,20 @@ class SubwordTokenizer:
         return 0 <= vocab_size - self.size < max(128, self.size // 40)
 
     def save(self, folder: Path) -> None:
-        self._tokenizer.save(str(folder / "tokenizer.json"))
+        self.backend.save(str(folder / "tokenizer.json"))
         config: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast"}
         if self.end_of_text is not None:
-            config["eos_token"] = self._tokenizer.id_to_token(self.end_of_text)
+            config["eos_token"] = self.backend.id_to_token(self.end_of_text)
         (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2))
 
 
 GPTTokenizer = CharacterTokenizer | SubwordTokenizer
 
 
-def load_tokenizer(checkpoint: GPTCheckpoint) -> GPTTokenizer:
-    vocab_size = checkpoint.config.vocab_size
+def load_tokenizer(checkpoint: Checkpoint) -> GPTTokenizer:
+    if isinstance(checkpoint, LlamaCheckpoint):
+        return _llama_tokenizer(checkpoint)
+    vocab_size = checkpoint.vocab_size
     file = next((file for file in _candidates(checkpoint) if file.is_file()), None)
     if file is None and vocab_size < _FALLBACK_SIZE:
         raise StartupError(
@@ -122,6 +139,34 @@ def load_tokenizer(checkpoint: GPTCheckpoint) -> GPTTokenizer:
             + ("" if file else ". Set TOKENIZER (--tokenizer) to the one that it was trained with")
         )
     return tokenizer
+
+
+def _llama_tokenizer(checkpoint: LlamaCheckpoint) -> SubwordTokenizer:
+    """Only tokenizer.json says how this family splits a text, and whether a BOS token begins it."""
+    folder, file = checkpoint.folder, checkpoint.folder / "tokenizer.json"
+    if not file.is_file():
+        raise StartupError(
+            f"{folder} has no tokenizer.json. Save it there with AutoTokenizer's save_pretrained, "
+            "or set TOKENIZER (--tokenizer) to the base model's folder or Hub id"
+        )
+    tokenizer = SubwordTokenizer(read_tokenizer(file), _end_of_text(folder), _end_ids(folder))
+    if tokenizer.size > checkpoint.vocab_size:
+        raise StartupError(
+            f"The tokenizer {file} has {tokenizer.size} tokens, which does not fit "
+            f"the vocabulary of {checkpoint.vocab_size} in {checkpoint.origin}"
+        )
+    return tokenizer
+
+
+def _end_ids(folder: Path) -> list[int]:
+    """As in transformers, generation_config.json overrides config.json."""
+    stated = read_generation_config(folder).get("eos_token_id")
+    if stated is None:
+        stated = read_json(folder / "config.json").get("eos_token_id")
+    ids = [] if stated is None else stated if isinstance(stated, list) else [stated]
+    if not all(type(one) is int for one in ids):
+        raise StartupError(f"eos_token_id in {folder} must be a token id, or a list of them")
+    return ids
 
 
 def _candidates(checkpoint: GPTCheckpoint) -> list[Path]:
@@ -160,7 +205,4 @@ def _read(file: Path) -> GPTTokenizer:
 
 
 def _end_of_text(folder: Path) -> str:
-    for file in (folder / "tokenizer_config.json", folder / "special_tokens_map.json"):
-        if file.exists() and (token := special_token(read_json(file), "eos_token")):
-            return token
-    return _END_OF_TEXT
+    return named_tokens(folder).get("eos_token", _END_OF_TEXT)

@@ -1,16 +1,20 @@
-"""A GPT checkpoint as the shared decoder reads it."""
+"""A checkpoint of either family, as the shared decoder reads it."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gpt_serving.checkpoint import GPTCheckpoint
+from gpt_serving.llama_checkpoint import LlamaCheckpoint, is_llama
 from shared.kernels.operators import Affine
 from shared.models.decoder import Decoder, build_decoder
 from shared.models.spec import DecoderSpec, LayerWeights
 from shared.runtime.device import Runtime
+
+Checkpoint = GPTCheckpoint | LlamaCheckpoint
 
 _LAYER_PARTS = ("ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj")
 
@@ -47,5 +51,14 @@ class GPTWeights:
         return self._checkpoint.layer("ln_f"), self._checkpoint.head()[: self._vocabulary]
 
 
-def load_decoder(checkpoint: GPTCheckpoint, vocabulary: int, runtime: Runtime) -> Decoder:
-    return build_decoder(GPTWeights(checkpoint, vocabulary), runtime, torch.float32)
+def open_checkpoint(path: Path) -> Checkpoint:
+    return LlamaCheckpoint(path) if is_llama(path) else GPTCheckpoint(path)
+
+
+def load_decoder(checkpoint: Checkpoint, vocabulary: int, runtime: Runtime) -> Decoder:
+    if isinstance(checkpoint, GPTCheckpoint):
+        return build_decoder(GPTWeights(checkpoint, vocabulary), runtime, torch.float32)
+    weights = checkpoint.weights(vocabulary)
+    decoder = build_decoder(weights, runtime, checkpoint.embedding_dtype)
+    weights.tensors.refuse_leftovers()
+    return decoder

@@ -51,6 +51,8 @@ def identify(name: str, kind: ModelKind, revision: str | None = None) -> Content
     refusals.check_family(source, config, kind)
     if kind == "classifier":
         refusals.check_head(source, config)
+    if kind == "gpt" and saved:
+        refusals.check_language_model(source, config)
     if kind == "whisper" and not saved and (found := source.find_weights("*.pt")):
         return Contents(kind, source, run, {}, "openai", only_checkpoint(source, found))
     if kind == "gpt" and not saved and (found := _llm_c_files(source)):

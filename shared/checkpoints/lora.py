@@ -17,6 +17,7 @@ TIED = {
     "lm_head.weight": "transformer.wte.weight",
     "proj_out.weight": "model.decoder.embed_tokens.weight",
 }
+_LLAMA_EMBEDDING = "model.embed_tokens.weight"
 # transformers' GPT-2 stores these layers as [inputs, outputs].
 _CONV1D = ("c_attn", "c_proj", "c_fc")
 # Parts of the names of duplicates to drop. peft wraps a module that it trains whole, and with
@@ -40,6 +41,8 @@ def merge_adapter(base: Tensors, file: Path, *, model_type: str | None = None) -
     for head, embedding in TIED.items():
         if embedding in readers:
             readers.setdefault(head, readers[embedding])
+    if _LLAMA_EMBEDDING in readers and _may_untie_llama(stored):
+        readers.setdefault("lm_head.weight", readers[_LLAMA_EMBEDDING])
     readers |= {name: stored.reader(name) for name in copies}
     for module in sorted(modules):
         weight, bias = f"{module}.weight", f"{module}.bias"
@@ -55,6 +58,12 @@ def merge_adapter(base: Tensors, file: Path, *, model_type: str | None = None) -
                 raise StartupError(f"{file} adds a bias to {module}, which cannot have one")
             readers[bias] = functools.partial(layer.bias, readers[bias])
     return Tensors(base.origin, readers)
+
+
+def _may_untie_llama(adapter: Tensors) -> bool:
+    """Whether it changes the head or the embedding of a language model. A classifier has none."""
+    changes = any(name.startswith(("lm_head.", "model.embed_tokens.")) for name in adapter.names)
+    return changes and "score.weight" not in adapter
 
 
 def _name_in_the_model(name: str) -> str | None:

@@ -14,13 +14,14 @@ _SERVES = {
     "whisper": "Whisper, Parakeet, and wav2vec2 with a CTC head",
     "asr_llm": "tiny-audio's speech models",
     "classifier": "sequence classifiers",
-    "gpt": "GPT-2 and nanoGPT",
+    "gpt": "GPT-2, nanoGPT, Llama, Mistral, Qwen2, Qwen3 and SmolLM3",
 }
 FRAME_MODELS = ("parakeet_tdt", "parakeet_rnnt", "parakeet_ctc", "wav2vec2")  # which read frames
+LLAMA_MODELS = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
 _MODEL_TYPES = {
     "whisper": ("whisper", *FRAME_MODELS),
     "asr_llm": ("asr_model",),
-    "gpt": ("gpt2", "custom_gpt"),
+    "gpt": ("gpt2", "custom_gpt", *LLAMA_MODELS),
 }
 # Speech models that no folder serves, by how their model_type begins.
 _SPEECH_ON_VLLM = {
@@ -125,6 +126,13 @@ def check_family(source: object, config: dict[str, Any], kind: ModelKind) -> Non
             refuse(source, kind, f"a {name} model", "Deploy it on vLLM's own server")
     if found == "nanochat":
         _refuse_nanochat(source, kind)
+
+
+def check_language_model(source: object, config: dict[str, Any]) -> None:
+    """A bare state dict's config need not name its type."""
+    if (found := config.get("model_type")) not in (None, *_MODEL_TYPES["gpt"]):
+        advice = "If it generates text, deploy it on vLLM's own server"
+        refuse(source, "gpt", f"a {found} model", advice)
 
 
 def check_head(source: ModelFiles, config: dict[str, Any]) -> None:

@@ -63,7 +63,7 @@ def test_tensors_are_checked(folder, state, change, message):
         ({"n_head": 4, "n_layer": 1}, "does not use: h.1"),
         ({"n_head": 4, "bias": False}, "does not use: h.0.attn.c_attn.bias"),
         ({"model_type": "custom_gpt"}, r"wte.weight has shape \[320, 64\].*\[50304, 1024\]"),
-        ({"model_type": "llama"}, "model_type must be one of custom_gpt, gpt2"),
+        ({"model_type": "gemma3"}, "is a gemma3 model.*Llama.*vLLM"),
         ({"model_type": "gpt2", "activation_function": "relu"}, "activation_function must be"),
     ],
 )

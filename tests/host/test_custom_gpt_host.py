@@ -1,11 +1,12 @@
-"""The training classes, the pickled config and the 8-bit step in the container's versions."""
+"""The training classes, the pickled config, the 8-bit step and chat in the container's versions."""
 
 import json
 
 import pytest
 import torch
+from transformers import PreTrainedTokenizerFast
 
-from support import gpt, host
+from support import gpt, host, llama
 
 pytestmark = pytest.mark.host
 
@@ -41,3 +42,23 @@ def test_a_trainers_checkpoint_loads_saves_and_serves(host_repo, tmp_path):
         scores = model(ids[None, :-1]).logits[0, len(start) - 1 :, : gpt.TOKENS].log_softmax(-1)
         expected = scores.gather(1, ids[len(start) :, None])[:, 0].tolist()
         assert [token["logprob"] for token in tokens] == pytest.approx(expected, abs=0.3)
+
+
+_CHAT = """
+import json, sys
+from handler import EndpointHandler
+
+print(json.dumps(EndpointHandler(".")(json.loads(sys.argv[1]))))
+"""
+
+
+def test_a_staged_smollm3_chats_although_transformers_predates_it(tmp_path):
+    model = llama.write(tmp_path / "saved", "smollm3")
+    repo = host.staged("custom_gpt", tmp_path / "repo", tmp_path / "saved")
+    parameters = llama.GREEDY | {"max_new_tokens": 12, "decoder_input_details": True}
+    request = json.dumps({"inputs": llama.CONVERSATION, "parameters": parameters})
+    done = host.run(host.host_python("custom_gpt"), "-c", _CHAT, request, cwd=repo)
+    details = json.loads(done.stdout)[0]["details"]
+    prompt = llama.chat_ids(PreTrainedTokenizerFast.from_pretrained(repo), llama.CONVERSATION)
+    assert [token["id"] for token in details["prefill"]] == prompt
+    llama.assert_follows(model, prompt, details, tolerance=0.4)

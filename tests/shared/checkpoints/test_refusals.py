@@ -56,7 +56,7 @@ def adapter(**settings):
         ([CLASSIFIER], "a", saved("RobertaForMaskedLM", "roberta"), "no classification head"),
         ([CLASSIFIER], "a", adapter(task_type="TOKEN_CLS"), "an adapter for a token tagger"),
         (["custom_gpt"], "a", adapter(task_type="SEQ_CLS"), "Choose the classifier's folder"),
-        (["custom_gpt"], "a", adapter(), "an adapter for .*base, a llama model"),
+        (["custom_gpt"], "a", adapter(), "an adapter for .*base, a gemma model"),
         (["whisper_fr"], "a", adapter(peft_type="ADALORA"), "method ADALORA is not.*merge_and_un"),
         (["custom_gpt"], "a", adapter(peft_type="PREFIX_TUNING"), "PREFIX_TUNING is not supported"),
         (["custom_gpt"], "a", adapter(init_lora_weights="pissa"), "pissa is not supported"),
@@ -68,7 +68,7 @@ def test_start_up_says_what_it_is_and_what_to_do(
     folders, name, files, message, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    write(tmp_path / "base", saved("LlamaForCausalLM", "llama"))
+    write(tmp_path / "base", saved("GemmaForCausalLM", "gemma"))
     for folder in folders:
         with pytest.raises(StartupError, match=message):
             make_handler(folder, write(tmp_path / name, files))

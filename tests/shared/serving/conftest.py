@@ -8,6 +8,6 @@ from support.server import serving
 
 @pytest.fixture(scope="session")
 def served():
-    """A folder's server with its smoke weights, started once."""
+    """A folder's server with its smoke weights or those named, started once."""
     with ExitStack() as stack:
-        yield functools.cache(lambda folder: stack.enter_context(serving(folder)))
+        yield functools.cache(lambda *model: stack.enter_context(serving(*model)))
