@@ -2,6 +2,7 @@
 
 Every contender samples from the 50 likeliest tokens and ignores end-of-text. Ours is timed through
 the handler, from text to text; the peers start from token ids and end with them.
+With --chat, it times a chat model through the servers instead: see chat.py.
 """
 
 import argparse
@@ -12,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from bench import chat
 from bench import custom_gpt_llama as llama
 from bench.harness import (
     Contender,
@@ -124,6 +126,8 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
 
 
 def main(data: Path, arguments: list[str]) -> None:
+    if "--chat" in arguments:
+        return chat.main(arguments)
     options = _parse(arguments)
     texts = real_texts(data)
     tokens = _tokens(options.weights, texts)
