@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, processors
 from shared.errors import StartupError, TooLargeError
 from support import asr, gpt, host, llama
 from support.gpt import ask
+from support.gpu import as_on_a_gpu
 from support.handlers import ROOT
 from support.llama import END_OF_TEXT, END_OF_TURN, GREEDY, assert_follows, edit_json, start
 
@@ -43,6 +44,14 @@ def test_each_kind_gives_transformers_tokens_and_scores(kind, tmp_path):
     scored = details(default, decoder_input_details=True)["prefill"][1:]
     expected = llama.logprobs(model, PROMPT[:-1])[range(len(scored)), PROMPT[1:]]
     assert [token["logprob"] for token in scored] == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+def test_a_gpus_captured_steps_give_the_same_up_to_the_context(saved_llama):
+    folder, model = saved_llama
+    with as_on_a_gpu(free_bytes=2**24) as captured:
+        found = details(start(folder, MAX_MODEL_LEN="40"))
+    assert captured and found["generated_tokens"] == 10
+    assert_follows(model, PROMPT, found)
 
 
 def test_serving_does_not_import_transformers(saved_llama):
