@@ -6,7 +6,6 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from shared.kernels.native.eager import operators_for
 from shared.kernels.native.library import InputsStruct, address, has_kernels
 from shared.kernels.native.matrix import MANY_ROWS_BLOCK
 from shared.kernels.native.program import STREAM, Program
@@ -40,7 +39,7 @@ def build_encoder_layer(
 ) -> EncoderLayer:
     in_8_bits = operators.runtime.int8 and has_kernels(operators.runtime)
     if not (in_8_bits and _is_recordable(weights, spec)):
-        layer = Layer(weights, spec, operators_for(operators.runtime) if in_8_bits else operators)
+        layer = Layer(weights, spec, operators)
         return lambda x, sequences: layer(x, sequences.attend)
     program = Program(MANY_ROWS_BLOCK)
     Layer(weights, spec, program)(STREAM, program.packed_attention)
