@@ -9,10 +9,10 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from advert_classifier.packed import PackedModel, PackedTexts
+from advert_classifier.families import EncoderWeights
+from advert_classifier.packed import PackedModel
 from advert_classifier.plan import SHORT_TOKENS
 from advert_classifier.tokens import Tokens
-from advert_classifier.weights import BertWeights
 from shared.kernels.cuda_graph import GraphMemory, Graphs
 from shared.kernels.operators import Packing, starts_of
 from shared.kernels.sizes import power_of_two, rounded_rows
@@ -26,7 +26,7 @@ _TOKENS_A_TEXT = 8  # A batch has places for texts this short. An empty place co
 
 
 class CapturedModel:
-    def __init__(self, weights: BertWeights, runtime: Runtime) -> None:
+    def __init__(self, weights: EncoderWeights, runtime: Runtime) -> None:
         self._model, self._runtime = PackedModel(weights, runtime), runtime
         self._graphs = Graphs(GraphMemory(runtime))
         self._running: HostCopy | None = None
@@ -60,7 +60,7 @@ class CapturedModel:
 
         def forward() -> torch.Tensor:
             packing = Packing(padded.tolist(), starts, longest)
-            return self._model.forward(fixed.view(3, -1), PackedTexts(packing, self._model.kernels))
+            return self._model.forward(fixed.view(3, -1), packing)
 
         # Plain torch's attention follows the lengths on the host, which a graph would freeze.
         if not graphed or self._model.kernels.packed_attention.replaced:

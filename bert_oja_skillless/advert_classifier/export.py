@@ -69,8 +69,8 @@ class _Recording:
             keep = first_token if number == weights.depth else None  # only it reaches the head
             x = Layer[Any, Any](own, weights.spec, self, number)(x, attend, keep=keep)
         normed = self._add_and_norm(x, weights.spec.norm_of(weights.last_norm))
-        pooled = op(weights.head_activation.capitalize(), self._linear(normed, weights.pooler))
-        return op("Flatten", self._linear(pooled, weights.classifier))
+        pooled = op(weights.head.activation.capitalize(), self._linear(normed, weights.head.dense))
+        return op("Flatten", self._linear(pooled, weights.head.classifier))
 
     def projection(
         self, norm: Norm, layer: Affine, activation: Activation | None = None

@@ -6,12 +6,13 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from transformers import AutoTokenizer
+import transformers
 
 from shared.cancellation import checked
+from shared.checkpoints.json_files import read_json
 from shared.errors import StartupError
 from shared.values import well_formed
 
@@ -25,6 +26,7 @@ _TEXTS_PER_CALL, _TEXTS_PER_RUN = 512, 4096
 _CHARACTERS_PER_CALL = 262_144  # the tokenizer takes up to 500 bytes a character
 _BLOCK_CHARACTERS = 65_536  # of one long text
 _LONGEST_WORD = 1000  # how far back a block's end looks for a space
+_GENERIC = "TokenizersBackend"
 
 
 def runs_within(
@@ -108,10 +110,23 @@ def _blocks(text: str) -> list[slice]:
     return list(map(slice, [0, *ends], [*ends, len(text)]))
 
 
+def _load_pretrained(folder: Path) -> Any:
+    """transformers 5 saves a generic tokenizer, such as ModernBERT's, under a name that 4 lacks."""
+    file = folder / "tokenizer_config.json"
+    saved = read_json(file) if file.exists() else {}
+    if saved.get("tokenizer_class") != _GENERIC or hasattr(transformers, _GENERIC):
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    return transformers.PreTrainedTokenizerFast.from_pretrained(
+        folder,
+        model_input_names=saved.get("model_input_names", ["input_ids", "attention_mask"]),
+        extra_special_tokens={},  # 4 cannot read 5's list, and tokenizer.json has them too
+    )
+
+
 class ClassifierTokenizer:
     def __init__(self, folder: Path, vocabulary: int | None) -> None:
         try:
-            self.pretrained = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self.pretrained = _load_pretrained(folder)
         except Exception as error:
             raise StartupError(
                 f"{folder} has no usable tokenizer.json or vocabulary: {error}"

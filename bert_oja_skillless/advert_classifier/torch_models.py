@@ -1,4 +1,4 @@
-"""Load a checkpoint on torch: the BERT family on our own layers, and others by transformers."""
+"""Load a checkpoint on torch: on our own layers where they compute it, or else by transformers."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,10 +9,10 @@ import transformers
 
 from advert_classifier.captured import CapturedModel
 from advert_classifier.checkpoint import ClassifierCheckpoint
+from advert_classifier.families import is_packed, read_weights
 from advert_classifier.packed import PackedModel
 from advert_classifier.plan import LogitsFunction, padding_groups
 from advert_classifier.tokens import Tokens, padded
-from advert_classifier.weights import BertWeights, is_bert_family
 from shared.checkpoints.transformers_models import load_pretrained
 from shared.runtime.device import Runtime
 
@@ -50,8 +50,6 @@ def in_float32(runtime: Runtime) -> Runtime:
 
 
 def load_torch(checkpoint: ClassifierCheckpoint, runtime: Runtime) -> LogitsFunction:
-    if is_bert_family(checkpoint.config) and runtime.host_bound:
-        return CapturedModel(BertWeights(checkpoint), runtime)
-    if is_bert_family(checkpoint.config):
-        return PackedModel(BertWeights(checkpoint), runtime)
-    return TransformersClassifier(checkpoint, runtime)
+    if not is_packed(checkpoint.config):
+        return TransformersClassifier(checkpoint, runtime)
+    return (CapturedModel if runtime.host_bound else PackedModel)(read_weights(checkpoint), runtime)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -11,7 +11,19 @@ from torch import Tensor
 from advert_classifier.checkpoint import ClassifierCheckpoint
 from shared.checkpoints.tensors import Tensors, modern_name
 from shared.errors import StartupError
+from shared.kernels.operators import Affine
 from shared.models.spec import Biased, LayerSpec, LayerWeights, stacked
+
+
+@dataclass(frozen=True, kw_only=True)
+class Head:
+    """What turns a text's rows into its logits, in the order of its steps."""
+
+    pooling: Literal["cls", "mean"] = "cls"
+    dense: Affine
+    activation: str  # a function of torch.nn.functional
+    norm: Affine | None = None
+    classifier: Affine
 
 
 @dataclass(frozen=True)
@@ -57,6 +69,13 @@ def is_bert_family(config: Any) -> bool:
     )
 
 
+def head_dim_of(config: Any) -> int:
+    heads = config.num_attention_heads
+    if config.hidden_size % heads:
+        raise StartupError(f"config.json's {heads} heads do not divide its width")
+    return int(config.hidden_size // heads)
+
+
 class BertWeights:
     """Float32 tensors. Layers are read one at a time, so that only their converted form stays."""
 
@@ -69,22 +88,22 @@ class BertWeights:
         distilled = config.model_type == "distilbert"
         self.width: int = config.hidden_size
         heads: int = config.num_attention_heads
-        if self.width % heads:
-            raise StartupError(f"config.json's {heads} heads do not divide its width")
         self.depth: int = config.num_hidden_layers
         self.spec = LayerSpec(
-            *(self.width, heads, heads, self.width // heads),
+            *(self.width, heads, heads, head_dim_of(config)),
             post_norm=True,
             epsilon=1e-12 if distilled else config.layer_norm_eps,
             scaled_queries=True,
         )
-        self.head_activation = "relu" if distilled else "tanh"
         # RoBERTa numbers the tokens that are not padding, from just after the padding's id.
         self.position_pad: int | None = config.pad_token_id if names is _ROBERTA else None
         self._inner: int = config.hidden_dim if distilled else config.intermediate_size
 
-        self.classifier = self._affine(names.head[1], config.num_labels, self.width)
-        self.pooler = self._affine(names.head[0], self.width, self.width)
+        self.head = Head(
+            classifier=self._affine(names.head[1], config.num_labels, self.width),
+            dense=self._affine(names.head[0], self.width, self.width),
+            activation="relu" if distilled else "tanh",
+        )
         self.words = self._table("word", config.vocab_size)
         self.positions = self._table("position", config.max_position_embeddings)
         self.types = None if distilled else self._table("token_type", config.type_vocab_size)
@@ -107,6 +126,10 @@ class BertWeights:
         if layer:
             return self._part(layer - 1, self._names.parts[-1], self.width)
         return self._affine(f"{self._names.base}.embeddings.LayerNorm", self.width)
+
+    def rotary_angles(self) -> dict[int | None, Tensor]:
+        """[positions, head_dim / 2], by the window of the layers that use them."""
+        return {}
 
     def layers(self, *, scaled: bool = True) -> Iterator[LayerWeights]:
         """With `scaled`, the queries' weights hold attention's scale."""

@@ -15,6 +15,7 @@ from shared.checkpoints.tensors import Converted, Tensors
 # The last layer of transformers' sequence classifiers, with a row for each label.
 _LABEL_LAYERS = ("classifier.out_proj", "classifier", "classification_head.out_proj", "score")
 _LABEL_WEIGHTS = [f"{layer}.weight" for layer in _LABEL_LAYERS]
+_EMBEDDINGS = ("word_embeddings.weight", "tok_embeddings.weight")  # BERT's and ModernBERT's
 _CLASSIFIER = "ForSequenceClassification"
 
 
@@ -37,7 +38,7 @@ def read_adapter(contents: Contents) -> Converted:
             config |= {"vocab_size": len(table), "tie_word_embeddings": tied}
             tensors = tensors.without(head) if tied else tensors
     for name in tensors.names:
-        if name.endswith("word_embeddings.weight"):  # it grows when tokens are added
+        if name.endswith(_EMBEDDINGS):  # it grows when tokens are added
             config["vocab_size"] = len(tensors.take(name))
     return Converted(tensors, config)
 

@@ -42,6 +42,16 @@ def test_the_staged_graph_answers_the_smoke_test(host_repo):
     assert_allclose([row[1]["score"] for row in json.loads(done.stdout)], [1, 0], atol=0.01)
 
 
+def test_modernbert_keeps_the_config_that_transformers_5_saved(tmp_path):
+    weights = tiny(
+        "modernbert", classifier_pooling="mean", global_attn_every_n_layers=2, num_hidden_layers=3
+    )
+    repo = host.staged(FOLDER, tmp_path / "repo", weights)
+    done = host.run(host.host_python(FOLDER), "-c", _SCORE, json.dumps(INPUTS), repo, cwd=repo)
+    assert "packed torch" in done.stderr
+    assert_allclose(json.loads(done.stdout)[0], reference(weights, INPUTS), atol=1e-4)
+
+
 @pytest.mark.long  # it installs Optimum
 def test_optimums_graphs_and_our_own_match_transformers(host_repo, tmp_path):
     kinds = ("bert", "electra", "xlm-roberta")

@@ -49,7 +49,7 @@ _SPECIALS = ["<s>", "<pad>", "</s>", "<unk>"]
 
 def _tokenizer(kind):
     """WordPiece, byte-level BPE or Unigram, as the real model of this kind has."""
-    if kind in ("roberta", "gpt2"):
+    if kind in ("roberta", "gpt2", "modernbert"):
         core = Tokenizer(models.BPE())
         core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         alphabet = pre_tokenizers.ByteLevel.alphabet()
@@ -93,6 +93,9 @@ def tiny(kind="bert", seed=0, **changes):
     sizes["hidden_dim" if kind == "distilbert" else "intermediate_size"] = 128
     if "roberta" in kind:
         sizes |= {"type_vocab_size": 1, "layer_norm_eps": 1e-5}
+    if kind == "modernbert":  # a global layer and a local one, whose window most texts pass
+        sizes |= {"local_attention": 16, "global_rope_theta": 500.0, "local_rope_theta": 20.0}
+        sizes |= {f"{name}_token_id": 0 for name in ("bos", "eos", "cls", "sep")}
     config = AutoConfig.for_model(
         kind,
         vocab_size=len(tokenizer),
