@@ -27,11 +27,14 @@ from bench.harness import (
 _ENGINES = "bench.bert_oja_skillless_engines"
 _SMALL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _BASE = "google-bert/bert-base-uncased"
+_MODERN = "answerdotai/ModernBERT-base"
 _TINY = "cross-encoder/ms-marco-MiniLM-L6-v2"
+_SIZES = ("small", "base", "modernbert")
 _PARTS = ("file", "distinct", "latency", "scale")
 _OURS = {
     "ours": {},
     "ours-int8": {"DTYPE": "int8"},
+    "ours-first-pass": {"RESCORE": "0"},
     "ours-bfloat16": {"DTYPE": "bfloat16"},
     "ours-float32": {"DTYPE": "float32", "BACKEND": "torch"},
     "ours-onnx": {"BACKEND": "onnx"},
@@ -51,7 +54,17 @@ def _contender(name: str, weights: str, batch: int) -> Contender:
         settings |= {"batch": batch, "quantized": name.endswith("int8")}
         return Contender(name, f"{_ENGINES}:sorted_openvino", settings, python=OPENVINO_PYTHON)
     settings |= {"dtype": name, "batch": batch}
-    return Contender(f"transformers {name}", f"{_ENGINES}:sorted_transformers", settings, peer=True)
+    label = f"transformers {name}, {batch} a batch"
+    return Contender(label, f"{_ENGINES}:sorted_transformers", settings, peer=True)
+
+
+def _contenders(weights: str, chosen: argparse.Namespace) -> list[Contender]:
+    """Only transformers is tried at each batch size."""
+    return [
+        _contender(name, weights, batch)
+        for name in chosen.engines
+        for batch in (chosen.batch if name in ("bfloat16", "float32") else chosen.batch[:1])
+    ]
 
 
 def _base_sized() -> str:
@@ -63,12 +76,26 @@ def _base_sized() -> str:
     return str(folder)
 
 
-def _reference(texts: list[str]) -> dict[str, list[float]]:
+def _modernbert(labels: dict[str, int]) -> tuple[str, list[str]]:
+    """Its folder, and the sentences to measure. A random head's scores would barely move.
+
+    The head is trained on every sixth distinct sentence, and none of those is measured.
+    """
+    folder, texts = CACHE / "modernbert-base-trained-head", list(labels)
+    if not (folder / "model.safetensors").exists():
+        settings = {"weights": _MODERN, "folder": str(folder)}
+        trainer = Contender("ModernBERT", f"{_ENGINES}:with_trained_head", settings, peer=True)
+        with started([trainer]) as (training,):
+            training.ask({text: labels[text] for text in texts[1::6]})
+    return str(folder), texts[::2]
+
+
+def _reference(weights: str, texts: list[str]) -> dict[str, list[float]]:
     """Float32 transformers' scores, which take minutes, and so are kept."""
-    file = CACHE / f"{Path(_SMALL).name}-scores.json"
+    file = CACHE / f"{Path(weights).name}-scores.json"
     known = json.loads(file.read_text()) if file.exists() else {}
     if missing := [text for text in dict.fromkeys(texts) if text not in known]:
-        with started([_contender("float32", _SMALL, 32)]) as (stock,):
+        with started([_contender("float32", weights, 32)]) as (stock,):
             known.update(zip(missing, stock.ask(missing)[0], strict=True))
         file.write_text(json.dumps(known))
     return known
@@ -90,12 +117,12 @@ def _accuracy(scores: Any, expected: Any) -> dict[str, str]:
     }
 
 
-def _requests(texts: list[str], count: int) -> list[list[str]]:
+def _requests(weights: str, texts: list[str], count: int) -> list[list[str]]:
     """Engines take turns on short requests, since a machine's speed can drift within seconds.
 
     The texts are first sorted by length, so that engines form the batches of one whole request.
     """
-    tokenizer = AutoTokenizer.from_pretrained(_SMALL)
+    tokenizer = AutoTokenizer.from_pretrained(weights)
     ids = tokenizer(texts, truncation=True, max_length=MAX_LENGTH).input_ids
     ordered = [text for _, text in sorted(zip(map(len, ids), texts, strict=True))]
     size = math.ceil(len(texts) / count / 64) * 64
@@ -103,13 +130,16 @@ def _requests(texts: list[str], count: int) -> list[list[str]]:
 
 
 def _throughput(
-    running: Sequence[Running], texts: list[str], requests: int, reference: dict[str, Any]
+    running: Sequence[Running],
+    texts: list[str],
+    requests: list[list[str]],
+    reference: dict[str, Any],
 ) -> list[dict[str, Any]]:
     slow = [one for one in running if one.contender.name == "original"]
     quick = [one for one in running if one not in slow]
     rows: list[dict[str, Any]] = []
     rates = []
-    for group, tasks in ((quick, _requests(texts, requests)), (slow, [_spread(texts, _SLICE)])):
+    for group, tasks in ((quick, requests), (slow, [_spread(texts, _SLICE)])):
         asked = [text for task in tasks for text in task]
         for name, record in (alternate(group, tasks, _spread(texts, 32)) if group else {}).items():
             rates.append(len(asked) / sum(record.seconds))
@@ -150,24 +180,33 @@ def _scale(texts: list[str]) -> list[dict[str, Any]]:
 def _parse(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=_PARTS, default=_PARTS)
-    parser.add_argument("--sizes", nargs="+", choices=("small", "base"), default=("small", "base"))
+    parser.add_argument("--sizes", nargs="+", choices=_SIZES, default=_SIZES[:2])
     parser.add_argument(
         "--engines", nargs="+", choices=_ENGINE_NAMES, default=worth_timing(_ENGINE_NAMES)
     )
     parser.add_argument("--rows", type=int, help="evenly spaced rows, in place of the whole file")
     parser.add_argument("--requests", type=int, default=16, help="that the texts are sent in")
-    parser.add_argument("--batch", type=int, default=32, help="of transformers")
+    parser.add_argument("--batch", nargs="+", type=int, default=[32], help="of transformers")
     return parser.parse_known_args(arguments)[0]
 
 
-def _compare(size: str, texts: list[str], chosen: argparse.Namespace) -> None:
-    weights = _SMALL if size == "small" else _base_sized()
-    reference = _reference(texts) if size == "small" else {}
-    with started(_contender(name, weights, chosen.batch) for name in chosen.engines) as running:
-        for part, some in (("file", texts), ("distinct", list(dict.fromkeys(texts)))):
-            if part in chosen.parts:
-                rows = _throughput(running, _spread(some, chosen.rows), chosen.requests, reference)
-                print_table(f"{Path(weights).name}: {part}", rows)
+def _compare(size: str, table: list[dict[str, str]], chosen: argparse.Namespace) -> None:
+    texts = [row["text"] for row in table]
+    if size == "modernbert":
+        weights, texts = _modernbert({row["text"]: int(row["has_skill"]) for row in table})
+    else:
+        weights = _SMALL if size == "small" else _base_sized()
+    parts = {
+        part: _spread(some, chosen.rows)
+        for part, some in (("file", texts), ("distinct", list(dict.fromkeys(texts))))
+        if part in chosen.parts
+    }
+    measured = [text for some in parts.values() for text in some]
+    reference = {} if size == "base" else _reference(weights, measured)
+    with started(_contenders(weights, chosen)) as running:
+        for part, some in parts.items():
+            rows = _throughput(running, some, _requests(weights, some, chosen.requests), reference)
+            print_table(f"{Path(weights).name}: {part}", rows)
         if "latency" in chosen.parts:
             print_table(f"{Path(weights).name}: one sentence", _latency(running, texts))
 
@@ -175,9 +214,10 @@ def _compare(size: str, texts: list[str], chosen: argparse.Namespace) -> None:
 def main(data: Path, arguments: list[str]) -> None:
     chosen = _parse(arguments)
     CACHE.mkdir(parents=True, exist_ok=True)
-    texts = [row["text"] for row in read_table(data / "jobs" / "sentences.tsv")]
+    table = read_table(data / "jobs" / "sentences.tsv")
     if set(chosen.parts) - {"scale"}:
         for size in chosen.sizes:
-            _compare(size, texts, chosen)
+            _compare(size, table, chosen)
     if "scale" in chosen.parts:
+        texts = [row["text"] for row in table]
         print_table(f"{Path(_TINY).name}: one request of distinct texts", _scale(texts))

@@ -5,12 +5,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from bench.harness import THREADS, load_handler
+from bench.harness import THREADS, load_handler, native_bfloat16
 
 Classify = Callable[[list[str]], list[list[float]]]
 
 MAX_LENGTH = 128  # where the original cuts a text. Every engine does, so that their work is equal
 _ORIGINAL_BATCH = 1024
+_EPOCHS, _TRAINING_BATCH, _LEARNING_RATE = 10, 32, 3e-4
 
 
 def ours(weights: str) -> Classify:
@@ -42,21 +43,50 @@ def with_head(weights: str, folder: str) -> Callable[[Any], None]:
     return lambda _: None
 
 
+def with_trained_head(weights: str, folder: str) -> Callable[[dict[str, int]], None]:
+    """Takes each text's label, and saves a ModernBERT whose head alone was trained on them."""
+    import torch
+
+    def train(labelled: dict[str, int]) -> None:
+        tokenizer, encoder = _stock(weights, "bfloat16" if native_bfloat16() else "float32")
+        encoder.head = encoder.classifier = torch.nn.Identity()  # so its logits are the pooled rows
+        pooled = _outputs(tokenizer, lambda x: encoder(**x).logits, _TRAINING_BATCH, [*labelled])
+        labels, (_, model) = torch.tensor([*labelled.values()]), _stock(weights, "float32")
+        head = torch.nn.Sequential(model.head, model.classifier)
+        optimizer = torch.optim.AdamW(head.parameters(), _LEARNING_RATE)
+        with torch.enable_grad():
+            for _ in range(_EPOCHS):
+                for rows in torch.randperm(len(labels)).split(_TRAINING_BATCH):
+                    optimizer.zero_grad()
+                    loss: Any = torch.nn.functional.cross_entropy(head(pooled[rows]), labels[rows])
+                    loss.backward()
+                    optimizer.step()
+        for part in (tokenizer, model):
+            part.save_pretrained(folder)
+
+    return train
+
+
+def _outputs(tokenizer: Any, model: Callable[[Any], Any], batch: int, texts: list[str]) -> Any:
+    """`model` gives a row for each text of a padded batch. The batches are in order of length."""
+    import torch
+
+    ids = tokenizer(texts, truncation=True, max_length=MAX_LENGTH)["input_ids"]
+    order = torch.tensor(list(map(len, ids))).argsort(stable=True)
+    rows = [
+        model(tokenizer.pad({"input_ids": [ids[i] for i in some.tolist()]}, return_tensors="pt"))
+        for some in order.split(batch)
+    ]
+    return torch.cat(rows).float().cpu()[order.argsort()]
+
+
 def _by_length(tokenizer: Any, model: Callable[[Any], Any], batch: int) -> Classify:
     """`model` gives the logits of a padded batch."""
     import torch
 
     @torch.inference_mode()
     def classify(texts: list[str]) -> list[list[float]]:
-        ids = tokenizer(texts, truncation=True, max_length=MAX_LENGTH)["input_ids"]
-        order = torch.tensor(list(map(len, ids))).argsort(stable=True)
-        logits = [
-            model(
-                tokenizer.pad({"input_ids": [ids[i] for i in some.tolist()]}, return_tensors="pt")
-            )
-            for some in order.split(batch)
-        ]
-        return torch.cat(logits).float().softmax(-1).cpu()[order.argsort()].tolist()
+        return list(_outputs(tokenizer, model, batch, texts).softmax(-1).tolist())
 
     return classify
 
