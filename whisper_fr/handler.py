@@ -23,6 +23,8 @@ from shared.logs import configure_logging
 from shared.options import Parameters
 from shared.settings import Settings
 from shared.speech.engine import SpeechOptions
+from shared.speech.frames.engine import FrameEngine
+from shared.speech.frames.family import FRAMES
 from shared.speech.parameters import read_speech_options
 from shared.speech.pipeline import SpeechPipeline
 from shared.speech.replies import read_timestamps, render_reply
@@ -37,9 +39,11 @@ class EndpointHandler:
         self._french = FrenchSettings.from_env()
         limits, folder = AudioLimits.from_env(FILE_MEGABYTES), loadable(path, "whisper")
         self._defaults = Defaults.read(folder)
-        default = self.read_options(Parameters({}))
-        engine = WhisperEngine(folder, self._settings, default)
-        self.pipeline = SpeechPipeline(engine, limits)
+        if self._defaults.reads_frames:
+            self.pipeline = SpeechPipeline(FrameEngine(folder, self._settings), limits, FRAMES)
+        else:
+            engine = WhisperEngine(folder, self._settings, self.read_options(Parameters({})))
+            self.pipeline = SpeechPipeline(engine, limits)
 
     @property
     def alive(self) -> bool:

@@ -27,6 +27,8 @@ from shared.options import Parameters
 from shared.settings import Settings, env_choice, env_flag
 from shared.speech.engine import SpeechEngine, SpeechOptions
 from shared.speech.formats import Format, read_format, render
+from shared.speech.frames.engine import FrameEngine
+from shared.speech.frames.family import FRAMES
 from shared.speech.pipeline import SpeechPipeline
 from shared.speech.replies import Timestamps, read_timestamps, render_reply
 from shared.speech.whisper.engine import WhisperEngine
@@ -57,8 +59,11 @@ class EndpointHandler:
         self._retries = env_flag("RETRIES", True)
         limits, folder = AudioLimits.from_env(), loadable(path, "whisper")
         self._defaults = Defaults.read(folder)
-        engine = _start_engine(folder, self._settings, self.read_options(Parameters({})))
-        self.pipeline = SpeechPipeline(engine, limits)
+        if self._defaults.reads_frames:  # which vLLM does not serve, so ENGINE has no say
+            self.pipeline = SpeechPipeline(FrameEngine(folder, self._settings), limits, FRAMES)
+        else:
+            engine = _start_engine(folder, self._settings, self.read_options(Parameters({})))
+            self.pipeline = SpeechPipeline(engine, limits)
 
     @property
     def alive(self) -> bool:

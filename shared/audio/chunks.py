@@ -114,8 +114,8 @@ class Cutter:
 class Chunker:
     """By default a recording that fits stays whole, as a reference implementation takes it."""
 
-    def __init__(self, chunk_seconds: int = 30) -> None:
-        self.chunk_seconds, self.detector = chunk_seconds, load_model()
+    def __init__(self, chunk_seconds: int = 30, cutting: Cutting = DEFAULT_CUTTING) -> None:
+        self.chunk_seconds, self._cutting, self.detector = chunk_seconds, cutting, load_model()
 
     def chunks(self, recording: Recording, cutting: Cutting | None = None) -> Iterator[Chunk]:
         """Of the mix of its channels."""
@@ -131,7 +131,7 @@ class Chunker:
     def _cut(
         self, decoded: Iterable[Samples], channels: int, seconds: float, cutting: Cutting | None
     ) -> Iterator[tuple[int, Chunk]]:
-        rules, fits = cutting or DEFAULT_CUTTING, seconds <= self.chunk_seconds
+        rules, fits = cutting or self._cutting, seconds <= self.chunk_seconds
         cutters = [Cutter(self.chunk_seconds, rules) for _ in range(channels)]
         ranges = with_context(decoded, _LISTENING_RANGE, _LISTENING_BLOCK)
         heard = (self._listen(one) for one in ranges)

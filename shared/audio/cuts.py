@@ -31,6 +31,7 @@ class Cutting:
     threshold: float = SPEECH
     margin: int = MARGIN  # kept before speech
     silence: int = LONG_SILENCE  # a pause of this length ends a chunk
+    shortest: int = 0  # but in a chunk's first frames, only a long silence does
 
     def rescaled(self, voice: Samples) -> Samples:
         """Probabilities that pass SPEECH where the given ones pass the threshold."""
@@ -96,7 +97,8 @@ def next_chunk(
     following = [start for start, _ in spans[1:]] + [len(voice)]
     tail = min(MARGIN, cutting.silence // 2)
     for (_, end), resumes in zip(spans, following, strict=True):
-        if resumes - end >= cutting.silence and end + tail <= longest:
+        enough = cutting.silence if end >= cutting.shortest else LONG_SILENCE
+        if resumes - end >= enough and end + tail <= longest:
             return end + tail, True
     if len(voice) <= longest:
         return len(voice), True

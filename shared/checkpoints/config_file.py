@@ -9,11 +9,18 @@ from shared.errors import StartupError
 
 
 class ConfigFile:
-    """A config.json whose values are checked as they are read. Null means absent."""
+    """A config.json whose values are checked as they are read. Null means absent.
 
-    def __init__(self, folder: Path, defaults: Mapping[str, Any] | None = None) -> None:
+    `part` names an object within it, to be read instead.
+    """
+
+    def __init__(
+        self, folder: Path, defaults: Mapping[str, Any] | None = None, part: str | None = None
+    ) -> None:
         self.path = folder / "config.json"
         self.stored = read_json(self.path)
+        if part:
+            self.stored = self.stored.get(part) or {}
         given = {name: value for name, value in self.stored.items() if value is not None}
         self.values = {**(defaults or {}), **given}
 
@@ -25,6 +32,20 @@ class ConfigFile:
 
     def optional_size(self, name: str) -> int | None:
         return self.size(name) if name in self.values else None
+
+    def sizes(self, name: str, least: int = 1) -> list[int]:
+        value = self.values.get(name)
+        if not isinstance(value, list) or not all(isinstance(n, int) and n >= least for n in value):
+            raise StartupError(f"{self.path} needs {name} as a list of whole numbers")
+        return value
+
+    def require(self, **supported: Any) -> None:
+        """Refuse a value that describes another model than the one that is built."""
+        for name, value in supported.items():
+            if (found := self.values.get(name, value)) != value:
+                raise StartupError(
+                    f"{self.path} has {name} {found!r}, and only {value!r} is served"
+                )
 
     def text(self, name: str) -> str:
         value = self.values.get(name)

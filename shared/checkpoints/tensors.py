@@ -115,6 +115,11 @@ class Tensors:
         self._untaken.discard(name)
         return tensor.float()
 
+    def biased(self, layer: str, *shape: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """A layer's weight and its bias, which is zero if it has none."""
+        weight, name = self.take(f"{layer}.weight", *shape), f"{layer}.bias"
+        return weight, self.take(name, len(weight)) if name in self else torch.zeros(len(weight))
+
     def refuse_leftovers(self) -> None:
         """Tensors that nothing took mean that the config describes another model."""
         if self._untaken:

@@ -17,7 +17,7 @@ _VOCABULARIES = (
 TOKENIZER_FILES = (
     *_VOCABULARIES,
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("merges.txt", "normalizer.json"),
+    *("merges.txt", "normalizer.json", "chat_template.*"),
 )
 
 

@@ -14,6 +14,7 @@ from loguru import logger
 from shared.checkpoints import whisper_models
 from shared.checkpoints.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from shared.checkpoints.contents import Contents, identify
+from shared.checkpoints.feature_settings import FEATURE_FILES
 from shared.checkpoints.json_files import write_json
 from shared.checkpoints.locating import WEIGHTS, locate
 from shared.checkpoints.refusals import FRAME_MODELS, ModelKind
@@ -25,10 +26,9 @@ from shared.scratch import scratch_folder
 if TYPE_CHECKING:
     from shared.checkpoints.tensors import Converted
 
-_FEATURES = ("preprocessor_config.json", "processor_config.json")
 _GENERATION = "generation_config.json"
 # tiny-audio keeps its instruction in asr_modeling.py, which is read as text.
-_SETTINGS = (*_FEATURES, _GENERATION, "asr_modeling.py", "LICENSE*", "NOTICE*")
+_SETTINGS = (*FEATURE_FILES, _GENERATION, "asr_modeling.py", "LICENSE*", "NOTICE*")
 _SAVED = ("*.json", "*.jinja", "*.safetensors", "*.onnx", "*.onnx_data")
 _PICKLES = ("*.bin", "*.pt", "*.pth")
 
@@ -60,7 +60,7 @@ def prepare(contents: Contents, out: Path) -> Path | None:
         return None  # the endpoint's loader says what is missing
     tokenizer = find_tokenizer(contents, config)
     is_whisper = kind == "whisper" and config.get("model_type") not in FRAME_MODELS
-    lacks_features = is_whisper and not source.find(*_FEATURES)
+    lacks_features = is_whisper and not source.find(*FEATURE_FILES)
     needs_links = tokenizer not in (None, source) or (kind != "gpt" and source.lone_file)
     if not (converted or source.prefix or needs_links or lacks_features):
         return None
@@ -81,8 +81,8 @@ def prepare(contents: Contents, out: Path) -> Path | None:
             _write(out / _GENERATION, inherited | converted.generation_config)
     else:
         _link(source, _saved_files(source, kind), out)
-    if is_whisper and not any((out / name).exists() for name in _FEATURES):
-        _write(out / _FEATURES[0], whisper_models.feature_settings(config))
+    if is_whisper and not any((out / name).exists() for name in FEATURE_FILES):
+        _write(out / FEATURE_FILES[0], whisper_models.feature_settings(config))
     return out / source.lone_file if kind == "gpt" and source.lone_file and not converted else out
 
 

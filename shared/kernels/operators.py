@@ -17,7 +17,7 @@ Stream = TypeVar("Stream")
 
 Affine = tuple[Tensor, Tensor | None]  # a linear layer's weight or a norm's gain, and its bias
 # The first two are kinds of GELU. The last three multiply one half of a row by the other.
-Activation = Literal["exact", "tanh", "silu", "swiglu", "geglu", "glu"]
+Activation = Literal["exact", "tanh", "relu", "silu", "swiglu", "geglu", "glu"]
 
 
 @dataclass(frozen=True)

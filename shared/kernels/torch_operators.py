@@ -43,8 +43,8 @@ def activate(y: Tensor, activation: Activation | None) -> Tensor:
         return (F.silu if activation == "swiglu" else F.gelu)(gate).mul_(value)
     if activation in ("exact", "tanh"):
         return F.gelu(y, approximate="tanh" if activation == "tanh" else "none")
-    if activation == "silu":
-        return F.silu(y, inplace=True)
+    if activation in ("relu", "silu"):
+        return (F.relu if activation == "relu" else F.silu)(y, inplace=True)
     return F.glu(y) if activation == "glu" else y
 
 

@@ -14,6 +14,8 @@ from shared.speakers.options import SpeakerOptions
 
 # Written without spaces between words.
 UNSPACED_LANGUAGES = frozenset({"zh", "ja", "th", "lo", "my", "yue"})
+# Their letters, as ranges of a regular expression: Thai, Lao, Burmese, kana and Han.
+UNSPACED_LETTERS = r"\u0e00-\u0eff\u1000-\u109f\u3000-\u30ff\u3400-\u9fff\uff00-\uffef"
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Abilities:
     span_detection: bool = False  # it takes DetectSpans tasks
     # With `continuous`: its results are taken in order, and it need never wait for an answer.
     in_order: bool = False
+    any_language: bool = False  # its weights do not say which they know, so none is refused
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,7 @@ class SpeechOptions:
 class TokenScore(NamedTuple):
     piece: bytes  # which may be part of a character
     log_probability: float
+    times: tuple[float, float] = (0.0, 0.0)  # in its chunk, from a model that reads frames
 
 
 @dataclass(frozen=True)

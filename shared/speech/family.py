@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from shared.audio.chunks import Chunk
+from shared.audio.cuts import DEFAULT_CUTTING, Cutting
 from shared.speech.channels import Channel
 from shared.speech.engine import Abilities, SpeechOptions
 from shared.speech.segments import Segment
@@ -27,3 +28,4 @@ class Family:
 
     chunk_seconds: int  # the longest chunk that its models take
     transcribe: Callable[[Chunk, Channel, SpeechOptions, Abilities], Steps[Outcome]]
+    cutting: Cutting = DEFAULT_CUTTING  # of a recording that is longer than a chunk

@@ -37,6 +37,10 @@ _LONGEST_PARSE = 2000  # characters at a time
 _SNAP_SHARE, _SNAP_LETTERS = 0.25, 30
 
 
+def ends_sentence(text: str) -> bool:
+    return bool(_SENTENCE_END.search(text)) and not _TITLE.fullmatch(text)
+
+
 @dataclass(frozen=True)
 class Phrase:
     text: str
@@ -49,7 +53,7 @@ class Phrase:
 
     @property
     def ends_sentence(self) -> bool:
-        return bool(_SENTENCE_END.search(self.text)) and not _TITLE.fullmatch(self.text)
+        return ends_sentence(self.text)
 
     @property
     def ends_clause(self) -> bool:

@@ -31,7 +31,7 @@ def check_abilities(options: SpeechOptions, abilities: Abilities) -> None:
         raise RequestError("This model cannot translate")
     for name, codes in (("languages", options.languages), ("language", [options.assumed_language])):
         for code in codes:
-            if code is not None and code not in abilities.languages:
+            if not (code is None or code in abilities.languages or abilities.any_language):
                 known = ", ".join(sorted(abilities.languages))
                 allowed = f"one of {known}" if known else "left out with this model"
                 raise values.refusal(name, allowed, code)
@@ -110,7 +110,7 @@ class SpeechPipeline:
     def __init__(self, engine: SpeechEngine, limits: AudioLimits, family: Family = WHISPER) -> None:
         self.engine, self.limits, self.family = engine, limits, family
         self.audio_seconds = 0.0  # of all the requests that have finished
-        self.chunker, self._diarizer = Chunker(family.chunk_seconds), Diarizer()
+        self.chunker, self._diarizer = Chunker(family.chunk_seconds, family.cutting), Diarizer()
 
     def check(self, options: SpeechOptions) -> None:
         """Refuse what the engine cannot do."""

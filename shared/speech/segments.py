@@ -68,6 +68,11 @@ def length(spans: Sequence[Span]) -> float:
     return sum(end - start for start, end in spans)
 
 
+def overlap(span: Span, others: Sequence[Span]) -> float:
+    start, end = span
+    return sum(max(0.0, min(end, b) - max(start, a)) for a, b in others)
+
+
 def join_spans(spans: Sequence[Span], pause: float = _PAUSE_SECONDS) -> list[Span]:
     joined: list[Span] = []
     for start, end in spans:

@@ -169,7 +169,6 @@ def test_an_adapter_is_merged(saved_llama, tmp_path, settings):
     assert_follows(tuned, PROMPT, details(start(tmp_path)))
 
 
-@pytest.mark.xfail(strict=True, reason="TOKENIZER_FILES does not list chat_template.jinja")
 def test_an_adapter_takes_its_bases_chat_template(saved_llama, tmp_path):
     write_adapter(saved_llama, tmp_path, target_modules=["q_proj"])
     assert start(tmp_path).chat_defaults

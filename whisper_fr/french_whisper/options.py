@@ -31,12 +31,18 @@ def french_options(
     timestamps = read_timestamps(parameters)
     max_length = parameters.integer("max_length", 256, 1, _DECODER_POSITIONS)
     language, expected = read_language(parameters, defaults, "fr")
+    usual_beams = min(6, settings.max_beams)
+    beams = parameters.integer("num_beams", usual_beams, 1, settings.max_beams)
+    if (
+        defaults.reads_frames and beams == usual_beams
+    ):  # which clients of the original may spell out
+        beams = 1
     return SpeechOptions(
         language=language,
         expected_language=expected,
         prompt=read_prompt(parameters),
         temperature=parameters.number("temperature", 0.0, 0, 2),
-        beams=parameters.integer("num_beams", min(6, settings.max_beams), 1, settings.max_beams),
+        beams=beams,
         max_new_tokens=parameters.integer("max_new_tokens", max_length, 1, _DECODER_POSITIONS),
         length_penalty=parameters.number("length_penalty", 1.0, -10, 10),
         early_stopping=parameters.flag("early_stopping", True),

@@ -72,10 +72,21 @@ def _require_start_script(snapshot: Snapshot, settings: dict[str, Any]) -> None:
         )
 
 
+def _drop_unsuited_env(folder: Folder, snapshot: Snapshot, settings: dict[str, Any]) -> None:
+    """`gpu_env` may name an engine that serves only some of the folder's models."""
+    table = folder.table("deploy")
+    if "gpu_env_model_types" in table and "env" in settings:
+        found = json.loads(snapshot.content("config.json") or "{}").get("model_type")
+        if found not in table["gpu_env_model_types"]:
+            ours = table.get("gpu_env", {}).items()
+            settings["env"] = dict(pair for pair in settings["env"].items() if pair not in ours)
+
+
 def _create(
     folder: Folder, snapshot: Snapshot, name: str, namespace: str, options: DeployOptions
 ) -> InferenceEndpoint:
     settings = endpoint_settings.for_creation(folder, options)
+    _drop_unsuited_env(folder, snapshot, settings)
     _require_start_script(snapshot, settings)
     _confirm(
         f"This creates the endpoint {namespace}/{name} from {snapshot.repo} at {snapshot.revision},"
@@ -129,6 +140,7 @@ def _update(
     if endpoint.repository.lower() != snapshot.repo.lower():
         raise Failure(f"{endpoint.repository} runs in {title}. Choose another name with --name.")
     changes = endpoint_settings.for_update(folder, options, endpoint.raw)
+    _drop_unsuited_env(folder, snapshot, changes)
     _require_start_script(snapshot, changes)
     if endpoint.revision != snapshot.revision or endpoint.status in _FAILED:
         changes["revision"] = snapshot.revision

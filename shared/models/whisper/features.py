@@ -1,12 +1,10 @@
 """Whisper's log-mel features."""
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shared.audio import SAMPLE_RATE
+from shared.models.mel import mel_filters
 
 HOP = 160
 SAMPLES_A_POSITION = 2 * HOP  # the encoder halves the frames
@@ -16,20 +14,9 @@ _FLOOR = 1e-10
 _RANGE_DECADES = 8.0
 
 
-def _mel_filters(bins: int) -> Tensor:
-    """Slaney's triangles [bins, frequencies] of equal area, logarithmic above 1 kHz."""
-    knee, step = 15.0, math.log(6.4) / 27
-    mels = torch.linspace(0, knee + math.log(SAMPLE_RATE / 2000) / step, bins + 2).double()
-    edges = torch.where(mels < knee, mels * 1000 / knee, 1000 * ((mels - knee) * step).exp())
-    low, centre, high = edges[:-2, None], edges[1:-1, None], edges[2:, None]
-    hertz = torch.linspace(0, SAMPLE_RATE / 2, _WINDOW // 2 + 1)
-    triangles = torch.minimum((hertz - low) / (centre - low), (high - hertz) / (high - centre))
-    return (triangles.clamp_min(0) * 2 / (high - low)).float()
-
-
 class LogMel:
     def __init__(self, bins: int, device: torch.device) -> None:
-        self._filters = _mel_filters(bins).to(device)
+        self._filters = mel_filters(bins, _WINDOW).to(device)
         self._window = torch.hann_window(_WINDOW, device=device)
 
     def __call__(self, samples: Tensor, frames: int) -> Tensor:

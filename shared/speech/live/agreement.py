@@ -6,9 +6,10 @@ This is the LocalAgreement policy of streaming speech recognition.
 import difflib
 import re
 
-# Thai, Lao, Burmese, kana and Han, which have no spaces, go a character at a time.
-_UNSPACED = r"\u0e00-\u0eff\u1000-\u109f\u3000-\u30ff\u3400-\u9fff\uff00-\uffef"
-_WORD = re.compile(rf"\s*(?:[{_UNSPACED}]|[^\s{_UNSPACED}]+)")
+from shared.speech.engine import UNSPACED_LETTERS
+
+# A script that has no spaces goes a character at a time.
+_WORD = re.compile(rf"\s*(?:[{UNSPACED_LETTERS}]|[^\s{UNSPACED_LETTERS}]+)")
 _PUNCTUATION = re.compile(r"\W+")
 
 

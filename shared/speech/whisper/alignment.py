@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,9 +19,9 @@ from shared.runtime.work import Work
 from shared.speech.engine import UNSPACED_LANGUAGES, Align, Word
 from shared.speech.whisper.gaps import Aligned
 from shared.speech.whisper.tokens import SECONDS_A_TIMESTAMP, Vocabulary
+from shared.speech.words import split_words
 
 _MEDIAN_WIDTH = 7
-_OPENING_MARKS = frozenset("\"'“‘«¿¡([{-–—")
 
 
 def entry_frames(affinity: np.ndarray) -> list[int]:
@@ -45,41 +45,6 @@ def entry_frames(affinity: np.ndarray) -> list[int]:
         path.append(entered_at)
         frame = entered_at - was_diagonal
     return [0, *reversed(path)]
-
-
-def _characters(tokens: Sequence[int], vocabulary: Vocabulary) -> Iterator[tuple[str, int, int]]:
-    """The shortest runs of tokens that are whole characters, as text, first token and end."""
-    start = 0
-    for end in range(1, len(tokens) + 1):
-        text = vocabulary.decode(tokens[start:end])
-        if not text.endswith("\ufffd") or end == len(tokens):
-            yield text, start, end
-            start = end
-
-
-def split_words(
-    tokens: Sequence[int], vocabulary: Vocabulary, spaced: bool
-) -> list[tuple[Word, int, int]]:
-    """Each word with its punctuation, and the span of its letters' tokens. Marks take no time."""
-    groups: list[list[tuple[str, int, int]]] = []
-    spoken = False  # whether the last group has a letter yet
-    for piece in _characters(tokens, vocabulary):
-        text = piece[0]
-        has_letters = any(map(str.isalnum, text))
-        after_space = text[:1].isspace() or (bool(groups) and groups[-1][-1][0][-1:].isspace())
-        opens = text[:1].isspace() and text.strip()[:1] in _OPENING_MARKS
-        if not groups or (spoken and (opens or (has_letters and (after_space or not spaced)))):
-            groups.append([])
-            spoken = False
-        groups[-1].append(piece)
-        spoken |= has_letters
-    words = []
-    for group in groups:
-        said = [piece for piece in group if any(map(str.isalnum, piece[0]))] or group
-        text = "".join(text for text, _, _ in group)
-        word = Word(text, 0.0, 0.0, tuple(tokens[group[0][1] : group[-1][2]]))
-        words.append((word, said[0][1], said[-1][2]))
-    return words
 
 
 class Aligner:
@@ -113,7 +78,7 @@ class Aligner:
         for passage, offset in zip(passages, offsets, strict=False):
             aligned.append([])
             scores = iter(passage.scores)
-            for word, start, end in split_words(passage.tokens, vocabulary, spaced):
+            for word, start, end in split_words(passage.tokens, vocabulary.decode, spaced):
                 own = tuple(itertools.islice(scores, len(word.tokens)))
                 first, last = times[offset + start], times[offset + end]
                 aligned[-1].append(replace(word, start=first, end=last, scores=own))

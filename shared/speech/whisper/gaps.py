@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from shared.speech.engine import Decoding, Passage, Word
 from shared.speech.quality import spoken_length
-from shared.speech.segments import Span, join_spans
+from shared.speech.segments import Span, join_spans, overlap
 
 Aligned = Sequence[Sequence[Word]]  # one list for each passage
 
@@ -42,11 +42,6 @@ def _said(word: Word) -> Span:
     digits = sum(map(str.isdigit, word.text))
     longest = _WORD_SECONDS + _LETTER_SECONDS * spoken_length(word.text) + _DIGIT_SECONDS * digits
     return max(word.start, word.end - longest), word.end
-
-
-def overlap(span: Span, others: Sequence[Span]) -> float:
-    start, end = span
-    return sum(max(0.0, min(end, b) - max(start, a)) for a, b in others)
 
 
 def _covered(utterance: Span, said: Sequence[Span]) -> float:

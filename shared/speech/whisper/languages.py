@@ -14,9 +14,8 @@ from shared.speech import quality
 from shared.speech.channels import ENOUGH_SECONDS, Channel
 from shared.speech.engine import Decode, Decoding, Detect, DetectSpans, SpeechOptions
 from shared.speech.family import Outcome
-from shared.speech.segments import Segment, Span, join_spans, length
+from shared.speech.segments import Segment, Span, join_spans, length, overlap
 from shared.speech.steps import Steps
-from shared.speech.whisper.gaps import overlap
 
 Chances = Mapping[str, float]  # of each language
 Parts = list[tuple[Chunk, str]]  # of a chunk, each with its one language

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from shared.checkpoints.json_files import read_json
+from shared.checkpoints.refusals import FRAME_MODELS
 from shared.errors import StartupError
 from shared.options import Parameters
 from shared.speech.parameters import AUTO, LONGEST_LANGUAGE, language_code
@@ -14,14 +15,17 @@ _LONGEST_PROMPT = 10_000
 
 @dataclass(frozen=True)
 class Defaults:
-    """What a fine-tune's generation_config.json says that it was trained for."""
+    """What a fine-tune's generation_config.json says that it was trained for, and its kind."""
 
     language: str | None = None
     translate: bool = False
+    reads_frames: bool = False  # it is Parakeet or wav2vec2, and not Whisper
 
     @classmethod
     def read(cls, folder: Path) -> "Defaults":
-        file = folder / "generation_config.json"
+        model, file = folder / "config.json", folder / "generation_config.json"
+        if model.exists() and read_json(model).get("model_type") in FRAME_MODELS:
+            return cls(reads_frames=True)
         config = read_json(file) if file.exists() else {}
         language = config.get("language") or _forced_language(config)
         if isinstance(language, list) and len(language) == 1:
@@ -47,4 +51,4 @@ def read_language(
 ) -> tuple[str | None, str | None]:
     """The language to force, or else the one to expect. "auto" gives neither."""
     code = language_code(parameters.text("language", "", LONGEST_LANGUAGE)) or defaults.language
-    return (None if code == AUTO else code), (None if code else expected)
+    return (None if code == AUTO else code), (None if code or defaults.reads_frames else expected)

@@ -7,6 +7,7 @@ from shared.audio.chunks import Chunk
 from shared.speech import quality
 from shared.speech.engine import Abilities, Align, Decode, Decoding, SpeechOptions
 from shared.speech.family import Outcome
+from shared.speech.respelling import respell
 from shared.speech.segments import Segment, Span, build_segments, fit_to_speech, join_spans, length
 from shared.speech.steps import Steps
 from shared.speech.whisper.gaps import (
@@ -20,7 +21,6 @@ from shared.speech.whisper.gaps import (
     overlap,
     utterances,
 )
-from shared.speech.whisper.keywords import respell
 
 _TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
 _RETRIES_WHEN_UNSURE = 2  # hotter samples than these are almost never the likelier

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from shared.audio.chunks import Chunk
 from shared.speech.engine import Align, Decode, SpeechOptions
-from shared.speech.whisper.alignment import entry_frames, split_words
+from shared.speech.whisper.alignment import entry_frames
+from shared.speech.words import split_words
 from support.audio import ENGLISH, samples
 from support.whisper import run, tiny
 
@@ -43,7 +44,9 @@ def test_a_batch_is_aligned_as_its_chunks_are_alone():
 
 def split(text, spaced=True):
     vocabulary = tiny().vocabulary
-    return [word.text for word, _, _ in split_words(vocabulary.encode(text), vocabulary, spaced)]
+    return [
+        word.text for word, _, _ in split_words(vocabulary.encode(text), vocabulary.decode, spaced)
+    ]
 
 
 @pytest.mark.parametrize(

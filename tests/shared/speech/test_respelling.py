@@ -6,7 +6,7 @@ import pytest
 from shared.options import Parameters
 from shared.speech.engine import Decoding, Passage, SpeechOptions, TokenScore
 from shared.speech.parameters import read_speech_options
-from shared.speech.whisper.keywords import respell
+from shared.speech.respelling import respell
 
 KEYWORDS = ["Kubernetes", "Grafana", "Jeanne d'Arc", "Unesco", "C++", "Loki", "東京"]
 

@@ -1,0 +1,1 @@
+"""Models that write tokens at their encoder's frames: CTC heads and transducers."""
