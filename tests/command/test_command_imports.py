@@ -15,10 +15,11 @@ from support.handlers import ROOT
 MAY_IMPORT = {
     "probe": {"bulk", "client", "tables", "project"},
     "live": {"client", "project"},
+    "playground": {"client", "project"},
     "bulk": {"client", "tables", "project"},
     "client": {"project"},
     "tables": set(),
-    "hub": {"check", "project"},
+    "hub": {"check", "client", "project"},
     "check": {"project"},
     "project": set(),
 }

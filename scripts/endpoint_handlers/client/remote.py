@@ -4,7 +4,8 @@ import base64
 import contextlib
 import json
 import time
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import httpx2 as httpx
 from tenacity import RetryCallState, Retrying, retry_if_result, wait_random_exponential
@@ -22,6 +23,12 @@ _LONGEST_PAUSE_SECONDS = 30
 _TIMEOUT = httpx.Timeout(30, read=3600, write=600, pool=None)
 _LONGEST_MESSAGE = 500
 _BACK_OFF = wait_random_exponential(multiplier=0.5, max=_LONGEST_PAUSE_SECONDS)
+
+
+class Served(NamedTuple):
+    folder: str
+    root: str | None  # the weights' Hub id or name
+    fingerprint: str | None
 
 
 def parse_url(text: str, option: str = "--url") -> httpx.URL:
@@ -173,13 +180,14 @@ class Endpoint:
         self._awake = True
         return answer
 
-    def model_name(self) -> str | None:
-        """The folder that the project's server runs. Other servers do not say."""
+    def served(self) -> Served | None:
+        """What the project's server runs. Other servers do not say."""
         root = self._url.path.removesuffix("/audio/transcriptions").rstrip("/")
         address = self._url.copy_with(path=f"{root.removesuffix('/v1')}/v1/models")
         with contextlib.suppress(LookupError, TypeError):
             card = self.send(self._client.build_request("GET", address)).reply["data"][0]
-            return str(card["id"]) if card["owned_by"] == "endpoint-handlers" else None
+            if card["owned_by"] == "endpoint-handlers":
+                return Served(str(card["id"]), card.get("root"), card.get("fingerprint"))
         return None
 
     def stop_if_unusable(self, answer: Answer) -> None:
@@ -230,6 +238,7 @@ class RemoteModel:
             warn(f"{shown} does not reply as {name} does. Is it another model?")
 
     def ask(self, inputs: Any, parameters: dict[str, Any]) -> Answer:
+        inputs = inputs.read_bytes() if isinstance(inputs, Path) else inputs
         answer = self._endpoint.persist(self._endpoint.request(inputs, parameters), self._wait)
         self._endpoint.stop_if_unusable(answer)
         return answer

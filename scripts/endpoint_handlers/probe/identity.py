@@ -26,7 +26,8 @@ def _fits(folder: Folder, answer: Answer) -> bool:
 def refuse_another_model(endpoint: Endpoint, folder: Folder, answer: Answer) -> None:
     """`answer` is to the folder's sample, without the sample's parameters."""
     # A copy of a folder may have any name, so only the name of another model proves anything.
-    models, served = {one.name for one in all_folders()}, endpoint.model_name()
+    models, card = {one.name for one in all_folders()}, endpoint.served()
+    served = card and card.folder
     if served != folder.name and {served, folder.name} <= models:
         raise Failure(f"{endpoint.shown} runs {served}, not {folder.name}. Name that model.")
     if not _fits(folder, answer):  # the sample's list or parameters may shape the reply
