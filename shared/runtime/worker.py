@@ -8,7 +8,7 @@ from typing import Generic, Protocol, TypeVar
 
 from shared.runtime.memory import return_freed_memory
 from shared.runtime.thread import Job, Loop, ModelThread, recover_device
-from shared.stats import EngineStats
+from shared.stats import EngineStats, observe_batch
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -99,6 +99,7 @@ class _BatchLoop(Loop[Item, Result]):
                 jobs = plan_batch((self.waiting[owner] for owner in owners), model)
                 self._dequeue(owners, set(jobs))
                 if jobs:
+                    observe_batch(len(jobs))
                     self.open.appendleft(_Batch(jobs, model.run(jobs)))
             return not self.stopped
 
