@@ -31,6 +31,8 @@ app = typer.Typer(
 
 _FILES = f"Recordings and folders, or {', '.join(INPUT_FORMATS)}."
 FilesArgument = Annotated[list[Path], Argument(metavar="FILE...", help=_FILES)]
+_SOURCES = f"{_FILES} Also a glob, an address such as s3://bucket/shards, or - for standard input."
+SourcesArgument = Annotated[list[str], Argument(metavar="FILE...", help=_SOURCES)]
 
 
 def _for_each(model: str, work: Callable[[Folder], None], **single: str | None) -> None:
@@ -159,7 +161,7 @@ def new(name: Annotated[str, Argument(metavar="NAME", help="Such as my_model.")]
 
 @app.command()
 @with_option_groups
-def run(model: arguments.ModelArgument, files: FilesArgument, options: RunOptions) -> None:
+def run(model: arguments.ModelArgument, files: SourcesArgument, options: RunOptions) -> None:
     """Transcribe recordings, or add the model's results to a table.
 
     With --out, the same command resumes an interrupted run. Exit status 3: some items failed.

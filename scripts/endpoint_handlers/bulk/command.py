@@ -99,9 +99,9 @@ def _carry_out(bulk: BulkRun, model: ModelClient) -> None:
         bulk.deliver(journal.results())
 
 
-def run(folder: Folder, files: list[Path], options: RunOptions) -> int:
+def run(folder: Folder, given: list[str], options: RunOptions) -> int:
     """The exit status."""
-    files = find_inputs(folder, files, options.table)
+    files = find_inputs(folder, list(map(Path, given)), options.table)
     kind = SpeechRun if folder.takes_audio else TextRun
     model, bulk = _model(folder, options), kind(folder, files, options)
     try:
