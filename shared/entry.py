@@ -124,7 +124,7 @@ def _serve(
     port = port or env_integer("PORT", 8000, high=65535)
     inputs = folder / smoke["audio"] if "audio" in smoke else smoke.get("inputs")
     sample = {"inputs": inputs, "parameters": smoke.get("parameters", {})}
-    serve(_start(make_handler, weights), folder.name, settings, interface, port, sample)
+    serve(_start(make_handler, weights), folder.name, settings, interface, port, sample, weights)
 
 
 def main(make_handler: MakeHandler, handler_file: str, *, container_serves: bool = False) -> None:

@@ -132,6 +132,7 @@ def serve(
     interface: str,
     port: int,
     sample: dict[str, Any] | None = None,
+    weights: str | None = None,
 ) -> None:
     """Serve until SIGTERM or Ctrl-C, and then finish the requests in flight."""
     app = create_app(handler, model, settings, sample)
