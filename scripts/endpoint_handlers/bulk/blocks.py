@@ -85,7 +85,8 @@ class BlockSender:
                 results[index] = ready
             elif isinstance(item.content, Path):
                 try:
-                    inputs[index] = item.content.read_bytes()
+                    item.content.open("rb").close()  # the client reads it, in pieces if it is long
+                    inputs[index] = item.content
                 except OSError as error:
                     results[index] = {"error": f"It cannot be read: {error.strerror}"}
             else:
@@ -97,7 +98,8 @@ class BlockSender:
 
     def _ask(self, inputs: list[Any]) -> tuple[list[Any], str | None]:
         """A reply for each input, or else the error."""
-        alone = len(inputs) == 1 and (not self.takes_lists or isinstance(inputs[0], bytes))
+        is_recording = isinstance(inputs[0], bytes | Path)
+        alone = len(inputs) == 1 and (is_recording or not self.takes_lists)
         answer = self.model.ask(inputs[0] if alone else inputs, self.parameters)
         if answer.error is not None:
             return [], answer.message or "The request was refused"

@@ -14,6 +14,9 @@ TIMED_OUT = (408, 504)
 
 # Environment variables that change results. A folder lists more as `settings` under [run].
 _SETTINGS = ("DEVICE", "DTYPE", "SEGMENTATION_MODEL", "SPEAKER_MODEL")
+# Those that protect a server from large inputs. A folder lists more as `limits` under [run].
+_LIMITS = ("MAX_FILE_MB", "MAX_AUDIO_SECONDS", "MAX_CLIPS")
+_NO_LIMIT = str(10**12)
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,10 @@ class ModelClient(Protocol):
     def start(self) -> None: ...
 
     def ask(self, inputs: Any, parameters: dict[str, Any]) -> Answer:
-        """Raises Failure only if no other request could succeed either."""
+        """Raises Failure only if no other request could succeed either.
+
+        A recording is its bytes, or the Path of its file.
+        """
 
 
 def error_in(reply: Any) -> str | None:
@@ -72,6 +78,12 @@ def _choose_weights(folder: Folder, given: str | None) -> str:
         return default
     warn(f"{folder.name} names no default weights, so its smoke weights answer.")
     return str(folder.weights("smoke"))
+
+
+def _with_files_read(inputs: Any) -> Any:
+    if isinstance(inputs, list):
+        return [one.read_bytes() if isinstance(one, Path) else one for one in inputs]
+    return inputs.read_bytes() if isinstance(inputs, Path) else inputs
 
 
 class LocalModel:
@@ -94,6 +106,8 @@ class LocalModel:
 
         note(f"Loading {self._weights}")
         os.environ.update(RAISE_ERRORS="1", STRICT_PARAMETERS="1")
+        for name in (*_LIMITS, *self._folder.table("run").get("limits", ())):
+            os.environ[name] = os.environ.get(name, "").strip() or _NO_LIMIT
         spec = importlib.util.spec_from_file_location("handler", self._folder.path / "handler.py")
         assert spec and spec.loader
         module = importlib.util.module_from_spec(spec)
@@ -106,7 +120,7 @@ class LocalModel:
     def ask(self, inputs: Any, parameters: dict[str, Any]) -> Answer:
         start = time.perf_counter()
         try:
-            reply = self._handler({"inputs": inputs, "parameters": parameters})
+            reply = self._handler({"inputs": _with_files_read(inputs), "parameters": parameters})
         except Exception as error:
             if not getattr(self._handler, "alive", True):
                 raise Failure(f"The model has stopped: {error}") from error

@@ -110,6 +110,15 @@ def test_whisper_writes_subtitles_and_goes_past_a_broken_file(run, recordings):
     assert "0.00% (0 errors in 9 words, on 1 of 2 files)" in err
 
 
+def test_a_local_file_has_no_limit_unless_one_is_set(run, recordings):
+    with open("in/a.flac", "ab") as stream:
+        stream.write(bytes(26 * 2**20))
+    arguments = ("whisper_fr", "in/a.flac", "--weights", folder(TINY), "-p", "language=en")
+    with mock.patch("shared.audio.inputs.AudioLimits.seconds", 1):
+        assert "only person" in run(*arguments).out
+    assert "too large (max 25MB)" in run(*arguments, status=3, MAX_FILE_MB="25").err
+
+
 def test_whisper_fr_returns_error_objects_in_the_default_container(run, recordings):
     with Container(make_handler("whisper_fr", folder(TINY)), speech=True).serving() as stand_in:
         outcome = run("whisper_fr", "in", "--url", stand_in.url, "-p", "language=en", status=3)
