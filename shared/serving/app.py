@@ -15,6 +15,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import RedirectResponse
 
 from shared.errors import EngineStoppedError
+from shared.logs import forward_library_logs
 from shared.serving.chat_completions import add_chat_route
 from shared.serving.completions import add_completion_routes
 from shared.serving.docs import complete_docs
@@ -22,6 +23,7 @@ from shared.serving.failures import ErrorReply
 from shared.serving.gate import Gate, RequestQueue
 from shared.serving.handshake import KeyEscapingWebSocket
 from shared.serving.inference import add_inference_routes
+from shared.serving.keepalive import ResettingHttp
 from shared.serving.metrics import Metrics
 from shared.serving.playground import add_playground
 from shared.serving.protocols import (
@@ -42,7 +44,7 @@ _HEAD_BYTES = 256 * 1024  # a request's address and headers
 
 
 async def _refuse(request: Request, error: Any) -> Response:
-    response = ErrorReply.of(error).response(request.scope["path"])
+    response = ErrorReply.of(error).noted().response(request.scope["path"])
     response.headers.update(error.headers or {})
     return response
 
@@ -67,7 +69,7 @@ def create_app(
 ) -> FastAPI:
     """`sample` is a request for /docs and the playground to offer. Audio is its file's path."""
     app = FastAPI(title=model, redoc_url=None, exception_handlers={HTTPException: _refuse})
-    metrics = Metrics(handler)
+    metrics = Metrics(handler, model)
     app.state.settings, app.state.queue = settings, RequestQueue(settings)
     app.add_middleware(Gate, queue=app.state.queue, metrics=metrics)
     if settings.cors_origins:
@@ -122,6 +124,7 @@ def create_app(
     async def home() -> Response:
         return RedirectResponse("/playground" if kind else "/docs")
 
+    metrics.add_routes(app.routes)
     return app
 
 
@@ -137,20 +140,23 @@ def serve(
     """Serve until SIGTERM or Ctrl-C, and then finish the requests in flight."""
     app = create_app(handler, model, settings, sample)
     logger.info("Serving {} on http://{}:{}", model, interface, port)
+    forward_library_logs("uvicorn")
+    ping_seconds = min(_PING_SECONDS, settings.keepalive_seconds or _PING_SECONDS)
     config = uvicorn.Config(
         app,
         host=interface,
         port=port,
+        log_config=None,
         log_level="warning",
         access_log=False,  # it would log query strings, which may hold a prompt
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        http="h11",  # the other parser, httptools, takes headers of any size
+        http=ResettingHttp,  # on h11: the other parser, httptools, takes headers of any size
         h11_max_incomplete_event_size=_HEAD_BYTES,
         ws=KeyEscapingWebSocket,
         ws_max_size=settings.live.message_mb * MEBIBYTE,
         ws_per_message_deflate=False,  # audio hardly shrinks, and the event loop would pay for it
         # Events are too small to fill a socket's buffer, so pings find a client that stops reading.
-        ws_ping_interval=min(_PING_SECONDS, settings.send_timeout_seconds),
+        ws_ping_interval=min(ping_seconds, settings.send_timeout_seconds),
         ws_ping_timeout=settings.send_timeout_seconds,
     )
     # The model and the routes are never freed, so later garbage collections may skip them.

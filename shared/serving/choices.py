@@ -103,6 +103,7 @@ class Choices:
 
     def reply(self, call: Call, head: Json) -> Response:
         """Wait for the end. Each choice is built as it is written, as it may echo a long prompt."""
+        call.accept()
         sequences: list[list[Piece]] = [[] for _ in self._tokens]
         for index, piece in self._numbered():
             sequences[index].append(piece)

@@ -17,7 +17,8 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from shared.errors import EngineStoppedError
-from shared.serving.failures import ErrorReply
+from shared.serving.failures import ErrorReply, noted_failures
+from shared.serving.keepalive import ReplyBroken
 from shared.serving.metrics import Metrics
 from shared.serving.settings import ServerSettings
 from shared.settings import MEBIBYTE
@@ -27,6 +28,7 @@ _PUBLIC_PAGES = ("/", "/health", "/docs", "/openapi.json", "/playground")
 _KEY_SUBPROTOCOL = "openai-insecure-api-key."  # a browser cannot give a WebSocket headers
 _FIRST_MESSAGES = ("http.response.start", "websocket.http.response.start", "websocket.accept")
 _UPGRADED = 101
+_TURNED_AWAY = (401, 429)
 _QUEUE_FULL = "The queue is full. Try again shortly"
 
 
@@ -117,15 +119,20 @@ class Gate:
                 MutableHeaders(scope=message)["x-request-id"] = request_id
             await send(message)
 
+        failures: list[ErrorReply] = []
+        noted_failures.set(failures)
         with logger.contextualize(request=request_id):
             try:
                 await self._admit(scope, headers, receive, send_with_id)
+            except ReplyBroken:
+                pass  # uvicorn drops a connection whose reply has not ended
             except Exception as error:
-                response = ErrorReply.of(error).response(scope["path"])
+                response = ErrorReply.of(error).noted().response(scope["path"])
                 if not status:
                     await response(scope, receive, send_with_id)
-            if _is_queued(scope):
-                self._record(scope, status, time.perf_counter() - started)
+            if _is_queued(scope) or status in _TURNED_AWAY:
+                outcome = failures[0] if failures else ErrorReply(status, "")
+                self._record(scope, outcome.status, outcome.reason, time.perf_counter() - started)
 
     async def _admit(self, scope: Scope, headers: Headers, receive: Receive, send: Send) -> None:
         if self._key and not _is_public(scope):
@@ -156,15 +163,17 @@ class Gate:
         if origin and not (is_own or {origin, "*"} & {*self._queue.settings.cors_origins}):
             raise HTTPException(403, "This page's origin is not in CORS_ORIGINS")
 
-    def _record(self, scope: Scope, status: int, seconds: float) -> None:
-        # A path that matched no route is the client's own text, and would add labels without end.
-        route = scope["path"] if "endpoint" in scope else "other"
+    def _record(self, scope: Scope, status: int, reason: str, seconds: float) -> None:
+        # A path that is no route's is the client's own text, and would add labels without end.
+        route = scope["path"] if scope["path"] in self._metrics.routes else "other"
         self._metrics.requests.labels(route, status).inc()
-        if status != _UPGRADED:  # a session lasts as long as its client likes
+        # A session lasts as long as its client likes, and a flood of instant refusals would
+        # make an overloaded server look fast.
+        if status not in (_UPGRADED, *_TURNED_AWAY):
             self._metrics.seconds.labels(route).observe(seconds)
-        logger.info(
-            "{} {} {} in {:.3f} s", scope.get("method", "WebSocket"), route, status, seconds
-        )
+        method, why = scope.get("method", "WebSocket"), reason and f": {reason}"
+        fields = {"method": method, "route": route, "status": status, "seconds": round(seconds, 3)}
+        logger.bind(**fields).info("{} {} {} in {:.3f} s{}", method, route, status, seconds, why)
 
 
 def _is_public(scope: Scope) -> bool:

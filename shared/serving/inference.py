@@ -6,8 +6,9 @@ from fastapi import FastAPI, Request, Response
 
 from shared import values
 from shared.errors import RequestError
-from shared.options import describe, one_or_more
+from shared.options import Parameters, describe, one_or_more
 from shared.serving.calls import Call
+from shared.serving.keepalive import JSON, PADDINGS, Padding
 from shared.serving.protocols import (
     Handler,
     SupportsCompletion,
@@ -35,11 +36,14 @@ def _read(call: Call, body: IO[bytes], content_type: str, takes_audio: bool) -> 
     return {"inputs": body.read()}
 
 
-def _schema(handler: Handler, takes_audio: bool) -> dict[str, Any]:
-    if isinstance(handler, SupportsParameters):
-        fields = describe(handler.read_parameters)
-    else:
-        fields = describe_options(handler)
+def _speech_padding(data: dict[str, Any]) -> Padding:
+    from shared.audio.inputs import is_clip_list
+
+    kind = str(Parameters(data).raw("response_format")).strip().lower()
+    return JSON if is_clip_list(data.get("inputs")) else PADDINGS.get(kind, JSON)
+
+
+def _schema(handler: Handler, fields: dict[str, Any], takes_audio: bool) -> dict[str, Any]:
     parameters = {"type": "object", "properties": fields}
     properties = {"inputs": one_or_more(TEXT), "parameters": parameters}
     if isinstance(handler, SupportsCompletion):
@@ -60,6 +64,11 @@ def lazy_or_plain(handler: Handler) -> Handler:
 def add_inference_routes(app: FastAPI, handler: Handler) -> None:
     handle, takes_audio = lazy_or_plain(handler), isinstance(handler, SupportsTranscription)
     completer = handler if isinstance(handler, SupportsCompletion) else None
+    if isinstance(handler, SupportsParameters):
+        fields = describe(handler.read_parameters)
+    else:
+        fields = describe_options(handler)
+    has_formats = takes_audio and "response_format" in fields
 
     async def predict(request: Request) -> Response:
         """The handler's own request and reply. The query string may carry parameters."""
@@ -71,9 +80,11 @@ def add_inference_routes(app: FastAPI, handler: Handler) -> None:
                 data["parameters"] = dict(request.query_params)
             if completer is not None and values.to_flag("stream", data.get("stream") or 0):
                 return call.stream(start_stream(completer, data))
+            # A handler checks and works in one call, and its checks come first.
+            call.accept(_speech_padding(data) if has_formats else JSON)
             return call.reply(handle(data))
 
         return await call.run(answer)
 
-    app.post("/", openapi_extra=_schema(handler, takes_audio))(predict)
+    app.post("/", openapi_extra=_schema(handler, fields, takes_audio))(predict)
     app.post("/predict", include_in_schema=False)(predict)

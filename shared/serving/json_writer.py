@@ -17,6 +17,14 @@ BODY = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":
 EVENT = json.JSONEncoder()
 
 
+class _InString(str):
+    """A piece that leaves a string open."""
+
+
+class Unfinished(bytes):
+    """A chunk that nothing may follow but the rest of its string or event."""
+
+
 def _is_large(value: Any) -> bool:
     if isinstance(value, str):
         return len(value) > _LONG_STRING
@@ -32,9 +40,9 @@ def json_pieces(value: Any, encoder: json.JSONEncoder = BODY) -> Iterator[str]:
     if not _is_large(value):
         yield encoder.encode(value)
     elif isinstance(value, str):
-        yield '"'
+        yield _InString('"')
         for start in range(0, len(value), _LONG_STRING):
-            yield encoder.encode(value[start : start + _LONG_STRING])[1:-1]
+            yield _InString(encoder.encode(value[start : start + _LONG_STRING])[1:-1])
         yield '"'
     elif isinstance(value, dict):
         for number, (name, member) in enumerate(value.items()):
@@ -55,12 +63,15 @@ def json_pieces(value: Any, encoder: json.JSONEncoder = BODY) -> Iterator[str]:
 def chunks(*parts: Iterable[str]) -> Iterator[bytes]:
     """The parts' pieces in UTF-8, gathered so that each chunk is worth a write."""
     held: list[bytes] = []
-    size = 0
+    size, cut_in_string = 0, False
     for piece in itertools.chain(*parts):
         held.append(piece.encode())
         size += len(piece)
-        if size >= _CHUNK:
-            yield b"".join(held)
+        in_string = isinstance(piece, _InString)
+        # A string that was cut is finished at once, since what comes after it may take long.
+        if size >= _CHUNK or (cut_in_string and not in_string):
+            cut_in_string = in_string
+            yield Unfinished(b"".join(held)) if in_string else b"".join(held)
             held, size = [], 0
     if held:
         yield b"".join(held)

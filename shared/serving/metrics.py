@@ -1,9 +1,14 @@
 """What Prometheus scrapes from /metrics."""
 
+import contextlib
 import itertools
-from collections.abc import Iterator
+import json
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector
 from prometheus_client.core import (
     CounterMetricFamily,
     GaugeMetricFamily,
@@ -13,7 +18,35 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from shared.serving.protocols import SupportsStats, SupportsTranscription
-from shared.stats import SECONDS_BUCKETS, EngineStats, fallbacks
+from shared.stats import SECONDS_BUCKETS, EngineStats, batch_sizes, fallbacks
+
+_BATCH_BUCKETS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512, 1024)
+_INCIDENT_STATUSES = (429, 500, 503)
+_PUBLISH_RECORD = Path(__file__).absolute().parents[2] / "endpoint-handlers.json"
+_LIBRARIES = ("torch", "transformers", "onnxruntime", "vllm")
+
+
+def _build(model: str) -> dict[str, str]:
+    """A checkout has no publish record, and a library that is not in use has no version."""
+    commit = None
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        commit = json.loads(_PUBLISH_RECORD.read_bytes())["source_commit"]
+    versions = {name: str(getattr(sys.modules.get(name), "__version__", "")) for name in _LIBRARIES}
+    return {"model": model, "commit": str(commit or "unknown"), **versions}
+
+
+def _batch_histogram() -> Metric:
+    counts = dict(batch_sizes)  # in one step, since the model's thread writes to it
+    buckets = [
+        (str(float(bound)), sum(count for size, count in counts.items() if size <= bound))
+        for bound in _BATCH_BUCKETS
+    ]
+    return HistogramMetricFamily(
+        "endpoint_batch_size",
+        "Items in each batch or decoding step",
+        [*buckets, ("+Inf", sum(counts.values()))],
+        sum(size * count for size, count in counts.items()),
+    )
 
 
 class _ModelCollector(Collector):
@@ -27,6 +60,7 @@ class _ModelCollector(Collector):
         for part in sorted(fallbacks):
             given_up.add_metric([part], 1)
         yield given_up
+        yield _batch_histogram()
         source = self._handler
         if isinstance(self._handler, SupportsTranscription):
             source, seconds = self._handler.pipeline.engine, self._handler.pipeline.audio_seconds
@@ -52,8 +86,10 @@ class _ModelCollector(Collector):
 
 
 class Metrics:
-    def __init__(self, handler: object) -> None:
+    def __init__(self, handler: object, model: str) -> None:
         registry = self.registry = CollectorRegistry()
+        self.routes: set[str] = set()
+        Info("endpoint_build", "The code that serves", registry=registry).info(_build(model))
         ProcessCollector(registry=registry)
         registry.register(_ModelCollector(handler))
         self.requests = Counter(
@@ -72,6 +108,14 @@ class Metrics:
         self.open_bytes = Gauge(
             "endpoint_open_bytes", "The size of their bodies", registry=registry
         )
+
+    def add_routes(self, routes: Iterable[Any]) -> None:
+        for route in routes:
+            self.routes.add(route.path)
+            if "POST" in getattr(route, "methods", ()):
+                # Prometheus sees no increase in a series that first appears above 0.
+                for status in (200, *_INCIDENT_STATUSES):
+                    self.requests.labels(route.path, status)
 
 
 class LiveMetrics:

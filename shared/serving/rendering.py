@@ -6,6 +6,7 @@ from fastapi import FastAPI, Response
 
 from shared.options import Parameters, describe
 from shared.serving.calls import Call, json_route
+from shared.serving.keepalive import JSON, PADDINGS
 from shared.speech.cues import read_layout
 from shared.speech.edited import read_segments
 from shared.speech.engine import SpeechOptions
@@ -30,5 +31,6 @@ def add_render_route(app: FastAPI) -> None:
         given = {name: data[name] for name in fields if name in data}
         format = _read_format(Parameters({"parameters": {**call.request.query_params, **given}}))
         transcript = Transcript(0, None, read_segments(data))
+        call.accept(PADDINGS.get(format.kind, JSON))
         reply = render(transcript, format, SpeechOptions())
         return call.reply(reply, MEDIA_TYPES.get(format.kind))

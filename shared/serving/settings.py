@@ -53,6 +53,7 @@ class ServerSettings:
     json_limits: JsonLimits = field(default_factory=JsonLimits)
     cors_origins: tuple[str, ...] = ()
     live: LiveLimits = field(default_factory=LiveLimits)
+    keepalive_seconds: float = 25  # the longest that a reply under way is silent. 0 is no limit
 
     @classmethod
     def from_env(cls) -> "ServerSettings":
@@ -69,4 +70,5 @@ class ServerSettings:
             json_limits=JsonLimits.from_env(body),
             cors_origins=_read_origins(),
             live=LiveLimits.from_env(),
+            keepalive_seconds=env_integer("KEEPALIVE_SECONDS", int(cls.keepalive_seconds), low=0),
         )

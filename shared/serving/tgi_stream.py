@@ -55,7 +55,7 @@ def _events(completion: Completion, details: TgiEvent | None) -> Iterator[TgiEve
             if piece.generated_tokens:  # a piece before the first token is the prompt
                 yield _event(piece)
     except Exception as error:
-        yield ErrorReply.of(error).body(openai=False) | {"error_type": "generation"}
+        yield ErrorReply.of(error).noted().body(openai=False) | {"error_type": "generation"}
     finally:
         completion.cancel()
 

@@ -19,6 +19,7 @@ def add_tokenizer_routes(app: FastAPI, tokenizer: TextTokenizer) -> None:
         """A text's token ids, their count, and the most that the model sees at once."""
         add = data.get("add_special_tokens")
         add = add is None or values.to_flag("add_special_tokens", add)
+        call.accept()
         tokens = tokenizer.tokenize(data.get("prompt"), add_special_tokens=add)
         sizes = {"count": len(tokens), "max_model_len": tokenizer.max_model_len}
         return call.reply({"tokens": iter(tokens), **sizes})
@@ -26,6 +27,7 @@ def add_tokenizer_routes(app: FastAPI, tokenizer: TextTokenizer) -> None:
     @json_route(app, "/detokenize", _DETOKENIZE)
     def detokenize(call: Call, data: dict[str, Any]) -> Response:
         """The text of token ids, special tokens included."""
+        call.accept()
         return call.reply({"prompt": tokenizer.detokenize(data.get("tokens"))})
 
     @app.get("/tokenizer_info")

@@ -13,6 +13,7 @@ from starlette.types import Message, Scope
 from shared.errors import RequestError
 from shared.options import Parameters, describe
 from shared.serving.calls import Call
+from shared.serving.keepalive import JSON, PADDINGS
 from shared.serving.protocols import SupportsTranscription
 from shared.serving.rendering import add_render_route
 from shared.serving.schemas import ANY_MODEL, FILE, request_body
@@ -100,6 +101,7 @@ async def _respond(
         if stream:
             items = transcription.with_progress()
             return call.stream(stream_events(items, transcript, format, options))
+        call.accept(PADDINGS.get(format.kind, JSON))
         transcription.result()
         reply = render(transcript, format, options)
         headers = {"x-truncated": "true"} if transcript.truncated else {}
