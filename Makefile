@@ -1,5 +1,5 @@
 .DEFAULT_GOAL := help
-.PHONY: help setup smoke serve stage check publish rollback deploy new \
+.PHONY: help setup smoke serve stage check publish status rollback deploy new \
 	test test-kernels test-host test-vllm test-latest test-latest-light test-long lint format bench
 
 PYTHON ?= python3
@@ -44,12 +44,15 @@ publish: $(READY) ## MODEL= [REPO=] [WEIGHTS=] [BUNDLE=1] [DRY_RUN=1] [FORCE=1] 
 	@$(CLI) publish $(THE_MODEL) $(WITH_REPO) $(WITH_WEIGHTS) $(WITH_BUNDLE) $(WITH_GUARDS) \
 		$(call flag,PUBLIC,--public) $(call flag,CREATE_PR,--create-pr) $(ARGS)
 
+status: $(READY) ## [MODEL=] [REPO=]  Show which repos a publish would change
+	@$(CLI) status $(call option,MODEL) $(WITH_REPO) $(ARGS)
+
 rollback: $(READY) ## MODEL= [REPO=] [TO=] [DRY_RUN=1] [FORCE=1]  Undo a publish
 	@$(CLI) rollback $(THE_MODEL) $(WITH_REPO) $(call option,TO,--to) $(WITH_GUARDS) $(ARGS)
 
-deploy: $(READY) ## MODEL= [REPO=] [SERVER=1] [YES=1]  Create or update the endpoint. This costs money
+deploy: $(READY) ## MODEL= [REPO=] [SERVER=1] [DRY_RUN=1] [YES=1]  Create or update the endpoint. This costs money
 	@$(CLI) deploy $(THE_MODEL) $(WITH_REPO) $(call flag,SERVER,--server) \
-		$(call flag,YES,--yes) $(ARGS)
+		$(call flag,DRY_RUN,--dry-run) $(call flag,YES,--yes) $(ARGS)
 
 new: $(READY) ## MODEL=  Start another model folder
 	@$(CLI) new $(call required,MODEL,my_model)

@@ -39,10 +39,14 @@ Tokenizer = Annotated[
     ),
 ]
 Repo = Annotated[
-    str | None, Option(metavar="OWNER/NAME", help="The Hub repo. Default: <you>/<MODEL>.")
+    str | None,
+    Option(metavar="OWNER/NAME", help="Default: `repo` in endpoint.toml, or <you>/<MODEL>."),
 ]
 Bundle = Annotated[bool, Option("--bundle", help="Include the base models and the speaker models.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Show what would change, and write nothing.")]
+Json = Annotated[
+    bool, Option("--json", help="Print one JSON object, and all else to standard error.")
+]
 Force = Annotated[bool, Option("--force", help="Also replace files that no publish wrote.")]
 Parameter = Annotated[
     list[str] | None,

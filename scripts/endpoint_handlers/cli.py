@@ -1,10 +1,11 @@
 """The commands. Each imports what it needs when it runs, so that --help is instant."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -12,12 +13,18 @@ from typer import Argument, Option
 from endpoint_handlers import arguments
 from endpoint_handlers.arguments import with_option_groups
 from endpoint_handlers.bulk.options import RunOptions
-from endpoint_handlers.console import Failure, complain, say
+from endpoint_handlers.console import Failure, complain, say, say_json, stdout_kept_clean
 from endpoint_handlers.hub.options import DeployOptions, PublishOptions
 from endpoint_handlers.live.options import ListenOptions
 from endpoint_handlers.playground.options import PlaygroundOptions
 from endpoint_handlers.probe.options import CompareOptions, LoadOptions
-from endpoint_handlers.project.folders import Folder, all_folders, find_folder
+from endpoint_handlers.project.folders import (
+    Folder,
+    all_folders,
+    find_folder,
+    installed_root,
+    source_commit,
+)
 from endpoint_handlers.signals import unwinding_on_signals
 from endpoint_handlers.tables.formats import INPUT_FORMATS
 
@@ -35,22 +42,68 @@ _SOURCES = f"{_FILES} Also a glob, an address such as s3://bucket/shards, or - f
 SourcesArgument = Annotated[list[str], Argument(metavar="FILE...", help=_SOURCES)]
 
 
-def _for_each(model: str, work: Callable[[Folder], None], **single: str | None) -> None:
+Report = dict[str, Any]
+
+
+def _for_each(
+    model: str,
+    work: Callable[[Folder], Report | None],
+    *,
+    as_json: bool = False,
+    **single: str | None,
+) -> list[Report]:
     """With `all`, go on past a folder that fails, and refuse the options in `single`."""
     if model != "all":
-        return work(find_folder(model))
+        return [_for_one(model, work, as_json=as_json)]
     given = {name: value for name, value in single.items() if value}
     arguments.refuse_options("belongs to one model. Name it.", **given)
-    folders, failed = all_folders(), []
-    for folder in folders:
-        say(f"\n== {folder.name}")
-        try:
-            work(folder)
-        except Failure as failure:
-            complain(str(failure))
-            failed.append(folder.name)
-    if failed:
-        raise Failure(f"{len(failed)} of {len(folders)} failed: {', '.join(failed)}")
+    reports = []
+    with stdout_kept_clean() if as_json else contextlib.nullcontext():
+        for folder in all_folders():
+            say(f"\n== {folder.name}")
+            try:
+                reports.append({"model": folder.name} | (work(folder) or {}))
+            except Failure as failure:
+                complain(str(failure))
+                reports.append({"model": folder.name, "error": str(failure)})
+    if as_json:
+        say_json({"repos": reports})
+    if failed := [report["model"] for report in reports if "error" in report]:
+        raise Failure(f"{len(failed)} of {len(reports)} failed: {', '.join(failed)}")
+    return reports
+
+
+def _for_one(model: str, work: Callable[[Folder], Report | None], *, as_json: bool) -> Report:
+    try:
+        with stdout_kept_clean() if as_json else contextlib.nullcontext():
+            folder = find_folder(model)
+            report = {"model": folder.name} | (work(folder) or {})
+    except (Failure, OSError) as failure:
+        if as_json:
+            say_json({"model": model, "error": str(failure)})
+        raise
+    if as_json:
+        say_json(report)
+    return report
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        commit = source_commit(installed_root()) or "unknown"
+        say(f"endpoint-handlers {version('endpoint-handlers')} (commit {commit})")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        Option("--version", callback=_show_version, help="Show the version and source commit."),
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -107,7 +160,9 @@ def check(
 
 @app.command()
 @with_option_groups
-def publish(model: arguments.ModelsArgument, options: PublishOptions) -> None:
+def publish(
+    model: arguments.ModelsArgument, options: PublishOptions, as_json: arguments.Json = False
+) -> None:
     """Check, then push to the Hub in one commit.
 
     Without --weights, a repo keeps the weights it has, and one with none gets the defaults.
@@ -117,9 +172,26 @@ def publish(model: arguments.ModelsArgument, options: PublishOptions) -> None:
     _for_each(
         model,
         lambda folder: publishing.publish(folder, options),
+        as_json=as_json,
         repo=options.repo,
         weights=options.weights,
     )
+
+
+@app.command()
+def status(
+    model: arguments.ModelsArgument = "all",
+    repo: arguments.Repo = None,
+    as_json: arguments.Json = False,
+) -> None:
+    """Show whether publishing would change each repo, and its recent publishes. No model runs.
+
+    Exit status 1: a repo is stale, or could not be read.
+    """
+    from endpoint_handlers.hub.status import status
+
+    reports = _for_each(model, lambda folder: status(folder, repo), as_json=as_json, repo=repo)
+    raise typer.Exit(int(any(report["stale"] for report in reports)))
 
 
 @app.command()
@@ -132,6 +204,7 @@ def rollback(
     ] = None,
     dry_run: arguments.DryRun = False,
     force: arguments.Force = False,
+    as_json: arguments.Json = False,
 ) -> None:
     """Undo the last publish, or go back to an earlier one, in a new commit.
 
@@ -139,16 +212,22 @@ def rollback(
     """
     from endpoint_handlers.hub.rollback import roll_back
 
-    roll_back(find_folder(model), repo, to, dry_run=dry_run, force=force)
+    _for_one(
+        model,
+        lambda folder: roll_back(folder, repo, to, dry_run=dry_run, force=force),
+        as_json=as_json,
+    )
 
 
 @app.command()
 @with_option_groups
-def deploy(model: arguments.ModelArgument, options: DeployOptions) -> None:
+def deploy(
+    model: arguments.ModelArgument, options: DeployOptions, as_json: arguments.Json = False
+) -> None:
     """Create the endpoint, or move it to the published commit. This costs money."""
     from endpoint_handlers.hub import deploying
 
-    deploying.deploy(find_folder(model), options)
+    _for_one(model, lambda folder: deploying.deploy(folder, options), as_json=as_json)
 
 
 @app.command()

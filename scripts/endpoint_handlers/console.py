@@ -1,21 +1,36 @@
-"""Everything the command prints goes through here, so that no token can."""
+"""Everything the command prints goes through here, so that no token or secret can."""
 
 import contextlib
+import json
 import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from tqdm import tqdm
 
 _HUB_TOKEN = re.compile(r"\b(?:hf|api_org)_[A-Za-z0-9_]{30,}")
+_SHORT_SECRET = 8  # characters. A shorter one is hidden only as a whole word, or no text would last
+
+_secrets: list[str] = []
 
 
 class Failure(Exception):
     """Stops a command. Its message is all that the user needs to see."""
 
 
+def keep_secret(value: str) -> None:
+    """Never print this value, even as a server might quote it."""
+    _secrets.extend({value, value.strip() or value, json.dumps(value)[1:-1], repr(value)[1:-1]})
+    _secrets.sort(key=len, reverse=True)  # one may hold another
+
+
 def redacted(text: str) -> str:
+    for secret in _secrets:
+        short = len(secret) < _SHORT_SECRET
+        pattern = rf"(?<!\w){re.escape(secret)}(?!\w)" if short else re.escape(secret)
+        text = re.sub(pattern, "<secret>", text)
     # A token of any shape can only be in play once the Hub's client is loaded.
     hub = sys.modules.get("huggingface_hub")
     if token := hub and hub.get_token():
@@ -25,6 +40,18 @@ def redacted(text: str) -> str:
 
 def say(message: str = "") -> None:
     print(redacted(message), flush=True)
+
+
+def _redacted_values(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _redacted_values(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_redacted_values, value))
+    return redacted(value) if isinstance(value, str) else value
+
+
+def say_json(report: dict[str, Any]) -> None:
+    print(json.dumps(_redacted_values(report)), flush=True)
 
 
 def note(message: str) -> None:

@@ -42,7 +42,12 @@ def hub(tmp_path_factory, monkeypatch):
 @dataclass
 class Outcome:
     status: int
-    output: str
+    stdout: str
+    stderr: str
+
+    @property
+    def output(self):
+        return self.stdout + self.stderr
 
 
 @pytest.fixture
@@ -53,7 +58,7 @@ def cli(hub, capfd, caplog):
         capfd.readouterr()
         with pytest.raises(SystemExit) as stopped:
             command_line.main([str(argument) for argument in arguments])
-        outcome = Outcome(stopped.value.code, "".join(capfd.readouterr()))
+        outcome = Outcome(stopped.value.code, *capfd.readouterr())
         assert ok is None or outcome.status == (0 if ok else 1), outcome.output
         for token in (WRITE_TOKEN, READ_TOKEN):
             assert token not in outcome.output + caplog.text

@@ -38,6 +38,8 @@ def test_make_publish_lands_exactly_what_make_stage_writes(hub, toy, tmp_path):
         (["publish", "MODEL=a", "FORCE=1", "CREATE_PR=1"], "publish a --force --create-pr"),
         (["rollback", "MODEL=a", "TO=original"], "rollback a --to original"),
         (["deploy", "MODEL=a", "YES=no", "ARGS=--reset"], "deploy a --reset"),
+        (["deploy", "MODEL=a", "DRY_RUN=1"], "deploy a --dry-run"),
+        (["status", "ARGS=--json"], "status --json"),
         (["stage", "MODEL=a/"], "stage a/ --out build/a"),
         (["serve", "MODEL=a", "PORT=9"], "serve a --port 9"),
     ],

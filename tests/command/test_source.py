@@ -2,13 +2,14 @@
 
 import json
 import shutil
+import tomllib
 
 import pytest
 
 from endpoint_handlers.project import folders
 from support import host
 from support.handlers import ROOT
-from support.toy import REPO, append, write
+from support.toy import REPO, append, swap, write
 
 
 def commit_all(path):
@@ -42,6 +43,46 @@ def test_a_checkout_is_found_from_inside_it(cli, hub, fork, monkeypatch, no_rehe
     assert hub.files(REPO)["shared/errors.py"].endswith(b"# forked\n")
     assert f"{fork / 'toy'} (commit {commit})" in output
     assert f"{fork / 'shared'} (commit {commit})" in output
+
+
+def test_hub_commits_and_status_name_the_source_commit(cli, hub, fork, monkeypatch, no_rehearsal):
+    monkeypatch.chdir(fork)
+    sources = []
+    for _ in range(2):
+        append(fork / "toy/handler.py", "# better\n")
+        sources.append(commit_all(fork))
+        cli("publish", "toy")
+    cli("rollback", "toy")
+    sources.append(sources[0])
+    assert [commit.description for commit in hub.repos[REPO].commits[1:]] == [
+        f"Source-commit: {source}\nFolder-commit: {source}" for source in sources
+    ]
+    (report,) = json.loads(cli("status", "--json", ok=False).stdout)["repos"]
+    assert report["source_commit"] == sources[0]
+    assert [one["source_commit"] for one in report["publishes"]] == sources[::-1]
+
+
+def test_the_version_is_the_commands_own_wherever_it_runs(cli, fork, monkeypatch):
+    commit_all(fork)
+    monkeypatch.chdir(fork)
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    commit = (folders.source_commit(ROOT) or "unknown").removesuffix("-dirty")
+    assert cli("--version").stdout.startswith(f"endpoint-handlers {version} (commit {commit}")
+
+
+def test_publish_all_follows_each_folders_repo(cli, hub, fork, monkeypatch, no_rehearsal):
+    monkeypatch.chdir(fork)
+    for name, repo in (("broken", "not a repo"), ("other", "team/second"), ("toy", "team/first")):
+        if name != "toy":
+            shutil.copytree(fork / "toy", fork / name)
+        swap(fork / name / "endpoint.toml", "shared = []", f'repo = "{repo}"\nshared = []')
+    broken, *reports = json.loads(cli("publish", "all", "--json", ok=False).stdout)["repos"]
+    assert "not a repo id" in broken["error"]
+    assert [(one["repo"], one["commit"]) for one in reports] == [
+        (name, hub.repos[name].head.id) for name in ("team/second", "team/first")
+    ]
+    shutil.rmtree(fork / "broken")
+    assert cli("status").output.count("is up to date") == 2
 
 
 def test_a_folder_deep_in_a_checkout_takes_that_checkouts_code(cli, fork, tmp_path):

@@ -43,6 +43,7 @@ class Commit:
     id: str
     title: str
     files: dict
+    description: str = ""
 
 
 @dataclass
@@ -270,6 +271,7 @@ class Hub(Service):
         for line in lines:
             self._apply(repo, files, **line)
         made = repo.make_commit(header["value"]["summary"], files)
+        made.description = header["value"]["description"]
         (repo.pulls if "create_pr" in request.query else repo.commits).append(made)
         return {
             "commitUrl": f"{self.url}/{name}/commit/{made.id}",

@@ -1,6 +1,8 @@
 """Show a plan, and make it one commit on a known parent."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 from urllib.parse import quote
 
 from huggingface_hub import CommitOperationAdd, CommitOperationCopy, CommitOperationDelete
@@ -12,11 +14,36 @@ from endpoint_handlers.hub.plans import CommitPlan
 from endpoint_handlers.project import hub_client
 from endpoint_handlers.project.files import Digest, File, HubFile, digests, size_of
 from endpoint_handlers.project.hub_client import Snapshot
+from endpoint_handlers.project.record import PublishRecord
 
 CONSOLE = "https://endpoints.huggingface.co"
 
 # In place of the repo's own .gitignore, which would drop files without a word.
 _IGNORE_NOTHING = "# nothing\n"
+
+
+@dataclass(frozen=True)
+class Message:
+    title: str
+    record: PublishRecord  # of the files that the commit leaves
+
+    @property
+    def description(self) -> str:
+        named = {"Source": self.record.source_commit, "Folder": self.record.folder_commit}
+        return "\n".join(f"{kind}-commit: {commit}" for kind, commit in named.items() if commit)
+
+
+def report(
+    head: Snapshot, plan: CommitPlan, made: str | None = None, address: str | None = None
+) -> dict[str, Any]:
+    """For --json. `commit` is the one that holds the files: null if a dry run left them out."""
+    return {
+        "repo": head.repo,
+        "commit": made or (head.revision if plan.empty else None),
+        "committed": made is not None,
+        "url": address,
+        "changes": {"added": plan.added, "changed": plan.changed, "removed": plan.removed},
+    }
 
 
 def show(plan: CommitPlan, files: Mapping[str, File], repo: str) -> None:
@@ -64,7 +91,7 @@ def _operation(name: str, file: File, repo: str) -> CommitOperationAdd | CommitO
 
 
 def _send(
-    head: Snapshot, files: Mapping[str, File], removed: list[str], title: str, create_pr: bool
+    head: Snapshot, files: Mapping[str, File], removed: list[str], message: Message, create_pr: bool
 ) -> tuple[str, str]:
     api = hub_client.api()
     writes = [_operation(name, file, head.repo) for name, file in files.items()]
@@ -79,7 +106,8 @@ def _send(
         made = api.create_commit(
             head.repo,
             [*writes, *(CommitOperationDelete(name) for name in removed)],
-            commit_message=title,
+            commit_message=message.title,
+            commit_description=message.description,
             parent_commit=head.revision,
             create_pr=create_pr,
         )
@@ -88,7 +116,7 @@ def _send(
             raise
         warn("The Hub cannot copy the weights, so they pass through this machine.")
         local = {name: hub_client.download(file) for name, file in files.items()}
-        return _send(head, local, removed, title, create_pr)
+        return _send(head, local, removed, message, create_pr)
     return made.oid, made.pr_url or made.commit_url
 
 
@@ -110,7 +138,7 @@ def commit(
     head: Snapshot,
     plan: CommitPlan,
     files: Mapping[str, File],
-    title: str,
+    message: Message,
     *,
     create_pr: bool = False,
 ) -> tuple[str, str]:
@@ -118,7 +146,7 @@ def commit(
     written = {name: files[name] for name in plan.written}
     try:
         with hub_client.attempt(f"commit to {head.repo}"):
-            return _send(head, written, plan.removed, title, create_pr)
+            return _send(head, written, plan.removed, message, create_pr)
     except Failure as failure:
         try:
             now = Snapshot.read(head.repo)

@@ -38,6 +38,7 @@ class Commit:
     id: str
     title: str
     retitled: bool = False  # a publish that was merged under another title
+    date: str = ""  # in ISO 8601
 
     @property
     def is_publish(self) -> bool:

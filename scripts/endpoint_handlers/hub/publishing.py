@@ -1,6 +1,7 @@
 """`publish`: stage, check, and push those bytes in one commit."""
 
 from dataclasses import replace
+from typing import Any
 
 from huggingface_hub import get_token
 
@@ -46,7 +47,7 @@ _VOCABULARIES = ("vocab.json", "vocab.txt", "merges.txt", "*.model")
 
 
 def _find_target(folder: Folder, options: PublishOptions) -> TargetRepo:
-    repo = options.repo or folder.name
+    repo = options.repo or folder.repo
     if not options.dry_run:
         hub_client.require_token()
     elif "/" not in repo and not get_token():
@@ -124,7 +125,7 @@ def _describe_foreign(name: str) -> str:
     return name
 
 
-def _plan(choice: ChosenWeights, target: TargetRepo) -> tuple[CommitPlan, PublishRecord]:
+def plan_changes(choice: ChosenWeights, target: TargetRepo) -> tuple[CommitPlan, PublishRecord]:
     """Finish the card, and work out the changes and the record that goes with them."""
     staged, ours, present = choice.staged, target.ours, digests(target.head.files)
     kept = [name for name in target.earlier.weight_files if name in ours and name in choice.kept]
@@ -163,24 +164,25 @@ def _create(repo: str, *, public: bool) -> Snapshot:
 
 
 def _push(
-    folder: Folder,
     head: Snapshot,
     plan: CommitPlan,
     files: dict[str, File],
+    written: PublishRecord,
     options: PublishOptions,
-) -> None:
+) -> dict[str, Any]:
     if head.revision is None:
         head = _create(head.repo, public=options.public)
-    title = PUBLISH_TITLE.format(model=folder.name)
-    made, address = commits.commit(head, plan, files, title, create_pr=options.create_pr)
+    message = commits.Message(PUBLISH_TITLE.format(model=written.model), written)
+    made, address = commits.commit(head, plan, files, message, create_pr=options.create_pr)
     if options.create_pr:
         say(f"Proposed in {address}\nThe repo stays as it is until that is merged.")
     else:
         say(f"Published {address}")
-        commits.say_how_to_deploy(folder.name, head.repo, made)
+        commits.say_how_to_deploy(str(written.model), head.repo, made)
+    return commits.report(head, plan, made, address)
 
 
-def publish(folder: Folder, options: PublishOptions) -> None:
+def publish(folder: Folder, options: PublishOptions) -> dict[str, Any]:
     target = _find_target(folder, options)
     head = target.head
     if target.earlier.model not in (None, folder.name) and not options.force:
@@ -193,10 +195,11 @@ def publish(folder: Folder, options: PublishOptions) -> None:
         options = replace(options, bundle=bundles_base_models(folder, options.bundle))
         choice = _choose_weights(staged, target, options)
         staged, weights = choice.staged, choice.weights
-        plan, new_record = _plan(choice, target)
+        plan, new_record = plan_changes(choice, target)
         # A pickle that was saved again may give the same safetensors, and only the record changes.
         if plan.empty and not (target.conversions and target.needs_conversion(folder)):
-            return say(f"Nothing to publish: {head.repo} is up to date, at {head.revision}.")
+            say(f"Nothing to publish: {head.repo} is up to date, at {head.revision}.")
+            return commits.report(head, plan)
         _refuse_mixed_weights(staged, weights, head, plan)
         if not options.public:
             _refuse_to_expose(choice, head)
@@ -211,5 +214,6 @@ def publish(folder: Folder, options: PublishOptions) -> None:
         plan, files = _with_record(plan, head), {**staged.uploads, record.NAME: record_file}
         commits.show(plan, files, head.repo)
         if options.dry_run:
-            return say("This was a dry run: nothing was written.")
-        _push(folder, head, plan, files, options)
+            say("This was a dry run: nothing was written.")
+            return commits.report(head, plan)
+        return _push(head, plan, files, new_record, options)

@@ -1,14 +1,11 @@
 """`rollback`: put back what publishing changed, in a new commit."""
 
-import functools
 from collections.abc import Sequence
-from dataclasses import replace
-from itertools import pairwise
-
-from huggingface_hub.hf_api import RepoFile
+from typing import Any
 
 from endpoint_handlers.console import Failure, indented, say, warn
 from endpoint_handlers.hub import commits, plans
+from endpoint_handlers.hub.history import read_history
 from endpoint_handlers.hub.plans import Commit, CommitPlan, Listing
 from endpoint_handlers.project import hub_client, record
 from endpoint_handlers.project.files import digests
@@ -18,29 +15,6 @@ from endpoint_handlers.project.record import PublishRecord
 from endpoint_handlers.project.weights import weight_like
 
 ORIGINAL = "original"
-
-
-def _history(head: Snapshot) -> list[Commit]:
-    """Newest first. A pull request can be retitled, but its commit still writes the record."""
-    api = hub_client.api()
-
-    @functools.cache
-    def record_at(commit: str) -> list[str]:
-        found = api.get_paths_info(head.repo, record.NAME, revision=commit)
-        return [file.blob_id for file in found if isinstance(file, RepoFile)]
-
-    with hub_client.attempt(f"read the history of {head.repo}"):
-        listed = api.list_repo_commits(head.repo, revision=head.revision)
-        history = [Commit(commit.commit_id, commit.title) for commit in listed]
-        titled = [n for n, each in enumerate(history) if each.is_publish or each.rolls_back_to]
-        for number, (commit, parent) in enumerate(pairwise(history)):
-            if number in titled:
-                continue
-            if written := record_at(commit.id):
-                history[number] = replace(commit, retitled=written != record_at(parent.id))
-            elif number > max(titled, default=-1):
-                break  # the rest is from before the first publish, and can be very long
-    return history
 
 
 def _choose(history: Sequence[Commit], to: str | None, repo: str) -> str:
@@ -79,11 +53,11 @@ def _guard_weights(
 
 def roll_back(
     folder: Folder, repo: str | None, to: str | None, *, dry_run: bool, force: bool
-) -> None:
+) -> dict[str, Any]:
     if not dry_run:
         hub_client.require_token()
-    head = Snapshot.read(hub_client.full_name(repo or folder.name))
-    history = _history(head)
+    head = Snapshot.read(hub_client.full_name(repo or folder.repo))
+    history = read_history(head)
     commit = _choose(history, to, head.repo)
     target = Snapshot.read(head.repo, commit)
     since = history[1 : [each.id for each in history].index(commit)]
@@ -94,16 +68,18 @@ def roll_back(
 
     plan = plans.plan_rollback(digests(target.files), digests(head.files), published)
     if plan.empty:
-        return say(f"Nothing to roll back: {head.repo} already has the files of {commit}.")
+        say(f"Nothing to roll back: {head.repo} already has the files of {commit}.")
+        return commits.report(head, plan)
     say(f"Going back to {commit}")
     _guard_weights(head, plan, records, force=force)
     commits.guard_foreign(head.repo, plan.foreign, force=force)
     commits.show(plan, target.files, head.repo)
     if dry_run:
-        return say("This was a dry run: nothing was written.")
-    made, address = commits.commit(
-        head, plan, target.files, plans.ROLLBACK_TITLE.format(commit=commit)
-    )
+        say("This was a dry run: nothing was written.")
+        return commits.report(head, plan)
+    message = commits.Message(plans.ROLLBACK_TITLE.format(commit=commit), records[-1])
+    made, address = commits.commit(head, plan, target.files, message)
     say(f"Rolled back in {address}")
     if "handler.py" in target.files:
         commits.say_how_to_deploy(folder.name, head.repo, made)
+    return commits.report(head, plan, made, address)

@@ -31,10 +31,14 @@ def _project_around(path: Path) -> Path | None:
     return next(filter(_is_project, (path, *path.parents)), None)
 
 
+def installed_root() -> Path:
+    """The copy that the wheel carries, or the command's own checkout."""
+    return _WHEEL_DATA if _is_project(_WHEEL_DATA) else _PACKAGE.parents[1]
+
+
 def project_root() -> Path:
-    """The checkout we are in, or else the copy that the wheel carries, or its own checkout."""
-    installed = _WHEEL_DATA if _is_project(_WHEEL_DATA) else _PACKAGE.parents[1]
-    return _project_around(Path.cwd()) or installed
+    """The checkout we are in, or else the one that came with the command."""
+    return _project_around(Path.cwd()) or installed_root()
 
 
 def source_commit(path: Path) -> str | None:
@@ -106,6 +110,18 @@ class Folder:
     def root(self) -> Path:
         """Where this folder's shared/ is."""
         return _project_around(self.path) or project_root()
+
+    @property
+    def repo(self) -> str:
+        """The default for --repo. Without an owner, it is the user's."""
+        # A line at the end of the file falls into its last table, and the wrong repo would be used.
+        for name in ("deploy", "run", "stage", "smoke", "memory"):
+            if "repo" in self.table(name):
+                raise Failure(f"Move `repo` from [{name}] to the top of {self.path / MANIFEST}.")
+        repo = self.manifest.get("repo", self.name)
+        if not isinstance(repo, str):
+            raise Failure(f'`repo` in {self.path / MANIFEST} must be a text: "owner/name"')
+        return repo
 
     def table(self, name: str) -> dict[str, Any]:
         table = self.manifest.get(name, {})
