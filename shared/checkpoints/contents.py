@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from loguru import logger
 
-from shared.checkpoints import refusals
+from shared.checkpoints import mms, refusals
 from shared.checkpoints.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, AdapterConfig
 from shared.checkpoints.locating import WEIGHTS
 from shared.checkpoints.refusals import ModelKind
@@ -29,7 +29,7 @@ class Contents:
     run: ModelFiles | None  # the Trainer's output folder, if the weights are one of its checkpoints
     config: dict[str, Any]  # empty where no config.json says
     # "saved" is any format that the endpoint's own loader reads. The others are converted first.
-    format: Literal["saved", "adapter", "openai", "llm.c"] = "saved"
+    format: Literal["saved", "adapter", "openai", "llm.c", "mms"] = "saved"
     file: str = ""  # the weights, in the formats that have just one
     base: ModelFiles | None = None  # of an adapter
 
@@ -57,6 +57,8 @@ def identify(name: str, kind: ModelKind, revision: str | None = None) -> Content
         return Contents(kind, source, run, {}, "openai", only_checkpoint(source, found))
     if kind == "gpt" and not saved and (found := _llm_c_files(source)):
         return Contents(kind, source, run, {}, "llm.c", only_checkpoint(source, found))
+    if adapter := mms.other_adapter(source, config):
+        return Contents(kind, source, run, config, "mms", adapter)
     return Contents(kind, source, run, config)
 
 

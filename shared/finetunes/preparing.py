@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from loguru import logger
 
-from shared.checkpoints import whisper_models
+from shared.checkpoints import mms, whisper_models
 from shared.checkpoints.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from shared.checkpoints.contents import Contents, identify
 from shared.checkpoints.feature_settings import FEATURE_FILES
@@ -76,6 +76,9 @@ def prepare(contents: Contents, out: Path) -> Path | None:
 
         save_model(in_shards(converted.tensors), out)
         _write(out / "config.json", config)
+        if contents.format == "mms":
+            language = {"target_lang": mms.language_of(contents.file)}
+            _write(out / mms.TOKENIZER_CONFIG, source.json(mms.TOKENIZER_CONFIG) | language)
         if converted.generation_config:
             inherited = tokenizer.json(_GENERATION) if tokenizer else {}
             _write(out / _GENERATION, inherited | converted.generation_config)
@@ -91,6 +94,8 @@ def _convert(contents: Contents) -> "Converted":
 
     if contents.format == "adapter":
         return adapters.read_adapter(contents)
+    if contents.format == "mms":
+        return mms.read_mms(contents.source, contents.file, contents.config)
     read = openai_whisper.read_openai_whisper if contents.format == "openai" else llm_c.read_llm_c
     return read(contents.source.file(contents.file))
 

@@ -9,7 +9,6 @@ import numpy as np
 from shared.audio import SAMPLE_RATE
 from shared.checkpoints.config_file import ConfigFile
 from shared.checkpoints.tensors import Tensors
-from shared.errors import StartupError
 from shared.kernels.cuda_graph import GraphMemory, Graphs
 from shared.models.frames import FrameEncoder
 from shared.models.parakeet.encoder import ParakeetEncoder
@@ -33,13 +32,6 @@ _CPU_BATCH_SECONDS = 40  # more would hold up other requests, and gain nothing
 _FEWEST_SAMPLES = 800
 
 
-def _with_adapter(tensors: Tensors, file: Path) -> Tensors:
-    if not file.exists():
-        raise StartupError(f"MMS_LANGUAGE needs {file.name} beside the weights")
-    parts = tensors, Tensors.open(file)
-    return Tensors(str(file), {name: one.reader(name) for one in parts for name in one.names})
-
-
 class FrameModel:
     def __init__(self, folder: Path, runtime: Runtime) -> None:
         self._folder, self._config = folder, ConfigFile(folder)
@@ -52,8 +44,6 @@ class FrameModel:
         folder, config, runtime = self._folder, self._config, self.runtime
         tensors = Tensors.open(folder)
         if self.kind == "wav2vec2":
-            if self.vocabulary.adapter:
-                tensors = _with_adapter(tensors, folder / self.vocabulary.adapter)
             blank = config.size("pad_token_id", 0, least=0)
             return Wav2Vec2Encoder(folder, tensors, runtime), CtcSearch(blank)
         tensors = tensors.renamed(lambda name: None if name.endswith("_tracked") else name)

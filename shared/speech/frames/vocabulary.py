@@ -1,6 +1,5 @@
 """The text of each token, from Parakeet's tokenizer.json or wav2vec2's vocab.json."""
 
-import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -26,11 +25,10 @@ def _piece(token: str, space: str) -> bytes:
 
 
 class Vocabulary:
-    """`languages` is empty where the files do not show them. `adapter` is an MMS model's."""
+    """`languages` is empty where the files do not show them."""
 
     def __init__(self, folder: Path, model_type: str) -> None:
         self.languages: frozenset[str] = frozenset()
-        self.adapter: str | None = None
         if model_type == "wav2vec2":
             file = folder / "tokenizer_config.json"
             settings = read_json(file) if file.exists() else {}
@@ -48,13 +46,9 @@ class Vocabulary:
         """MMS has a vocabulary for each language."""
         if not all(isinstance(one, dict) for one in stored.values()):
             return stored
-        saved = settings.get("target_lang") or next(iter(stored))
-        wanted = os.environ.get("MMS_LANGUAGE", "").strip().lower() or saved
+        wanted = settings.get("target_lang") or next(iter(stored))
         if wanted not in stored:
-            raise StartupError(
-                f"MMS_LANGUAGE must be a language of vocab.json, such as {saved}, got {wanted!r}"
-            )
-        self.adapter = None if wanted == saved else f"adapter.{wanted}.safetensors"
+            raise StartupError(f"vocab.json lacks the target_lang {wanted!r}")
         self.languages = frozenset([wanted] if len(stored) > 1 else [])
         return dict(stored[wanted])
 

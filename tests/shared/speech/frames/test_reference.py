@@ -1,15 +1,22 @@
 """Each head gives transformers' tokens at transformers' frames, on every path."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from shared import stats
+from shared.audio.chunks import Chunk
 from shared.checkpoints.locating import locate
 from shared.errors import StartupError
+from shared.finetunes.preparing import loadable
 from shared.runtime.work import run_to_end
+from shared.runtime.worker import run_now
+from shared.settings import Settings
+from shared.speech.engine import Decode, SpeechOptions
+from shared.speech.frames.model import FrameModel
 from support import audio, frames
 from support.gpu import HostReads, as_on_a_gpu
 
@@ -94,20 +101,28 @@ def test_cuda_stays_near_float32(checkpoint, dtype, most):
 def test_mms_takes_the_adapter_of_the_language_that_is_set(tmp_path, monkeypatch):
     folder = frames.random_checkpoint("mms", tmp_path)
     monkeypatch.setenv("MMS_LANGUAGE", "fra")
-    with pytest.raises(StartupError, match=r"needs adapter\.fra\.safetensors"):
-        frames.load(folder)
+    with pytest.raises(StartupError, match="has no adapter for it"):
+        loadable(str(folder), "whisper")
     tensors = load_file(folder / "model.safetensors")
     own = {name: one.clone() for name, one in tensors.items() if "adapter" in name or "lm_" in name}
     save_file(frames.randomized(own), folder / "adapter.fra.safetensors")
-    model, expected = (
-        frames.load(folder),
-        frames.reference(folder, [*CLIPS, LONGEST], target_lang="fra"),
-    )
-    assert worst_error(model, expected) < 1e-4
+    model = frames.load(prepared := loadable(str(folder), "whisper"))
+    assert worst_error(model, frames.reference(folder, [*CLIPS, LONGEST], target_lang="fra")) < 1e-4
     assert model.vocabulary.languages == {"fra"} and model.vocabulary.pieces[5] == b"a"
-    monkeypatch.setenv("MMS_LANGUAGE", "fr")
-    with pytest.raises(StartupError, match="MMS_LANGUAGE must be a language of vocab"):
-        frames.load(folder)
+    assert loadable(str(prepared), "whisper") == prepared  # as a published repo is
+
+
+def test_float16_that_overflows_is_loaded_again_wider(tmp_path, monkeypatch):
+    monkeypatch.setattr(stats, "fallbacks", set())
+    folder = frames.random_checkpoint("parakeet_ctc", tmp_path)
+    tensors = load_file(folder / "model.safetensors")
+    tensors["encoder.layers.0.feed_forward1.linear1.weight"] *= 1e5
+    save_file(tensors, folder / "model.safetensors")
+    wide, task = frames.load(folder), Decode(Chunk(0, CLIPS[0]), SpeechOptions())
+    model = FrameModel(folder, replace(wide.runtime, dtype=torch.float16, settings=Settings()))
+    (found,), (expected,) = run_now(model, [task]), run_now(wide, [task])
+    assert model.runtime.dtype == torch.float32 and stats.fallbacks
+    assert found == expected and found.passages[0].tokens
 
 
 @pytest.mark.parametrize(
