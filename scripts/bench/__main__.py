@@ -12,6 +12,7 @@ def main() -> None:
     folders = sorted(manifest.parent.name for manifest in ROOT.glob("*/endpoint.toml"))
     models = [
         *folders,
+        "parakeet",
         "serving",
         "costs",
         "host",
