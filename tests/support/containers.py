@@ -3,7 +3,9 @@
 from support.loopback import Reply, Service, route
 
 _JSON = ("application/json", "application/json; charset=UTF-8")
-_AUDIO = tuple(f"audio/{name}" for name in ("flac", "x-flac", "wav", "x-wav", "mpeg", "m4a", "ogg"))
+_AUDIO = tuple(
+    f"audio/{name}" for name in ("flac", "x-flac", "wav", "x-wav", "mpeg", "m4a", "ogg", "x-audio")
+)
 
 
 class _InFront(Service):

@@ -2,10 +2,11 @@
 
 import base64
 import contextlib
+import functools
 import json
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import httpx2 as httpx
 from tenacity import RetryCallState, Retrying, retry_if_result, wait_random_exponential
@@ -15,9 +16,14 @@ from endpoint_handlers.client.parameters import form_fields
 from endpoint_handlers.console import Failure, note, redacted, warn
 from endpoint_handlers.project.folders import Folder
 
+if TYPE_CHECKING:
+    from endpoint_handlers.client.speech.sender import KeptPieces, RecordingSender
+
 _ONE_REQUEST_FAILED = (400, 413, 415, 422, 500)
 _NO_SUCH_ROUTE = (404, 405)
 _TRANSCRIPTIONS = "/api/v1/audio/transcriptions"
+_ANY_AUDIO = "audio/x-audio"  # the default container refuses application/octet-stream
+_CHOICES = ("language", "task", "channels", "response_format", "return_timestamps")
 _ATTEMPTS = 4
 _LONGEST_PAUSE_SECONDS = 30
 _TIMEOUT = httpx.Timeout(30, read=3600, write=600, pool=None)
@@ -79,6 +85,14 @@ def safe_message(said: str, token: str | None) -> str:
     return redacted(said.replace(token, "<token>") if token else said)[:_LONGEST_MESSAGE]
 
 
+def _fits_a_query(parameters: dict[str, Any]) -> bool:
+    """Only whole numbers and flags keep their type there, and gateways log it, so no free text."""
+    return all(
+        value >= 0 if isinstance(value, int) else isinstance(value, str) and name in _CHOICES
+        for name, value in parameters.items()
+    )
+
+
 def _last(state: RetryCallState) -> Answer:
     assert state.outcome
     return state.outcome.result()
@@ -103,6 +117,7 @@ class Endpoint:
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=connections)
         self._client = httpx.Client(headers=headers, timeout=_TIMEOUT, limits=limits)
         self._reached = self._awake = False
+        self.takes_bytes = False  # every container takes JSON, and most take audio as it is
 
     def request(self, inputs: Any, parameters: dict[str, Any]) -> httpx.Request:
         """A request that can be sent any number of times."""
@@ -116,7 +131,10 @@ class Endpoint:
             )
             form.read()
             return form
-        if isinstance(inputs, bytes):  # JSON is the one type that every container takes
+        if isinstance(inputs, bytes) and self.takes_bytes and _fits_a_query(parameters):
+            url, headers = self._url.copy_merge_params(parameters), {"Content-Type": _ANY_AUDIO}
+            return self._client.build_request("POST", url, content=inputs, headers=headers)
+        if isinstance(inputs, bytes):
             inputs = base64.b64encode(inputs).decode()
         body = json.dumps({"inputs": inputs, "parameters": parameters}).encode()
         headers = {"Content-Type": "application/json"}
@@ -152,7 +170,14 @@ class Endpoint:
         pause = int(after) if after.isdecimal() else 0
         return Answer(seconds, status, error=safe_message(said, self._token), retry_after=pause)
 
-    def persist(self, request: httpx.Request, wait: float, *, announce: bool = False) -> Answer:
+    def persist(
+        self,
+        request: httpx.Request,
+        wait: float,
+        *,
+        announce: bool = False,
+        attempts: int = _ATTEMPTS,
+    ) -> Answer:
         """Retry a busy endpoint for up to `wait` seconds, and a lost request a few times."""
         cut_offs = 0
 
@@ -160,7 +185,7 @@ class Endpoint:
             nonlocal cut_offs
             if _last(state).is_cut_off:
                 cut_offs += 1
-                return cut_offs >= _ATTEMPTS
+                return cut_offs >= attempts
             if announce and state.attempt_number == 1:
                 note(f"Waiting up to {wait} s for the endpoint: {_last(state).message}")
             return state.idle_for + state.upcoming_sleep > wait
@@ -206,21 +231,34 @@ class Endpoint:
 
 
 class RemoteModel:
+    """`kept` holds the finished pieces of long recordings, for a run that is resumed."""
+
     def __init__(
-        self, folder: Folder, url: str, token: str | None, *, concurrency: int, wait: int
+        self,
+        folder: Folder,
+        url: str,
+        token: str | None,
+        *,
+        concurrency: int,
+        wait: int,
+        kept: "KeptPieces | None" = None,
     ) -> None:
-        self._folder, self.concurrency, self._wait = folder, concurrency, wait
+        self._folder, self.concurrency, self._wait, self._kept = folder, concurrency, wait, kept
         self._endpoint = Endpoint(parse_url(url), token, concurrency)
         self._sample: Any = None
+        self._fingerprint: str | None = None
+        self._recordings: RecordingSender | None = None
 
     def describe(self, earlier: dict[str, Any] | None) -> dict[str, Any]:
-        """An endpoint does not say what its weights are, so its reply to the sample stands in."""
+        """Only the project's server has a fingerprint. The reply to the sample stands in for it."""
         from shared.entry import matches
 
         self.start()
         before = (earlier or {}).get("weights")
         weights = before if matches(self._sample, before) else self._sample
-        return {"address": self._endpoint.shown, "weights": weights}
+        facts = {"address": self._endpoint.shown, "weights": weights}
+        was_recorded = earlier is None or "fingerprint" in earlier
+        return facts | ({"fingerprint": self._fingerprint} if was_recorded else {})
 
     def start(self) -> None:
         """The sample wakes the endpoint and tries the token, before any work is sent."""
@@ -228,17 +266,43 @@ class RemoteModel:
 
         if self._sample is not None:
             return
-        name, shown, smoke = self._folder.name, self._endpoint.shown, self._folder.table("smoke")
+        endpoint, name, smoke = self._endpoint, self._folder.name, self._folder.table("smoke")
         sample = self._folder.sample_request(as_json=False)
-        answer = self._endpoint.wake(sample["inputs"], sample["parameters"], self._wait)
+        answer = endpoint.wake(sample["inputs"], sample["parameters"], self._wait)
         if answer.error is not None:
-            raise Failure(f"{shown} refused {name}'s sample: {answer.message}")
-        self._sample = answer.reply
+            raise Failure(f"{endpoint.shown} refused {name}'s sample: {answer.message}")
+        self._sample, served = answer.reply, endpoint.served()
+        self._fingerprint = served.fingerprint if served else None
         if not matches(self._sample, smoke["expect"], shape_only=True):
-            warn(f"{shown} does not reply as {name} does. Is it another model?")
+            warn(f"{endpoint.shown} does not reply as {name} does. Is it another model?")
+        if self._folder.takes_audio:
+            self._recordings = self._sender(sample["inputs"])
 
-    def ask(self, inputs: Any, parameters: dict[str, Any]) -> Answer:
-        inputs = inputs.read_bytes() if isinstance(inputs, Path) else inputs
-        answer = self._endpoint.persist(self._endpoint.request(inputs, parameters), self._wait)
+    def _sender(self, sample: bytes) -> "RecordingSender":
+        from endpoint_handlers.client.speech.sender import Link, RecordingSender
+
+        def drain() -> None:
+            """The default container finishes what a gateway gave up on, before anything newer."""
+            deadline = time.monotonic() + self._wait
+            while self._send(sample, {}).is_cut_off and time.monotonic() < deadline:
+                pass
+
+        endpoint, is_ours = self._endpoint, self._fingerprint is not None
+        endpoint.takes_bytes = True
+        if not is_ours:
+            tried = endpoint.persist(endpoint.request(sample, {}), self._wait)
+            endpoint.takes_bytes = tried.error is None
+        send = functools.partial(self._send, attempts=1)
+        link = Link(send, drain, self.describe(None), is_ours, self.concurrency)
+        return RecordingSender(link, self._kept)
+
+    def _send(self, inputs: Any, parameters: dict[str, Any], attempts: int = _ATTEMPTS) -> Answer:
+        request = self._endpoint.request(inputs, parameters)
+        answer = self._endpoint.persist(request, self._wait, attempts=attempts)
         self._endpoint.stop_if_unusable(answer)
         return answer
+
+    def ask(self, inputs: Any, parameters: dict[str, Any]) -> Answer:
+        if self._recordings and isinstance(inputs, bytes | Path):
+            return self._recordings.ask(inputs, parameters)
+        return self._send(inputs, parameters)
