@@ -6,9 +6,12 @@ from huggingface_hub import constants
 from huggingface_hub.utils import _http
 
 from endpoint_handlers import cli as command_line
+from endpoint_handlers import console
 from endpoint_handlers.check import preflight
+from endpoint_handlers.hub import deploying
 from endpoint_handlers.project import hub_client
 from endpoint_handlers.project.scaffold import scaffold
+from support.endpoints import Endpoints
 from support.hub import READ_TOKEN, WRITE_TOKEN, Hub
 
 
@@ -36,6 +39,7 @@ def hub(tmp_path_factory, monkeypatch):
         no_pauses = SimpleNamespace(**vars(_http.time) | {"sleep": lambda seconds: None})
         monkeypatch.setattr(_http, "time", no_pauses)
         hub_client.user_name.cache_clear()
+        monkeypatch.setattr(console, "_secrets", [])
         yield stand_in
 
 
@@ -78,3 +82,13 @@ def toy(tmp_path, monkeypatch):
 def no_rehearsal(monkeypatch):
     """For tests of what goes to the Hub, which need not start the handler each time."""
     monkeypatch.setattr(preflight, "rehearse", lambda *arguments, **options: None)
+
+
+@pytest.fixture
+def endpoints(cli, toy, no_rehearsal, monkeypatch):
+    """The endpoints API, with the toy published."""
+    with Endpoints() as stand_in:
+        monkeypatch.setattr(constants, "INFERENCE_ENDPOINTS_ENDPOINT", f"{stand_in.url}/v2")
+        monkeypatch.setattr(deploying, "POLL_SECONDS", 0.001)
+        cli("publish", "toy")
+        yield stand_in

@@ -3,24 +3,13 @@ import os
 import subprocess
 
 import pytest
-from huggingface_hub import constants
 
-from endpoint_handlers.hub import deploying
-from support.endpoints import Endpoints
 from support.loopback import DROP, Reply
 from support.toy import REPO, append, write
 
 DEPLOY = ("deploy", "toy", "--yes")
 
-
-@pytest.fixture(autouse=True)
-def endpoints(cli, toy, no_rehearsal, monkeypatch):
-    """The endpoints API, with the toy published."""
-    with Endpoints() as stand_in:
-        monkeypatch.setattr(constants, "INFERENCE_ENDPOINTS_ENDPOINT", f"{stand_in.url}/v2")
-        monkeypatch.setattr(deploying, "POLL_SECONDS", 0.001)
-        cli("publish", "toy")
-        yield stand_in
+pytestmark = pytest.mark.usefixtures("endpoints")
 
 
 @pytest.fixture

@@ -6,9 +6,44 @@ from support.loopback import Refusal, Reply, Service, route
 _ENDPOINT = r"/v2/endpoint/(?P<name>[\w-]+/[\w-]+)"
 
 
+def _hardware(kind, count, price, gigabytes, regions=("us", "eu")):
+    on_gpu = kind.startswith("nvidia")
+    return {
+        "accelerator": "gpu" if on_gpu else "cpu",
+        "instanceType": kind,
+        "instanceSize": f"x{count}",
+        "architecture": kind,
+        "numAccelerators": count,
+        "numCpus": count,
+        "memoryGb": 30 if on_gpu else gigabytes,
+        "gpuMemoryGb": gigabytes if on_gpu else None,
+        "pricePerHour": price,
+        "geoRegions": [
+            {
+                "geoRegionName": one,
+                "computeStatus": "available" if one in regions else "not_available",
+            }
+            for one in ("us", "eu")
+        ],
+        "deprecated": kind == "intel-icl",
+        "reserved": False,
+        "quota": {"maxAccelerators": 8 if on_gpu else 64, "usedAccelerators": 0},
+    }
+
+
+HARDWARE = [
+    *(_hardware("intel-spr", count, 0.033 * count, 2 * count) for count in (1, 2, 4, 8)),
+    _hardware("intel-icl", 1, 0.032, 2),
+    _hardware("nvidia-t4", 1, 0.5, 16),
+    _hardware("nvidia-t4", 4, 3, 64),
+    _hardware("nvidia-l4", 1, 0.8, 24, ["us"]),
+    _hardware("nvidia-l4", 4, 3.8, 96, ["us"]),
+]
+
+
 def _merge(settings, changes):
     for key, value in changes.items():
-        if isinstance(value, dict) and key not in ("env", "image"):
+        if isinstance(value, dict) and key not in ("env", "secrets", "measure", "image"):
             _merge(settings.setdefault(key, {}), value)
         else:
             settings[key] = value
@@ -20,6 +55,7 @@ class Endpoints(Service):
         self.settings = {}
         self.updates = []
         self.samples = []
+        self.card = None  # what /v1/models gives, as the project's server does
         self.reply = Reply({"label": "positive", "score": 0.95})
         # Each look at an endpoint that is starting shows the next state. The last one lasts.
         self.start_up = ["pending", "initializing", "running"]
@@ -38,11 +74,24 @@ class Endpoints(Service):
         status = {"state": state, "createdAt": time, "updatedAt": time, "url": f"{self.url}/run"}
         if state in ("failed", "updateFailed"):
             status["errorMessage"] = "Exit code: 3. Reason: out of memory"
-        return self.settings[name] | {"status": status, "healthRoute": "/health"}
+        model = self.settings[name]["model"]
+        model = model | {"secrets": dict.fromkeys(model.get("secrets", ()))}
+        return self.settings[name] | {"model": model, "status": status, "healthRoute": "/health"}
 
     def _start(self, name):
         self.states = list(self.start_up)
         return self._describe(name)
+
+    def _authorise(self, request):
+        """The platform wants a Hub token, unless the endpoint is public and has a key."""
+        *_, last = self.settings.values()
+        key = last["type"] == "public" and last["model"].get("secrets", {}).get("API_KEY")
+        if request.token != (key or WRITE_TOKEN):
+            raise Refusal(401, "No token")
+
+    @route("GET", r"/v2/compute/[\w-]+")
+    def hardware(self, request):
+        return {"computes": HARDWARE}
 
     @route("GET", _ENDPOINT)
     def get(self, request, name):
@@ -74,7 +123,11 @@ class Endpoints(Service):
 
     @route("POST", "/run")
     def infer(self, request):
-        if request.token != WRITE_TOKEN:
-            raise Refusal(401, "No token")
+        self._authorise(request)
         self.samples.append(request.json)
         return self.reply
+
+    @route("GET", "/run/v1/models")
+    def models(self, request):
+        self._authorise(request)
+        return {"data": [self.card]} if self.card else Reply({"error": "Not Found"}, 404)

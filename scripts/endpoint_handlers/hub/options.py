@@ -38,8 +38,32 @@ class DeployOptions:
     ] = False
     min_replicas: Annotated[int | None, Option(min=0, help="Default: 0, to sleep.")] = None
     max_replicas: Annotated[int | None, Option(min=1, help="Default: 1.")] = None
+    scale_on: Annotated[
+        Literal["pending", "hardware"] | None,
+        Option(case_sensitive=False, help="Add replicas by pending requests, or by hardware use."),
+    ] = None
+    scale_threshold: Annotated[
+        float | None, Option(help="Pending requests a replica, or percent of the hardware.")
+    ] = None
+    idle_minutes: Annotated[
+        int | None, Option(min=1, help="Before it scales to zero. Default: 15.")
+    ] = None
+    env: Annotated[
+        list[str] | None, Option(metavar="NAME=VALUE", help="Set a setting. Repeatable.")
+    ] = None
+    secret: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="Set a secret, from this shell's environment. Repeatable."),
+    ] = None
+    unset: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Remove a setting or a secret. Repeatable.")
+    ] = None
     reset: Annotated[
         bool, Option("--reset", help="Also apply the recommended hardware, container and scaling.")
+    ] = False
+    dry_run: arguments.DryRun = False
+    force: Annotated[
+        bool, Option("--force", help="Go on although a setting or the memory looks wrong.")
     ] = False
     timeout: Annotated[int, Option(min=0, help="Seconds to wait for it to start.")] = 1800
     yes: Annotated[bool, Option("--yes", help="Accept the cost without being asked.")] = False
