@@ -150,6 +150,11 @@ def test_a_dropped_connection_costs_one_piece(exact, long):
     assert (len(exact.sent), len(exact.answered)) == (4, 3)
 
 
+def test_a_short_clip_outlasts_a_few_time_outs(exact):
+    exact.fault, content = lambda seconds: len(exact.sent) < 4 and 504, audio.wav(talk(10))
+    assert_as_whole(model_at(exact).ask(content, TIMED), content, TIMED)
+
+
 def test_a_gateway_that_takes_nothing_fails_the_recording(exact, long):
     exact.fault = lambda seconds: 413
     assert "HTTP 413" in model_at(exact).ask(long, TIMED).message

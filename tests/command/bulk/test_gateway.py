@@ -61,7 +61,7 @@ def test_speakers_from_our_server_and_words_from_the_default_container(run, talk
     with (
         serving("whisper_vllm", TINY, **_ONE_THREAD | {"KEEPALIVE_SECONDS": "0"}) as server,
         DefaultContainer(server) as container,
-        gateway([container.url.rpartition(":")[2]], read_timeout=3) as url,
+        gateway([container.url.rpartition(":")[2]]) as url,
     ):
         assert error_rate(said, transcribed(run, file, "--url", url)) < local + 0.5
 

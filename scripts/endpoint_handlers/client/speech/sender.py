@@ -32,6 +32,7 @@ from shared.speech.parameters import read_speech_options
 _PIECE_SECONDS, _SILENT_PIECE_SECONDS = 300, 120
 _WHOLE_PIECES = 2  # a recording of up to so many is sent whole
 _NEAR_THE_LIMIT = 0.75  # a piece of this share of one that was too much is not tried
+_LAST_TRIES = 4  # of a piece that cannot be divided
 _SMALL_BYTES = 2**21
 _BYTES_A_SECOND = 20_000  # about what FLAC takes for speech at 16 kHz
 _LARGEST_BYTES = 200 * 2**20  # that the project's server takes
@@ -192,7 +193,8 @@ class RecordingSender:
             is_hopeless = divides and seconds > _NEAR_THE_LIMIT * self._failed_seconds
             return None if is_hopeless else track.encode(piece[0], piece[-1])
 
-        answer = self._send(content, parameters)
+        is_short = seconds <= 2 * CHUNK_SECONDS
+        answer = self._send(content, parameters, _LAST_TRIES if is_short and not divides else 1)
         if answer and answer.error is not None:
             if is_too_much := _is_too_much(answer):
                 self._learn_limit(seconds)
@@ -204,9 +206,9 @@ class RecordingSender:
         return reply
 
     def _send(
-        self, content: Callable[[], bytes | None], parameters: dict[str, Any]
+        self, content: Callable[[], bytes | None], parameters: dict[str, Any], tries: int = 1
     ) -> Answer | None:
-        """A request that is cut off is sent again, unless it was alone and so is to blame."""
+        """A request that is cut off is sent again. Only its `tries` alone show it to be at fault."""
         for attempt in itertools.count():
             with self._window.turn() as turn:
                 if (body := content()) is None:
@@ -219,7 +221,7 @@ class RecordingSender:
                     continue  # a replica that stops drops its connections
                 self._window.timed_out(answer.seconds)
                 self._link.drain()
-            if turn.alone:
+            if not (tries := tries - turn.alone):
                 return answer
         return None
 
