@@ -6,14 +6,14 @@ thousands of times the others, which no gain shows. Measuring them halves the er
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from shared.kernels.native.library import Before
+from shared.kernels.native.eager import Int8Operators
 from shared.kernels.native.matrix import MANY_ROWS_BLOCK, Matrix
-from shared.kernels.operators import Activation, Addition, Affine, Norm, Projection
-from shared.kernels.torch_operators import Residual, TorchOperators, activate
+from shared.kernels.operators import Affine, Norm
 
 # A channel that is quiet in a small sample may not be elsewhere, so each one's mean square is
 # raised by this share of the median channel's.
@@ -21,47 +21,27 @@ _FLOOR = 0.5
 _TINY = 1e-12  # for a sample that is mostly zeros
 
 
-class _BalancedMatrix(Matrix):
-    def __init__(self, layer: Affine, sample: Tensor) -> None:
-        squares = sample.square().mean(0)
-        sizes = (squares + _FLOOR * squares.median() + _TINY).sqrt()
-        # Given as a gain, the sizes set the balance. They are then taken out of the product again.
-        super().__init__(layer, MANY_ROWS_BLOCK, (sizes, None))
-        _, balance, *_ = self._held
-        balance[: self.inputs] /= sizes
-
-
 class _Calibrated:
-    """Gives the matrix, which is made from the first rows, once `prepare` has changed them."""
+    """A matrix that is made from the first rows that it gets."""
 
-    def __init__(self, layer: Affine, prepare: Callable[[Tensor], Tensor] = lambda x: x) -> None:
+    def __init__(self, layer: Affine, norm: Norm | None) -> None:
         self._weights: Affine | Matrix = layer
-        self._prepare = prepare
+        self._norm = norm
 
-    def matrix(self, rows: Tensor) -> Matrix:
+    def __call__(self, x: Tensor, *arguments: Any, **options: Any) -> Tensor:
         if not isinstance(self._weights, Matrix):
-            self._weights = _BalancedMatrix(self._weights, self._prepare(rows))
-        return self._weights
+            sample = F.layer_norm(x, x.shape[-1:], eps=self._norm.epsilon) if self._norm else x
+            squares = sample.square().mean(0)
+            sizes = (squares + _FLOOR * squares.median() + _TINY).sqrt()
+            self._weights = Matrix.balanced(self._weights, MANY_ROWS_BLOCK, sizes)
+        return self._weights(x, *arguments, **options)
 
 
-class CalibratedOperators(TorchOperators):
+class CalibratedOperators(Int8Operators):
     """For layers with LayerNorms. Call each layer on a sample first: that fixes its balance."""
 
-    def projection(
-        self, norm: Norm, layer: Affine, activation: Activation | None = None
-    ) -> Projection[Residual, Tensor]:
-        assert norm.kind == "layer"
-        _, folded = self.fold(replace(norm, replaces_stream=False), layer)
-        weights = _Calibrated(folded, lambda x: F.layer_norm(x, x.shape[-1:], eps=norm.epsilon))
-        normalize = self.norm(norm) if norm.replaces_stream else None
-
-        def project(x: Residual) -> tuple[Residual, Tensor]:
-            rows = x.total()
-            y = activate(weights.matrix(rows)(rows, Before.LAYER_NORM, norm.epsilon), activation)
-            return Residual(normalize(Residual(rows))[0] if normalize else rows), y
-
-        return project
-
-    def addition(self, layer: Affine) -> Addition[Residual, Tensor]:
-        weights = _Calibrated(layer)
-        return lambda x, y: Residual(weights.matrix(y)(y, onto=x.total()))
+    def product(self, layer: Affine, norm: Norm | None = None) -> Callable[..., Tensor]:
+        if norm:
+            assert norm.kind == "layer"
+            _, layer = self.fold(replace(norm, replaces_stream=False), layer)
+        return _Calibrated(layer, norm)

@@ -12,7 +12,7 @@ from shared.checkpoints.refusals import LLAMA_MODELS
 from shared.checkpoints.tensors import Tensors
 from shared.errors import StartupError
 from shared.kernels.operators import Affine
-from shared.models.spec import DecoderSpec, LayerWeights
+from shared.models.spec import DecoderSpec, LayerWeights, in_rotary_pairs
 
 EMBEDDINGS, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -126,10 +126,6 @@ class LlamaWeights:
         def take(name: str, *shape: int, part: str = "weight") -> Tensor:
             return self.tensors.take(f"model.layers.{number}.{name}.{part}", *shape)
 
-        def paired(rows: Tensor) -> Tensor:
-            """Put the two values of a head that rotate together side by side."""
-            return rows.unflatten(0, (-1, 2, head // 2)).transpose(1, 2).flatten(0, 2)
-
         width, head, heads = self.spec.width, self.spec.head_dim, self.spec.heads
         inner = self._config.size("intermediate_size")
         counts = {"q": heads, "k": self.spec.kv_heads}
@@ -139,11 +135,11 @@ class LlamaWeights:
                 take(f"self_attn.{name}_proj", count * head, *inputs, part=part)
                 for name, count in (counts | {"v": counts["k"]}).items()
             )
-            return torch.cat([paired(query), paired(key), value])
+            return torch.cat([in_rotary_pairs(query, head), in_rotary_pairs(key, head), value])
 
         head_gains = None
         if self._kind == "qwen3":
-            gains = {n: paired(take(f"self_attn.{n}_norm", head)) for n in counts}
+            gains = {n: in_rotary_pairs(take(f"self_attn.{n}_norm", head), head) for n in counts}
             head_gains = torch.cat([gains[n].expand(count, -1) for n, count in counts.items()])
         gate_and_up = [take(f"mlp.{name}_proj", inner, width) for name in ("gate", "up")]
         return LayerWeights(

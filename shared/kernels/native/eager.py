@@ -3,6 +3,8 @@
 A recorded `Program` is faster, but holds only what the C has.
 """
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from shared.kernels.native.library import Before, has_kernels
@@ -14,10 +16,14 @@ from shared.runtime.device import Runtime
 
 
 class Int8Operators(TorchOperators):
+    def product(self, layer: Affine, norm: Norm | None = None) -> Callable[..., Tensor]:
+        """It is called as a `Matrix` is."""
+        return Matrix(layer, MANY_ROWS_BLOCK, norm.weights if norm else None)
+
     def projection(
         self, norm: Norm, layer: Affine, activation: Activation | None = None
     ) -> Projection[Residual, Tensor]:
-        matrix = Matrix(layer, MANY_ROWS_BLOCK, norm.weights)
+        matrix = self.product(layer, norm)
         normalize = self.norm(norm) if norm.replaces_stream else None
 
         def project(x: Residual) -> tuple[Residual, Tensor]:
@@ -28,7 +34,7 @@ class Int8Operators(TorchOperators):
         return project
 
     def addition(self, layer: Affine) -> Addition[Residual, Tensor]:
-        matrix = Matrix(layer, MANY_ROWS_BLOCK)
+        matrix = self.product(layer)
         return lambda x, y: Residual(matrix(y, Before.AS_IS, onto=x.total()))
 
 

@@ -57,6 +57,14 @@ class Matrix:
         if mean_row is not None and gain is not None:
             mean_row *= gain
 
+    @classmethod
+    def balanced(cls, layer: Affine, block: int, sizes: Tensor) -> "Matrix":
+        """For inputs whose channels have these sizes."""
+        # Given as a gain, the sizes set the balance. They are then taken out of the product again.
+        matrix = cls(layer, block, (sizes, None))
+        matrix._held[1][: matrix.inputs] /= sizes
+        return matrix
+
     def __call__(
         self,
         x: Tensor,
