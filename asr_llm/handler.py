@@ -18,6 +18,7 @@ from asr_pipeline import ASRPipeline
 from shared.errors import RequestError
 from shared.logs import configure_logging
 from shared.options import Parameters
+from shared.runtime.footprint import report_memory
 from shared.settings import Settings
 from shared.speech.engine import SpeechOptions
 
@@ -26,6 +27,7 @@ class EndpointHandler:
     def __init__(self, path: str = "") -> None:
         configure_logging()
         self.pipeline = ASRPipeline(path, Settings.from_env())
+        report_memory(__file__)
 
     @property
     def alive(self) -> bool:

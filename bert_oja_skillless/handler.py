@@ -30,6 +30,7 @@ from advert_classifier.tokens import Text
 
 from shared.logs import configure_logging
 from shared.options import Parameters
+from shared.runtime.footprint import report_memory
 from shared.runtime.worker import Worker
 from shared.settings import Settings, env_choice, env_flag
 from shared.stats import EngineStats
@@ -50,6 +51,7 @@ class EndpointHandler:
         self._worker = Worker(lambda: Classifier(checkpoint, settings, backend))
         assert isinstance(self._worker.model, Classifier)
         self._scorer = TextScorer(checkpoint, self._worker, self._worker.model.token_budget)
+        report_memory(__file__)
 
     @property
     def alive(self) -> bool:

@@ -11,8 +11,11 @@ sys.path[:0] = [folder for folder in dict.fromkeys((_HERE, _ROOT)) if folder not
 if __name__ == "__main__":
     gc.disable()  # until the model loads, since collecting would slow the imports by a third
 
+import contextlib
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, cast
 
 from gpt_serving.chat import chat_defaults, load_prompter, read_variables, with_defaults
@@ -28,6 +31,7 @@ from gpt_serving.replies import format_reply
 from gpt_serving.request import TextRequest, make_requests
 from gpt_serving.tokenizing import RequestTokenizer
 from loguru import logger
+from safetensors import SafetensorError, safe_open
 
 from shared.chat import Message, read_messages, refuse_unsupported
 from shared.completion import Completion, Emit
@@ -36,6 +40,7 @@ from shared.generation.engine_thread import EngineThread
 from shared.lazy import materialize
 from shared.logs import configure_logging
 from shared.options import Parameters, as_object
+from shared.runtime.footprint import report_memory
 from shared.settings import Settings
 
 _CANNOT_STREAM = (
@@ -63,6 +68,9 @@ class EndpointHandler:
         self._prompter = load_prompter(model.folder, model.tokenizer, self._limits)
         self.chat_defaults = chat_defaults(model.folder, self._limits) if self._prompter else None
         self._scoring_decoder, self.stats = model.scoring_decoder, self._thread.stats
+        # By default a CPU loads the weights again in float32, when it first has to score a text.
+        scores_apart = settings.dtype == "auto" and not model.runtime.on_gpu
+        report_memory(__file__, _float32_bytes(model.folder) if scores_apart else 0)
 
     @property
     def alive(self) -> bool:
@@ -141,6 +149,16 @@ class EndpointHandler:
         if options.scores_prompt:
             self._scoring_decoder.get()
         return make_requests(prompts, options, self._tokenizer, emit)
+
+
+def _float32_bytes(folder: Path) -> int:
+    """Of the weights, where they are safetensors, as they are in a published repo."""
+    count = 0
+    for file in folder.glob("model*.safetensors"):
+        with contextlib.suppress(SafetensorError, OSError), safe_open(file, "np") as tensors:
+            names = tensors.keys()
+            count += sum(math.prod(tensors.get_slice(name).get_shape()) for name in names)
+    return 4 * count
 
 
 def _messages_in(data: Mapping[str, Any]) -> Any:

@@ -116,6 +116,7 @@ def _serve(
     port: int | None,
 ) -> None:
     try:
+        from shared.runtime import footprint
         from shared.serving.app import serve
         from shared.serving.settings import ServerSettings
     except ModuleNotFoundError as error:
@@ -124,7 +125,11 @@ def _serve(
     port = port or env_integer("PORT", 8000, high=65535)
     inputs = folder / smoke["audio"] if "audio" in smoke else smoke.get("inputs")
     sample = {"inputs": inputs, "parameters": smoke.get("parameters", {})}
-    serve(_start(make_handler, weights), folder.name, settings, interface, port, sample, weights)
+    handler = _start(make_handler, weights)
+    if footprint.reported is None:  # a handler that does not report by itself
+        footprint.report_memory(str(folder / "handler.py"))
+    footprint.report_queue(settings.queue_requests, settings.queue_megabytes)
+    serve(handler, folder.name, settings, interface, port, sample, weights)
 
 
 def main(make_handler: MakeHandler, handler_file: str, *, container_serves: bool = False) -> None:

@@ -16,7 +16,7 @@ Default = TypeVar("Default")
 MEBIBYTE = 1024 * 1024
 DTYPES = ("auto", "float32", "bfloat16", "float16", "int8")
 COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-_CGROUP = Path("/sys/fs/cgroup")
+CGROUP = Path("/sys/fs/cgroup")
 
 
 def _read(
@@ -41,7 +41,7 @@ def env_choice(name: str, default: str, choices: Sequence[str]) -> str:
     return _read(name, default, values.to_choice, choices)
 
 
-def cpu_quota(cgroup: Path = _CGROUP) -> int:
+def cpu_quota(cgroup: Path = CGROUP) -> int:
     """The cores that this container may use, which can be far fewer than the host has."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     cores = cores or 1

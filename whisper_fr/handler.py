@@ -21,6 +21,7 @@ from shared.errors import RequestError
 from shared.finetunes.preparing import loadable
 from shared.logs import configure_logging
 from shared.options import Parameters
+from shared.runtime.footprint import report_memory
 from shared.settings import Settings
 from shared.speech.engine import SpeechOptions
 from shared.speech.frames.engine import FrameEngine
@@ -44,6 +45,7 @@ class EndpointHandler:
         else:
             engine = WhisperEngine(folder, self._settings, self.read_options(Parameters({})))
             self.pipeline = SpeechPipeline(engine, limits)
+        report_memory(__file__)
 
     @property
     def alive(self) -> bool:

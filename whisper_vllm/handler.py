@@ -24,6 +24,7 @@ from shared.errors import RequestError, StartupError
 from shared.finetunes.preparing import loadable
 from shared.logs import configure_logging
 from shared.options import Parameters
+from shared.runtime.footprint import report_memory
 from shared.settings import Settings, env_choice, env_flag
 from shared.speech.engine import SpeechEngine, SpeechOptions
 from shared.speech.formats import Format, read_format, render
@@ -64,6 +65,7 @@ class EndpointHandler:
         else:
             engine = _start_engine(folder, self._settings, self.read_options(Parameters({})))
             self.pipeline = SpeechPipeline(engine, limits)
+        report_memory(__file__)
 
     @property
     def alive(self) -> bool:

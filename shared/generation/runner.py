@@ -9,6 +9,7 @@ from shared.generation.model import Model
 from shared.generation.sequence import Request, Sequence
 from shared.kernels.sizes import power_of_two
 from shared.models.decoder import Prefilled
+from shared.runtime.footprint import CacheShape
 
 Admitted = list[tuple[list[Entry], Prefilled]]  # each prompt, with the sequences that continue it
 
@@ -28,6 +29,17 @@ class ModelRunner(ABC):
     @property
     def pages(self) -> int:
         return self.cache_bytes // max(1, self.page_bytes)
+
+    def cache_shape(self, usual: Request) -> CacheShape:
+        return CacheShape(
+            budget_bytes=self.cache_bytes,
+            on_gpu=self.model.runtime.host_bound,
+            position_bytes=self.model.position_bytes,
+            slots=self.model.limits.max_sequences,
+            beams=usual.params.beams,
+            window=self._window(usual),
+            max_positions=self.model.limits.max_positions,
+        )
 
     def batch_key(self, request: Request, private_to: Hashable = None) -> BatchKey:
         params, limit = request.params, self.model.limits.max_positions

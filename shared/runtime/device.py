@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from shared.errors import StartupError
+from shared.runtime.footprint import note_libraries
 from shared.runtime.memory import bound_kernel_caches, freeze_imports, keep_freed_memory
 from shared.settings import Settings
 
@@ -99,6 +100,7 @@ def choose_runtime(settings: Settings, gpu_dtype: torch.dtype = torch.bfloat16) 
     threads = settings.cores
     use_threads(threads)
     freeze_imports()
+    note_libraries()
     name = settings.dtype
     if device.type == "cuda":
         if name == "int8":

@@ -13,6 +13,7 @@ from endpoint_handlers.console import Failure, say, warn
 from endpoint_handlers.hub import deploy_plan, hardware, trying
 from endpoint_handlers.hub.commits import CONSOLE
 from endpoint_handlers.hub.deploy_plan import CALLERS, DeployPlan
+from endpoint_handlers.hub.fitting import check_fit
 from endpoint_handlers.hub.options import DeployOptions
 from endpoint_handlers.hub.spelling import check_variables
 from endpoint_handlers.hub.target import TargetRepo
@@ -26,13 +27,13 @@ POLL_SECONDS = 5.0
 _LONGEST_NAME = 32
 
 
-def _published(folder: Folder, options: DeployOptions) -> Snapshot:
+def _published(folder: Folder, options: DeployOptions) -> TargetRepo:
     snapshot = Snapshot.read(hub_client.full_name(options.repo or folder.repo), options.revision)
     target = TargetRepo.read(snapshot)
     if "handler.py" not in snapshot.files or target.earlier.model not in (None, folder.name):
         raise Failure(f"{snapshot.repo} does not hold {folder.name}'s handler. Publish it first.")
     target.refuse_outdated_conversion(folder)
-    return snapshot
+    return target
 
 
 def _find(name: str, namespace: str) -> InferenceEndpoint | None:
@@ -131,7 +132,8 @@ def _plan(
 def deploy(folder: Folder, options: DeployOptions) -> dict[str, Any]:
     variables = Variables.read(options)
     hub_client.require_token()
-    snapshot = _published(folder, options)
+    target = _published(folder, options)
+    snapshot = target.head
     plan = _plan(folder, snapshot, options, variables)
     after = plan.after
     deploy_plan.check_container(folder, plan, variables)
@@ -143,6 +145,9 @@ def deploy(folder: Folder, options: DeployOptions) -> dict[str, Any]:
         force=options.force,
     )
     instance = hardware.choose(plan.namespace, after, is_new=plan.moves_hardware)
+    if instance:
+        server = not plan.in_default_container
+        check_fit(folder, target, instance, after, server=server, force=options.force)
     differences = plan.differences(shown=variables.env)
     say(plan.describe(snapshot.repo, differences))
     if instance:

@@ -11,13 +11,6 @@ from endpoint_handlers.project import hub_client
 _HOURS_A_MONTH = 730
 
 
-def memory_gigabytes(hardware: Hardware) -> float | None:
-    """What one handler can use: the host's memory on a CPU, and otherwise one card's."""
-    if hardware.gpu_memory_gb:
-        return hardware.gpu_memory_gb / hardware.num_accelerators
-    return hardware.memory_gb
-
-
 def dollars(amount: float) -> str:
     return f"${amount:,.2f}" if round(amount, 2) == round(amount, 3) else f"${amount:,.3f}"
 

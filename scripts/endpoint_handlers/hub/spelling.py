@@ -1,7 +1,6 @@
 """Hold the settings that `deploy` is given to the code of the commit that will read them."""
 
 import difflib
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from endpoint_handlers.console import Failure, warn
 from endpoint_handlers.hub.variables import Variables
 from endpoint_handlers.project import hub_client
 from endpoint_handlers.project.files import Digest, File
-from endpoint_handlers.project.folders import Folder
+from endpoint_handlers.project.folders import Folder, make_shared_importable
 from endpoint_handlers.project.hub_client import Snapshot
 from endpoint_handlers.project.setting_names import Reading, find_settings
 
@@ -37,6 +36,7 @@ def _sources(folder: Folder, snapshot: Snapshot) -> dict[str, bytes]:
 
 def _refusal(name: str, value: str, reading: Reading) -> str | None:
     """What start-up would say of this value."""
+    make_shared_importable()
     from shared import values
     from shared.errors import RequestError
 
@@ -73,7 +73,6 @@ def check_variables(
 ) -> None:
     if not (given := variables.env | variables.secrets):
         return
-    sys.path.append(str(folder.root))  # shared/ is not installed as a package
     known, problems = find_settings(_sources(folder, snapshot)), []
     for name, value in given.items():
         if name not in known:

@@ -4,6 +4,7 @@ import base64
 import os
 import stat
 import subprocess
+import sys
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,6 +40,12 @@ def installed_root() -> Path:
 def project_root() -> Path:
     """The checkout we are in, or else the one that came with the command."""
     return _project_around(Path.cwd()) or installed_root()
+
+
+def make_shared_importable() -> None:
+    """It is not installed as a package. This is the command's own: a fork's may be older."""
+    if str(installed_root()) not in sys.path:
+        sys.path.append(str(installed_root()))
 
 
 def source_commit(path: Path) -> str | None:

@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 SERVER = "shared/serving/"
+ENTRY = "shared/entry.py"
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,11 @@ class Modules:
     def is_external(self, found: Import) -> bool:
         return found.package not in {"", *self.top_level, *sys.stdlib_module_names}
 
-    def files_reached_from(self, start: str) -> Iterator[str]:
-        """One file and all that its imports lead to, outside the server's folder."""
+    def files_reached_from(self, start: str, *, serving: bool = True) -> Iterator[str]:
+        """One file and all that its imports lead to, outside the server's folder.
+
+        Unless `serving`, what the entry imports only to start the server is left out too.
+        """
         waiting, seen = [start], set()
         while waiting:
             file = waiting.pop()
@@ -70,12 +74,14 @@ class Modules:
             seen.add(file)
             yield file
             for found in self.imports[file]:
+                if file == ENTRY and found.lazy and not serving:
+                    continue
                 parts = found.module.split(".")
                 modules = [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
                 modules += [f"{found.module}.{name}" for name in found.names]
                 waiting += filter(None, map(self.file_of, modules))
 
     def reached_from(self, start: str) -> Iterator[Import]:
-        """The imports of those files."""
-        for file in self.files_reached_from(start):
+        """The imports of the files that a default container may load."""
+        for file in self.files_reached_from(start, serving=False):
             yield from self.imports[file]

@@ -7,12 +7,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from endpoint_handlers.project.imports import SERVER
+from endpoint_handlers.project.imports import ENTRY, SERVER
 
 _NAME = re.compile("[A-Z][A-Z0-9_]{2,}")
 _READER = re.compile(r"(\w+\.)*(env_\w+|getenv|environ(\.get|\.setdefault)?)")
-# It reads PORT, INTERFACE and MODEL_ID, and no default container runs it.
-_ENTRY = "shared/entry.py"
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,7 @@ class Reading:
 
     @property
     def in_server(self) -> bool:
-        return self.file.startswith(SERVER) or self.file == _ENTRY
+        return self.file.startswith(SERVER) or self.file == ENTRY
 
 
 def _constants(*trees: ast.Module) -> dict[str, ast.expr | None]:

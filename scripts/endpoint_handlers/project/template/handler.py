@@ -21,6 +21,7 @@ from shared import values
 from shared.errors import StartupError
 from shared.logs import configure_logging
 from shared.options import Parameters
+from shared.runtime.footprint import report_memory
 from shared.settings import Settings, env_integer
 
 
@@ -43,6 +44,7 @@ class EndpointHandler:
         self._max_characters = env_integer("MAX_CHARACTERS", 1_000_000)
         self._scores = load_scores(Path(path))
         logger.info("Loaded the scores of {} words", len(self._scores))
+        report_memory(__file__)
 
     def __call__(self, data: dict[str, Any]) -> dict[str, Any]:
         parameters = Parameters(data)
