@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+CODECS = {"gz": "gzip", "zst": "zstd"}  # by a compressed file's ending
+
 _LONGEST_NAME = 255  # bytes
 
 
@@ -14,10 +16,8 @@ def kind_of(file: Path) -> str:
     return file.suffix.lower().removeprefix(".")
 
 
-def short_names(files: Sequence[Path], given: Sequence[Path]) -> list[str]:
-    """Each file's path from the one folder that holds all that was given."""
-    root = os.path.commonpath([os.path.abspath(p if p.is_dir() else p.parent) for p in given])
-    return [os.path.relpath(file, root) for file in files]
+def without_compression(name: str) -> str:
+    return os.path.splitext(name)[0] if kind_of(Path(name)) in CODECS else name
 
 
 def _folded(name: str) -> str:
@@ -27,7 +27,7 @@ def _folded(name: str) -> str:
 
 def output_names(names: Sequence[str], formats: Sequence[str]) -> list[str]:
     """a.wav gives a.txt, unless there is an a.mp3 too: they give a.wav.txt and a.mp3.txt."""
-    stems = [os.path.splitext(name)[0] for name in names]
+    stems = [os.path.splitext(without_compression(name))[0] for name in names]
     sharing = Counter(map(_folded, stems))
     taken: dict[str, str] = {}
     for name, stem, kind in zip(names, stems, formats, strict=True):

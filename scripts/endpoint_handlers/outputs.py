@@ -14,21 +14,12 @@ from pathlib import Path
 from typing import BinaryIO
 
 from endpoint_handlers.console import Failure, note
-from endpoint_handlers.file_names import fits, name_hash, with_ending
+from endpoint_handlers.file_names import CODECS, fits, kind_of, name_hash, with_ending
 
 
 def _identity(file: Path) -> tuple[int, int]:
     status = file.stat()
     return status.st_dev, status.st_ino
-
-
-def distinct(files: Iterable[Path]) -> list[Path]:
-    """Each file under the first of its names, however its paths are spelled or linked."""
-    first: dict[tuple[int, int], Path] = {}
-    for file in files:
-        if (same := first.setdefault(_identity(file), file)) != file:
-            note(f"{file} is the same file as {same}, which is read once.")
-    return list(first.values())
 
 
 def protect(inputs: Iterable[Path], outputs: Iterable[Path | None]) -> None:
@@ -77,7 +68,9 @@ def _same(old: Path, new: Path) -> bool:
 
 def _back_up(file: Path) -> Path:
     """Copy it to NAME.~1~, which cannot be taken for a transcript or a reference."""
-    names = (with_ending(file, f".~{number}~") for number in itertools.count(1))
+    # Parquet's readers take all of a folder's files that are not hidden, whatever their ending.
+    base = file.with_name(f".{file.name}") if kind_of(file) == "parquet" else file
+    names = (with_ending(base, f".~{number}~") for number in itertools.count(1))
     backup = next(itertools.filterfalse(os.path.lexists, names))
     try:
         with file.open("rb") as old, backup.open("wb") as copy:
@@ -167,6 +160,19 @@ def writing(file: Path | None, *, backup: bool = False) -> Iterator[BinaryIO]:
                 partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def compressing(stream: BinaryIO, file: Path | None) -> Iterator[BinaryIO]:
+    """The stream, behind the compression that the file's ending names, if any."""
+    if not (file and (codec := CODECS.get(kind_of(file)))):
+        yield stream
+        return
+    from pyarrow import CompressedOutputStream
+
+    # pyarrow closes what it writes to, so it gets a copy.
+    with open(os.dup(stream.fileno()), "wb") as copy, CompressedOutputStream(copy, codec) as packed:
+        yield packed
 
 
 def to_utf8(text: str) -> bytes:

@@ -5,12 +5,15 @@ import csv
 import email
 import io
 import json
+import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
 from openpyxl.cell import WriteOnlyCell
 
 from support.toy import write
@@ -28,6 +31,10 @@ class EndpointHandler:
 
     def __init__(self, path):
         print("An engine's chatter")
+        if log := os.environ.get("LOADS"):
+            with open(log, "a") as stream:
+                settings = map(os.environ.get, ("THREADS", "CUDA_VISIBLE_DEVICES"))
+                print(os.getpid(), *map(repr, settings), file=stream)
 
     def __call__(self, data):
         parameters = Parameters(data)
@@ -103,6 +110,22 @@ def handler_of(folder):
 def numbered(file, count):
     file.write_text("id,text\n" + "".join(f"{n},row {n}\n" for n in range(count)))
     return file
+
+
+def parquet(file, group=None, **columns):
+    """`group` is the most rows in a row group."""
+    Path(file).parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.table(columns), file, row_group_size=group)
+    return file
+
+
+def peak_megabytes(*line, **options):
+    # A child's peak starts at its parent's size, so a small process stands between.
+    measure = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    return int(subprocess.check_output([sys.executable, "-c", measure, *line], **options)) / 1024
 
 
 def workbook(file, **sheets):

@@ -1,7 +1,7 @@
 """Items go to the model in blocks, whose bounds depend on the input alone."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from multiprocessing.pool import AsyncResult, ThreadPool
 from pathlib import Path
@@ -70,31 +70,18 @@ def in_order(
 
 
 @dataclass(frozen=True)
+class Refusal:
+    """In place of an item's reply."""
+
+    message: str
+
+
+@dataclass(frozen=True)
 class BlockSender:
     model: ModelClient
     parameters: dict[str, Any]
     takes_lists: bool
     sample: Any  # an input that the model is known to take
-    to_result: Callable[[Any], ItemResult]
-
-    def answer(self, block: Sequence[InputItem]) -> list[ItemResult]:
-        results: list[ItemResult] = [{} for _ in block]
-        inputs: dict[int, Any] = {}
-        for index, item in enumerate(block):
-            if (ready := item.ready_result) is not None:
-                results[index] = ready
-            elif isinstance(item.content, Path):
-                try:
-                    item.content.open("rb").close()  # the client reads it, in pieces if it is long
-                    inputs[index] = item.content
-                except OSError as error:
-                    results[index] = {"error": f"It cannot be read: {error.strerror}"}
-            else:
-                inputs[index] = item.content
-        answers = self._settle(list(inputs.values()), whole=True) if inputs else []
-        for index, result in zip(inputs, answers, strict=True):
-            results[index] = result
-        return results
 
     def _ask(self, inputs: list[Any]) -> tuple[list[Any], str | None]:
         """A reply for each input, or else the error."""
@@ -108,15 +95,15 @@ class BlockSender:
             return [], "The reply does not hold one result for each input"
         return replies, None
 
-    def _settle(self, inputs: list[Any], *, whole: bool = False) -> list[ItemResult]:
+    def replies(self, inputs: list[Any], *, whole: bool = False) -> list[Any]:
         """Halve a refused request until only the items to blame are left."""
         replies, error = self._ask(inputs)
         if error is None:
-            return list(map(self.to_result, replies))
+            return replies
         # If the sample fails in the same words, a parameter or the endpoint is at fault.
         if whole and self._ask([self.sample])[1] == error:
             raise Failure(error)
         if len(inputs) == 1:
-            return [{"error": error}]
+            return [Refusal(error)]
         half = len(inputs) // 2
-        return self._settle(inputs[:half]) + self._settle(inputs[half:])
+        return self.replies(inputs[:half]) + self.replies(inputs[half:])

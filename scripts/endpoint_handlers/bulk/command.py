@@ -1,115 +1,84 @@
-"""The `run` command: resume, answer each block, record it, and deliver the results."""
+"""The `run` command: choose the kind of run and where it runs, and report how it ended."""
 
-import itertools
+import importlib.util
 import os
-import sys
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
-
-from tqdm import tqdm
 
 from endpoint_handlers.arguments import refuse_options
-from endpoint_handlers.bulk.blocks import BlockSender, InputItem, in_blocks, in_order
-from endpoint_handlers.bulk.journal import Journal, open_journal
+from endpoint_handlers.bulk.inputs import are_tables, find_tables
+from endpoint_handlers.bulk.journal import open_journal
+from endpoint_handlers.bulk.model import Model
 from endpoint_handlers.bulk.options import RunOptions
-from endpoint_handlers.bulk.runs import BulkRun, find_inputs
+from endpoint_handlers.bulk.runner import make_importable
+from endpoint_handlers.bulk.runs import BulkRun
 from endpoint_handlers.bulk.speech import SpeechRun
-from endpoint_handlers.bulk.texts import TextRun
-from endpoint_handlers.client.models import LocalModel, ModelClient
-from endpoint_handlers.console import complain, note, stdout_kept_clean
+from endpoint_handlers.bulk.table_runs import RecordingTableRun, TextRun
+from endpoint_handlers.bulk.work import carry_out
+from endpoint_handlers.console import Failure, complain, note
 from endpoint_handlers.project.folders import Folder
+from endpoint_handlers.sources import Source, found_sources
 
 SOME_FAILED = 3
 _PIPE_CLOSED = 141  # as a shell reports SIGPIPE
-_SECONDS_BETWEEN_LOGGED_BARS = 10
 
 
-def _model(folder: Folder, options: RunOptions) -> ModelClient:
-    if options.url is None:
-        return LocalModel(folder, options.weights)
-    from endpoint_handlers.client.remote import RemoteModel
+def _plan(folder: Folder, sources: list[Source], options: RunOptions) -> BulkRun:
+    make_importable(folder)
+    if not folder.takes_audio:
+        return TextRun(folder, find_tables(sources, options.out), options)
+    if are_tables(sources):
+        return RecordingTableRun(folder, find_tables(sources, options.out), options)
+    return SpeechRun(folder, sources, options)
 
-    refuse_options("cannot go with --url: the endpoint has its own.", weights=options.weights)
-    return RemoteModel(
-        folder, options.url, options.token, concurrency=options.concurrency, wait=options.wait
+
+def _check_ray(bulk: BulkRun) -> None:
+    options = bulk.options
+    local = {"url": options.url, "truth": options.truth, "references": options.references}
+    refuse_options("cannot go with --ray.", **local)
+    if not bulk.destination.is_folder:
+        raise Failure("--ray writes a file for each input. Give --out a folder.")
+    if any(source.pipe for source in bulk.given):
+        raise Failure("--ray needs files that every node can read, and not a pipe.")
+    if not importlib.util.find_spec("ray"):
+        raise Failure("--ray needs Ray. Run: pip install 'endpoint-handlers[ray]'")
+
+
+def _carry_out(bulk: BulkRun) -> None:
+    options, where = bulk.options, bulk.destination
+    if options.url is not None:
+        refuse_options("cannot go with --url: the endpoint has its own.", weights=options.weights)
+    model = Model(
+        bulk.folder,
+        options.weights,
+        url=options.url,
+        token=options.token,
+        parameters=bulk.parameters,
+        threshold=options.threshold,
+        cache=options.cache,
+        concurrency=options.concurrency,
+        wait=options.wait,
+        in_process=not options.ray,
     )
+    if options.ray:
+        from endpoint_handlers.bulk.cluster import carry_out_on_ray
 
-
-def _work(bulk: BulkRun, items: Iterator[InputItem], model: ModelClient, journal: Journal) -> None:
-    if done := journal.most_items:
-        note(f"Resuming after {min(done, bulk.total):,} of {bulk.total:,} {bulk.unit}s")
-        bulk.take_all(itertools.islice(items, journal.items), journal.results())
-    sample = bulk.folder.sample_inputs()[0]
-    sender = BlockSender(model, bulk.parameters, bulk.batch is not None, sample, bulk.to_result)
-    blocks = in_blocks(items, bulk.batch or 1)
-    for first in blocks:  # the model loads only once a block needs it
-        if any(item.ready_result is None for item in first):
-            break
-        journal.append(results := sender.answer(first))
-        bulk.take_all(first, results)
+        _check_ray(bulk)
     else:
-        return
-    model.start()
-    pause = 0.1 if sys.stderr.isatty() else _SECONDS_BETWEEN_LOGGED_BARS
-    with tqdm(
-        total=bulk.total, initial=journal.items, unit=bulk.unit, mininterval=pause, smoothing=0.05
-    ) as bar:
-        rest = itertools.chain([first], blocks)
-        for block, results in in_order(sender.answer, rest, model.concurrency):
-            journal.append(results)
-            bulk.take_all(block, results)
-            bar.update(len(block))
-
-
-def _resume(bulk: BulkRun, model: ModelClient, journal: Journal) -> Iterator[InputItem]:
-    """The items, once it is sure that the journal is of this same run."""
-    items, earlier = iter(bulk.items()), None
-    if not journal.path:
-        return items
-    if journal.earlier:
-        from endpoint_handlers.bulk.earlier_runs import EarlierRuns  # it loads openpyxl
-
-        earlier = EarlierRuns(bulk, journal)
-
-    def require(facts: dict[str, Any]) -> None:
-        if earlier:
-            earlier.require(facts)
-        journal.describe(facts)
-
-    require({"input": bulk.fingerprint(), "parameters": bulk.parameters, "model": bulk.folder.name})
-    require(model.describe(journal.resumed))  # second, since it may wake an endpoint
-    return earlier.with_results(items) if earlier else items
-
-
-def _carry_out(bulk: BulkRun, model: ModelClient) -> None:
-    where = bulk.destination
-    with open_journal(where.journal, where.path, restart=bulk.options.restart) as journal:
-        items = _resume(bulk, model, journal)
-        try:
-            with stdout_kept_clean():
-                _work(bulk, items, model, journal)
-        except BaseException:
-            if journal.items and journal.path:
-                note(f"Stopped after {journal.items:,} {bulk.unit}s. The same command resumes.")
-            elif journal.items:
-                bulk.deliver(journal.results())
-                note(f"Stopped after {journal.items:,} {bulk.unit}s. Only --out can resume.")
-            raise
-        bulk.deliver(journal.results())
+        refuse_options("needs --ray.", workers=options.workers)
+        bulk.read()
+    with model, open_journal(where.journal, where.path, restart=options.restart) as journal:
+        (carry_out_on_ray if options.ray else carry_out)(bulk, model, journal)
 
 
 def run(folder: Folder, given: list[str], options: RunOptions) -> int:
     """The exit status."""
-    files = find_inputs(folder, list(map(Path, given)), options.table)
-    kind = SpeechRun if folder.takes_audio else TextRun
-    model, bulk = _model(folder, options), kind(folder, files, options)
-    try:
-        _carry_out(bulk, model)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains as it exits
-        return _PIPE_CLOSED
-    if bulk.destination.path:
+    with found_sources(given, options.checked_input_format) as sources:
+        bulk = _plan(folder, sources, options)
+        try:
+            _carry_out(bulk)
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains as it exits
+            return _PIPE_CLOSED
+    if bulk.destination.path and bulk.answered:
         note(f"The results are in {bulk.destination.path}")
     if bulk.failed:
         complain(f"{bulk.failed:,} of {bulk.total:,} {bulk.unit}s failed.")

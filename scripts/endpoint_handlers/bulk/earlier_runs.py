@@ -11,7 +11,6 @@ import io
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from openpyxl.reader.excel import ExcelReader
@@ -22,8 +21,8 @@ from endpoint_handlers.bulk.journal import ItemResult, Journal
 from endpoint_handlers.bulk.rows import InputRows, NamedColumn
 from endpoint_handlers.bulk.runs import BulkRun
 from endpoint_handlers.console import Failure
-from endpoint_handlers.file_names import kind_of
 from endpoint_handlers.project.folders import Folder
+from endpoint_handlers.sources import Source
 from endpoint_handlers.tables.formats import TableFormat, read_table
 from endpoint_handlers.tables.header import Cells, filled, matching, width
 from endpoint_handlers.tables.json_lines import JsonLines
@@ -66,11 +65,11 @@ class _Reading1(Reading):
 
 
 class _Rows2(InputRows):
-    def distinct(self, files: list[Path]) -> list[Path]:
+    def distinct(self, files: list[Source]) -> list[Source]:
         return list(dict.fromkeys(files))
 
-    def read(self, file: Path) -> Table:
-        variant = _Workbook2() if kind_of(file) == "xlsx" else None
+    def read(self, file: Source) -> Table:
+        variant = _Workbook2() if file.kind == "xlsx" else None
         return read_table(file, self.reading, variant=variant)
 
 
@@ -78,10 +77,10 @@ class _Rows1(_Rows2):
     def choose_reading(self, folder: Folder, options: TableOptions) -> Reading:
         return _Reading1(column=options.column, sheet=options.sheet, encoding=options.encoding)
 
-    def read(self, file: Path) -> Table:
+    def read(self, file: Source) -> Table:
         """Quotes enclosed cells unless that failed, however many rows they joined."""
         variants: dict[str, TableFormat] = {"xlsx": _Workbook1(), "jsonl": _JsonLines1()}
-        variant = variants.get(kind_of(file))
+        variant = variants.get(file.kind)
         try:
             return read_table(file, replace(self.reading, quotes=True), variant=variant)
         except Failure:

@@ -127,7 +127,9 @@ class Journal:
 
 
 @contextlib.contextmanager
-def open_journal(path: Path | None, output: Path | None, *, restart: bool) -> Iterator[Journal]:
+def open_journal(
+    path: Path | None, output: Path | None, *, restart: bool, wait: bool = False
+) -> Iterator[Journal]:
     """The file is removed once the run succeeds. With no path, the run cannot be resumed."""
     if path is None:
         with tempfile.TemporaryFile() as scratch:
@@ -138,7 +140,7 @@ def open_journal(path: Path | None, output: Path | None, *, restart: bool) -> It
     mode = output.stat().st_mode & 0o666 | 0o600 if output and output.is_file() else 0o666
     with open(path, "a+b", opener=functools.partial(os.open, mode=mode)) as stream:
         try:
-            fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(stream, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         except BlockingIOError:
             raise Failure(f"Another run is using {path}. Choose another --out.") from None
         journal = Journal(stream, path)
@@ -148,6 +150,6 @@ def open_journal(path: Path | None, output: Path | None, *, restart: bool) -> It
             yield journal
         except BaseException:
             if not os.fstat(stream.fileno()).st_size:
-                path.unlink()
+                path.unlink(missing_ok=True)
             raise
-        path.unlink()
+        path.unlink(missing_ok=True)

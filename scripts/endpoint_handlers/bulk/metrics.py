@@ -6,23 +6,34 @@ from collections import Counter
 from collections.abc import Sequence
 
 Confusion = Counter[tuple[str, str]]  # rows, by their true label and their predicted one
+Figures = tuple[str, list[float], int]  # a name, its precision, recall and F1, and its true rows
 
 
-def label_figures(labels: Sequence[str], counts: Confusion) -> list[tuple[str, list[float], int]]:
-    """Each label's precision, recall and F1, and its true rows. Their macro average comes last."""
-    true, given = Counter[str](), Counter[str]()
+def _figures(right: int, true: int, given: int) -> list[float]:
+    return [right / (given or 1), right / (true or 1), 2 * right / (true + given or 1)]
+
+
+def label_figures(
+    labels: Sequence[str], right: Counter[str], true: Counter[str], given: Counter[str]
+) -> list[Figures]:
+    """Each label's, from its counts of rows. Their macro average comes last."""
+    rows = [(one, _figures(right[one], true[one], given[one]), true[one]) for one in labels]
+    macro = map(statistics.fmean, zip(*(figures for _, figures, _ in rows), strict=True))
+    return [*rows, ("Macro average", list(macro), true.total())]
+
+
+def micro_average(right: Counter[str], true: Counter[str], given: Counter[str]) -> Figures:
+    return "Micro average", _figures(right.total(), true.total(), given.total()), true.total()
+
+
+def label_counts(counts: Confusion) -> tuple[Counter[str], Counter[str], Counter[str]]:
+    """For each label, the rows where it is right, where it is true, and where it was given."""
+    right, true, given = Counter[str](), Counter[str](), Counter[str]()
     for (actual, predicted), count in counts.items():
+        right[actual] += count * (actual == predicted)
         true[actual] += count
         given[predicted] += count
-    rows = []
-    for label in labels:
-        right, actual_rows, given_rows = counts[label, label], true[label], given[label]
-        f1 = 2 * right / (actual_rows + given_rows)
-        rows.append(
-            (label, [right / (given_rows or 1), right / (actual_rows or 1), f1], actual_rows)
-        )
-    macro = map(statistics.fmean, zip(*(figures for _, figures, _ in rows), strict=True))
-    return [*rows, ("Macro average", list(macro), counts.total())]
+    return right, true, given
 
 
 def best_threshold(negatives: Sequence[float], positives: Sequence[float]) -> tuple[float, float]:

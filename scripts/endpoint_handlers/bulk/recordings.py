@@ -3,44 +3,54 @@
 import base64
 import mimetypes
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from endpoint_handlers.bulk.blocks import InputItem
+from endpoint_handlers.bulk.items import file_item
 from endpoint_handlers.console import Failure, note
-from endpoint_handlers.file_names import kind_of, short_names
-from endpoint_handlers.project.folders import list_files
+from endpoint_handlers.file_names import kind_of
+from endpoint_handlers.sources import Source, short_names
 from endpoint_handlers.tables.formats import TABLE_FORMATS
 
 SUBTITLES = ("srt", "vtt")
 OUTPUT_FORMATS = ("txt", "json", *SUBTITLES, *TABLE_FORMATS)
 
 _SAMPLES = "known_speaker_references"
-_RECORDINGS = """3g2 3ga 3gp 3gpp aac ac3 aif aifc aiff amr ape au avi awb caf flac flv gsm m4a m4b
+_ENDINGS = """3g2 3ga 3gp 3gpp aac ac3 aif aifc aiff amr ape au avi awb caf flac flv gsm m4a m4b
 m4v mka mkv mov mp2 mp3 mp4 mpeg mpg mpga mts oga ogg ogv opus sph spx w64 wav wave weba webm wma
 wmv wv"""
+_RECORDINGS = frozenset(_ENDINGS.split())
 
 
-def find_recordings(given: list[Path]) -> list[InputItem]:
+def is_recording(file: Source) -> bool:
+    return kind_of(Path(str(file))) in _RECORDINGS
+
+
+def find_recordings(given: Sequence[Path | Source]) -> list[InputItem]:
     """A file that is named is always taken. A folder is searched for the usual endings."""
-    found: dict[Path, Path] = {}
+    found: dict[Path | str, Source] = {}
     skipped: Counter[str] = Counter()
-    endings = set(_RECORDINGS.split())
-    for path in given:
-        for file in list_files(path).values() if path.is_dir() else [path]:
-            if file is path or kind_of(file) in endings:
+    sources = list(map(Source.of, given))
+    for source in sources:
+        for file in source.files() if source.is_folder else [source]:
+            path = Path(str(file))
+            if file is source or is_recording(file):
                 # A link with a name of its own gets a transcript under that name.
-                found.setdefault(file.parent.resolve() / file.name, file)
-            elif kind_of(file) not in OUTPUT_FORMATS and not file.name.endswith("~"):
-                skipped[file.suffix.lower() or "no ending"] += 1
+                found.setdefault(
+                    path.parent.resolve() / path.name if file.path else str(file), file
+                )
+            elif kind_of(path) not in OUTPUT_FORMATS and not path.name.endswith("~"):
+                skipped[path.suffix.lower() or "no ending"] += 1
     if skipped:
         kinds = ", ".join(f"{kind} ({count})" for kind, count in skipped.most_common())
         note(f"Not taken for recordings, unless you name them: {kinds}")
     if not found:
         raise Failure(f"There are no recordings in {', '.join(map(str, given))}.")
     files = list(found.values())
-    named = zip(short_names(files, given), files, strict=True)
-    return [InputItem(name, "", file, file.stat().st_size) for name, file in named]
+    named = zip(short_names(files, sources), files, strict=True)
+    return [file_item(name, "", file) for name, file in named]
 
 
 def _data_url(sample: Any) -> Any:

@@ -9,7 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from endpoint_handlers.console import Failure, note
-from endpoint_handlers.tables.formats import read_table
+from endpoint_handlers.sources import Source
+from endpoint_handlers.tables.formats import read_table, require_texts
 from endpoint_handlers.tables.header import matching
 from endpoint_handlers.tables.table import Reading, TableOptions
 from endpoint_handlers.tables.text_files import TextFile
@@ -41,6 +42,7 @@ def _keys(name: str) -> list[str]:
 
 def _listed(source: Path, options: TableOptions) -> list[tuple[str, str]]:
     table = read_table(source, replace(Reading(**vars(options)), column="text"))
+    require_texts(Source.of(source), table, Reading())
     columns = [column for name in _FILE_COLUMNS for column in matching(table.columns, name)]
     if not columns:
         raise Failure(f"{source} needs the columns file and text.")
@@ -90,7 +92,7 @@ class References:
 
 
 def _read(file: Path, options: TableOptions) -> str:
-    return "".join(TextFile.open(file, options.encoding).lines())
+    return "".join(TextFile.open(Source.of(file), options.encoding).lines())
 
 
 def _index(keys: Mapping[Path, list[str]]) -> dict[str, list[Path]]:

@@ -2,10 +2,11 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from endpoint_handlers.arguments import refuse_options
 from endpoint_handlers.bulk import transcripts
 from endpoint_handlers.bulk.blocks import InputItem
 from endpoint_handlers.bulk.journal import ItemResult
@@ -17,11 +18,13 @@ from endpoint_handlers.bulk.recordings import (
     with_samples,
 )
 from endpoint_handlers.bulk.references import References
-from endpoint_handlers.bulk.runs import BulkRun, refuse_text_options
+from endpoint_handlers.bulk.rows import recording_hash
+from endpoint_handlers.bulk.runs import BulkRun, Shard
 from endpoint_handlers.console import Failure, warn
 from endpoint_handlers.file_names import fits, output_names
-from endpoint_handlers.outputs import protect, write_text
+from endpoint_handlers.outputs import write_text
 from endpoint_handlers.project.folders import Folder
+from endpoint_handlers.sources import Source
 from endpoint_handlers.tables.cells import to_json
 from endpoint_handlers.tables.delimited import ExcelCsv
 from endpoint_handlers.tables.formats import TABLE_FORMATS, write_table
@@ -47,14 +50,18 @@ def _choose_format(destination: Destination, files: int, *, each: bool) -> str:
 class SpeechRun(BulkRun):
     unit = "file"
 
-    def __init__(self, folder: Folder, given: list[Path], options: RunOptions) -> None:
-        super().__init__(folder, given, options)
-        refuse_text_options(folder, truth=options.truth)
-        if options.each == "sentence":
-            raise Failure(f"--each sentence is for text, and {folder.name} takes recordings.")
+    def __init__(
+        self,
+        folder: Folder,
+        given: list[Source],
+        options: RunOptions,
+        outputs: list[Path] | None = None,
+    ) -> None:
+        super().__init__(folder, given, options, outputs)
+        refuse_options("is for tables.", column=options.table.column, keep=options.keep or None)
         self.destination = where = Destination.choose(options, OUTPUT_FORMATS)
         self._items = find_recordings(given)
-        self._files = [item.content for item in self._items]
+        self._files = [Path(str(item.content)) for item in self._items]
         self._names = [item.name for item in self._items]
         self.total = len(self._files)
         self._kind = _choose_format(where, self.total, each=bool(options.each))
@@ -67,42 +74,48 @@ class SpeechRun(BulkRun):
         if options.references:
             named = dict(zip(self._files, self._names, strict=True))
             self._references = References(options.references.expanduser(), named, options.table)
-        self._outputs = [where.path]
+        self._outputs: Sequence[Path | None] = outputs or [where.path]
         if where.path and where.is_folder:
-            self._name_outputs(where.path)
+            self._name_outputs(where.path, outputs)
         inputs = self._files + (self._references.files if self._references else [])
-        outputs = (
-            file for file, item in zip(self._outputs, self._items, strict=False) if not item.problem
-        )
-        protect(inputs, [*outputs, where.journal])
+        pairs = zip(self._outputs, self._items, strict=False)
+        self.protect(inputs, [file for file, item in pairs if not item.problem])
         self._rates: list[float | None] = []
         self._found: dict[str, Any] = {}  # the results' keys, in order
 
-    def _name_outputs(self, folder: Path) -> None:
+    def _name_outputs(self, folder: Path, given: list[Path] | None) -> None:
         names = output_names(self._names, [self._kind] * self.total)
-        self._outputs = [folder / name for name in names]
-        for index, name in enumerate(names):
-            if not fits(os.path.basename(name)):
+        self._outputs = files = given or [folder / name for name in names]
+        for index, file in enumerate(files):
+            if not fits(file.name):
                 problem = f"Its name is too long to end in .{self._kind}. Shorten it"
                 self._items[index] = self._items[index]._replace(problem=problem)
+
+    def read(self) -> None:
+        """A recording is read when its turn comes."""
+
+    def expect(self, example: ItemResult) -> None:
+        """A shard's outputs are not tables, so they have no columns to agree on."""
+
+    def shards(self) -> list[Shard]:
+        sources = [Source.of(item.content).absolute() for item in self._items]
+        files = [file.absolute() for file in self._outputs if file]
+        size = self.folder.table("run").get("batch") or 1
+        starts = range(0, self.total, size)
+        return [Shard(sources[at : at + size], files[at : at + size]) for at in starts]
 
     def items(self) -> list[InputItem]:
         return self._items
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
-        for name, file in zip(self._names, self._files, strict=True):
-            digest.update(os.fsencode(name) + b"\0")
-            if os.access(file, os.R_OK):
-                with file.open("rb") as stream:
-                    digest.update(hashlib.file_digest(stream, "sha256").digest())
+        for item in self._items:
+            digest.update(os.fsencode(item.name) + b"\0" + recording_hash(item.content))
         return digest.hexdigest()
 
-    def to_result(self, reply: Any) -> ItemResult:
-        result = transcripts.as_transcript(reply)
-        if (self._kind in SUBTITLES or self.options.each) and not transcripts.has_times(result):
-            raise Failure("This output needs times, and the model's reply holds no `chunks`.")
-        return result
+    def check(self, result: ItemResult) -> None:
+        if self._kind in SUBTITLES or self.options.each:
+            transcripts.require_times(result)
 
     def take(self, result: ItemResult) -> None:
         index, done = len(self._rates), "error" not in result
@@ -126,16 +139,10 @@ class SpeechRun(BulkRun):
         write_text(file, text, backup=not self.options.overwrite)
 
     def _rows(self, result: ItemResult) -> list[ItemResult]:
-        """A recording's rows in a table. One that failed, or has no speech, keeps one row."""
-        if "error" in result:
-            return [result]
         if self.options.each:
-            remarks = {"truncated": True} if result.get("truncated") else {}
-            return [row | remarks for row in transcripts.segment_rows(result) or [{"text": ""}]]
-        row = result | {"text": transcripts.spoken_text(result)}
-        if self._kind != "jsonl" and not self.parameters.get("return_timestamps"):
-            row.pop("chunks", None)  # they came with the speakers, which the text shows
-        return [row]
+            return transcripts.segment_rows(result)
+        chunks = self._kind == "jsonl" or bool(self.parameters.get("return_timestamps"))
+        return [transcripts.table_row(result, chunks=chunks)]
 
     def _columns(self) -> list[str]:
         first = _SEGMENT_COLUMNS if self.options.each else ()

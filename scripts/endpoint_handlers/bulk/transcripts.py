@@ -48,8 +48,9 @@ def as_transcript(reply: Any) -> ItemResult:
     return {name: value for name, value in result.items() if name != "error"}
 
 
-def has_times(result: ItemResult) -> bool:
-    return "chunks" in result or "segments" in result
+def require_times(result: ItemResult) -> None:
+    if not ("chunks" in result or "segments" in result):
+        raise Failure("This output needs times, and the model's reply holds no `chunks`.")
 
 
 def _chunks(result: ItemResult) -> list[dict[str, Any]]:
@@ -95,9 +96,23 @@ def subtitles(result: ItemResult, kind: str, layout: "CueLayout", *, by_word: bo
     return render_text(_segments(result, by_word=by_word), Format(kind, layout))
 
 
+def table_row(result: ItemResult, *, chunks: bool) -> ItemResult:
+    """Without `chunks`, those that came with the speakers are left out, as the text shows them."""
+    if "text" not in result:
+        return result
+    row = result | {"text": spoken_text(result)}
+    if not chunks:
+        row.pop("chunks", None)
+    return row
+
+
 def segment_rows(result: ItemResult) -> list[ItemResult]:
+    """A recording that failed, or has no speech, keeps one row."""
+    if "text" not in result:
+        return [result]
     rows = []
     for number, chunk in enumerate(_chunks(result), 1):
         fields = {name: chunk[name] for name in SEGMENT_FIELDS if name in chunk}
         rows.append({"segment_number": number, **fields, "text": chunk["text"].strip()})
-    return rows
+    remarks = {"truncated": True} if result.get("truncated") else {}
+    return [row | remarks for row in rows or [{"text": ""}]]

@@ -6,35 +6,37 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from endpoint_handlers.bulk.columns import SCORE, label_scores
 from endpoint_handlers.bulk.journal import ItemResult
-from endpoint_handlers.bulk.metrics import Confusion, best_threshold, label_figures
+from endpoint_handlers.bulk.metrics import (
+    Confusion,
+    Figures,
+    best_threshold,
+    label_counts,
+    label_figures,
+)
 from endpoint_handlers.console import Failure, aligned
 from endpoint_handlers.tables.header import folded
 from endpoint_handlers.tables.table import listed
 
-_SCORE = "score_"
 _WHOLE_NUMBER = re.compile(r"([+-]?\d{1,18})(?:[.,]0+)?")
-_BOOLEANS = {"false": "0", "no": "0", "true": "1", "yes": "1"}
+BOOLEANS = {"false": "0", "no": "0", "true": "1", "yes": "1"}
 _MOST_SHOWN = 30  # labels in the confusion matrix
 
 
-def _key(label: Any) -> str:
+def label_key(label: Any) -> str:
     """Letter case does not count, and 1, "1" and "1.0" are one label."""
     number = _WHOLE_NUMBER.fullmatch(text := folded(label))
     return str(int(number[1])) if number else text
 
 
-def _scored_labels(result: ItemResult) -> list[str]:
-    return [name.removeprefix(_SCORE) for name in result if name.startswith(_SCORE)]
-
-
 def match_labels(typed: Iterable[str], labels: Sequence[str], *, in_order: bool) -> dict[str, str]:
     """The model's label for each typed one that has one: by its name, or else by its number."""
-    names = {_key(label): label for label in labels}
+    names = {label_key(label): label for label in labels}
     if len(labels) <= 2:
-        names = {_BOOLEANS.get(key, key): label for key, label in names.items()} | names
+        names = {BOOLEANS.get(key, key): label for key, label in names.items()} | names
     matched = {key: names[key] for key in typed if key in names}
-    others = {key: _BOOLEANS.get(key, key) if len(labels) <= 2 else key for key in typed}
+    others = {key: BOOLEANS.get(key, key) if len(labels) <= 2 else key for key in typed}
     numbers = {key: n for key, n in others.items() if key not in names and n.isdecimal()}
     # Numbers past the last label count from 1, or mean something else, and all would be misread.
     by_place = in_order and all(int(number) < len(labels) for number in numbers.values())
@@ -48,9 +50,7 @@ def match_labels(typed: Iterable[str], labels: Sequence[str], *, in_order: bool)
 
 class TrueLabels:
     def __init__(self, typed: Iterable[Any]) -> None:
-        self._typed = {_key(label): str(label).strip() for label in typed if label is not None}
-        if not self._typed:
-            raise Failure("The column of --truth is empty.")
+        self._typed = {label_key(label): str(label).strip() for label in typed if label is not None}
         self._labels: dict[str, None] = {}  # the model's
         self._in_order = True  # whether every result has scored them all, in the same order
         self._checked = False
@@ -64,8 +64,8 @@ class TrueLabels:
             return
         if "label" not in result:
             raise Failure("--truth needs labels, and the model's reply holds none.")
-        labels = _scored_labels(result)
-        if len(labels) > 1 and not match_labels(self._typed, labels, in_order=True):
+        labels = list(label_scores(result))
+        if len(labels) > 1 and not self._fits(labels):
             raise Failure(
                 f"The true labels are {listed(self._typed.values())}, and the model's are "
                 f"{listed(labels)}. Use its names, or numbers from 0. The classifier gives "
@@ -73,9 +73,12 @@ class TrueLabels:
             )
         self._checked = True
 
+    def _fits(self, labels: list[str]) -> bool:
+        return bool(match_labels(self._typed, labels, in_order=True))
+
     def learn_labels(self, result: ItemResult) -> None:
         if "label" in result:
-            scored = _scored_labels(result)
+            scored = list(label_scores(result))
             self._labels.update(dict.fromkeys([*scored, str(result["label"])]))
             self._in_order &= scored == list(self._labels)
 
@@ -85,12 +88,12 @@ class TrueLabels:
             return None
         if self._matched is None:
             self._matched = match_labels(self._typed, list(self._labels), in_order=self._in_order)
-        key, predicted = _key(typed), str(result["label"])
+        key, predicted = label_key(typed), str(result["label"])
         true = self._matched.get(key, self._typed[key])
         self._counts[true, predicted] += 1
         if len(self._labels) == 2 and self._in_order:
             _, second = self._labels
-            self._scores[true == second].append(result[_SCORE + second])
+            self._scores[true == second].append(result[SCORE + second])
         return true == predicted
 
     def report(self, total: int) -> str:
@@ -107,18 +110,18 @@ class TrueLabels:
         if unknown:
             lines.append(f"The model never gave the true labels {listed(unknown)}.")
         for key, label in (self._matched or {}).items():
-            if _key(label) not in (key, f"label_{key}"):
+            if label_key(label) not in (key, f"label_{key}"):
                 lines.append(f"The true label {self._typed[key]} is read as {label}.")
-        lines += ["", *_figures(labels, self._counts), "", *_matrix(labels, self._counts)]
+        figures = label_figures(labels, *label_counts(self._counts))
+        lines += ["", *figure_lines(figures), "", *_matrix(labels, self._counts)]
         if all(self._scores):
             threshold, f1 = best_threshold(*self._scores)
-            rule = f"{_SCORE}{list(self._labels)[1]} >= {threshold}"
+            rule = f"{SCORE}{list(self._labels)[1]} >= {threshold}"
             lines += ["", f"Best threshold: {rule} gives F1 {f1:.4f}"]
         return "\n".join(lines)
 
 
-def _figures(labels: Sequence[str], counts: Confusion) -> list[str]:
-    rows = label_figures(labels, counts)
+def figure_lines(rows: Sequence[Figures]) -> list[str]:
     cells = [[name, *(f"{x:.4f}" for x in figures), f"{true:,}"] for name, figures, true in rows]
     return aligned([["Label", "Precision", "Recall", "F1", "Rows"], *cells])
 

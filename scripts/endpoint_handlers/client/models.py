@@ -19,6 +19,10 @@ _LIMITS = ("MAX_FILE_MB", "MAX_AUDIO_SECONDS", "MAX_CLIPS")
 _NO_LIMIT = str(10**12)
 
 
+class ModelStopped(Failure):
+    """It will answer nothing more until it is loaded again."""
+
+
 @dataclass(frozen=True)
 class Answer:
     """What one attempt at a request gave."""
@@ -80,6 +84,17 @@ def _choose_weights(folder: Folder, given: str | None) -> str:
     return str(folder.weights("smoke"))
 
 
+def _set_among(usual: tuple[str, ...], folder: Folder, key: str) -> dict[str, str]:
+    names = (*usual, *folder.table("run").get(key, ()))
+    return {name: os.environ[name] for name in names if os.environ.get(name)}
+
+
+def given_settings(folder: Folder) -> dict[str, str]:
+    """The environment variables that are set, and that decide a result or a refusal."""
+    settings = _set_among((*_SETTINGS, "TOKENIZER"), folder, "settings")
+    return settings | _set_among(_LIMITS, folder, "limits")
+
+
 def _with_files_read(inputs: Any) -> Any:
     if isinstance(inputs, list):
         return [one.read_bytes() if isinstance(one, Path) else one for one in inputs]
@@ -97,8 +112,7 @@ class LocalModel:
     def describe(self, earlier: dict[str, Any] | None) -> dict[str, Any]:
         from endpoint_handlers.client.provenance import describe_weights
 
-        names = (*_SETTINGS, *self._folder.table("run").get("settings", ()))
-        settings = {name: os.environ[name] for name in names if os.environ.get(name)}
+        settings = _set_among(_SETTINGS, self._folder, "settings")
         return describe_weights(self._weights, self._folder.listed_files) | {"settings": settings}
 
     def start(self) -> None:
@@ -123,7 +137,7 @@ class LocalModel:
             reply = self._handler({"inputs": _with_files_read(inputs), "parameters": parameters})
         except Exception as error:
             if not getattr(self._handler, "alive", True):
-                raise Failure(f"The model has stopped: {error}") from error
+                raise ModelStopped(f"The model has stopped: {error}") from error
             kind = "" if isinstance(error, ValueError) else f"{type(error).__name__}: "
             return Answer(time.perf_counter() - start, error=f"{kind}{error}")
         return Answer(time.perf_counter() - start, reply=reply, error=error_in(reply))

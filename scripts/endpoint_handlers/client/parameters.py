@@ -6,6 +6,8 @@ from typing import Any
 
 from endpoint_handlers.console import Failure, warn
 
+SPLIT = "split_sentences"
+
 _OFF = ("none", "false", "0", "no", "off", "", "[]")
 
 

@@ -10,7 +10,14 @@ from typing import Any
 from endpoint_handlers.console import Failure
 from endpoint_handlers.project import hub_client
 from endpoint_handlers.project.files import File, digests
-from endpoint_handlers.project.weights import Listed, find_weights, select, tensor_files
+from endpoint_handlers.project.folders import list_files
+from endpoint_handlers.project.weights import (
+    Listed,
+    find_weights,
+    select,
+    tensor_files,
+    weight_like,
+)
 
 _CONFIGS = ("config.json", "adapter_config.json", "endpoint_config.json")
 # Where an adapter's config, and tiny-audio's, name the models that the weights are added to.
@@ -68,6 +75,9 @@ def describe_weights(source: str, listed: Listed = ()) -> dict[str, Any]:
     if listed and not found.credit.revision:
         extra = find_weights(source, listed).files.items()
         facts["listed_files"] = _hashes({name: file for name, file in extra if name not in files})
+    if os.path.isdir(found.source) and not tensor_files(found.files):  # a sub-folder has them
+        below = list_files(Path(found.source))
+        facts["checkpoints"] = _hashes({n: below[n] for n in weight_like(below) if n not in files})
     facts["base_models"] = _base_models(files)
     for name in filter(os.environ.get, _SETTINGS_WITH_FILES):
         facts[name] = _local_identity(os.environ[name].strip())

@@ -6,11 +6,11 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, BinaryIO
 
 from endpoint_handlers.console import Failure, warn
 from endpoint_handlers.outputs import to_utf8
+from endpoint_handlers.sources import Source
 from endpoint_handlers.tables.cells import EXCEL_CELL, as_text, to_grid, to_json
 from endpoint_handlers.tables.header import Cells, filled, likely_header
 from endpoint_handlers.tables.table import Reading, Table, Values, from_grid, no_header
@@ -111,19 +111,19 @@ class _Grid:
 
 def read_delimited(file: TextFile, split: DelimitedHead, reading: Reading) -> Table:
     if split.header is None:
-        raise no_header(file.path, reading, split.head)
-    reading.note_rows_above(file.path, split.head, split.header)
+        raise no_header(file.source, reading, split.head)
+    reading.note_rows_above(file.source, split.head, split.header)
     grid = _Grid(file, split, split.header, verbatim=reading.verbatim)
 
     def table(rows: Iterator[tuple[int, Cells]]) -> Table:
-        return from_grid(file.path, rows, reading, separator=grid.separator)
+        return from_grid(file.source, rows, reading, separator=grid.separator)
 
     if reading.quotes is False:
         return table(grid.plain())
     try:
         quoted = table(grid.quoted())
     except csv.Error:
-        cause = f"{file.path}, line {grid.line}: a quote does not enclose its cell"
+        cause = f"{file.source}, line {grid.line}: a quote does not enclose its cell"
         if reading.quotes or grid.separator not in ("\t", _NO_SEPARATOR):
             advice = 'Put the whole cell in quotes, and write a quote in it as ""'
             raise Failure(f"{cause}. {advice}. --no-quotes reads quotes as text.") from None
@@ -132,9 +132,9 @@ def read_delimited(file: TextFile, split: DelimitedHead, reading: Reading) -> Ta
     if not grid.doubt or reading.quotes:
         return quoted
     if grid.separator != "\t" or grid.has_quoted_breaks:
-        warn(f"{file.path}, {grid.doubt}. They are read as one. --no-quotes keeps them apart.")
+        warn(f"{file.source}, {grid.doubt}. They are read as one. --no-quotes keeps them apart.")
         return quoted
-    warn(f"{file.path}, {grid.doubt}. They are kept apart. --quotes reads them as one.")
+    warn(f"{file.source}, {grid.doubt}. They are kept apart. --quotes reads them as one.")
     return table(grid.plain())
 
 
@@ -161,8 +161,8 @@ class Csv:
     is_binary = False
     separator = ","  # for writing. A file that is read may have any
 
-    def read(self, path: Path, reading: Reading) -> Table:
-        file = TextFile.open(path, reading.encoding)
+    def read(self, source: Source, reading: Reading) -> Table:
+        file = TextFile.open(source, reading.encoding)
         return read_delimited(file, split_head(file, _SEPARATORS, reading), reading)
 
     def write(self, stream: BinaryIO, columns: Sequence[str], rows: Iterable[Values]) -> None:

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import BinaryIO, Protocol
 
 from endpoint_handlers.console import Failure
-from endpoint_handlers.file_names import kind_of
-from endpoint_handlers.outputs import writing
-from endpoint_handlers.tables.table import Reading, Table, Values
+from endpoint_handlers.outputs import compressing, writing
+from endpoint_handlers.sources import Source
+from endpoint_handlers.tables.table import Reading, SpooledTable, Table, Values
 
 # Each is imported on first use, since its library may be slow to load.
 INPUT_FORMATS = {
@@ -17,6 +17,7 @@ INPUT_FORMATS = {
     "tsv": "delimited:Tsv",
     "jsonl": "json_lines:JsonLines",
     "xlsx": "xlsx.workbook:Workbook",
+    "parquet": "parquet.writer:Parquet",
 }
 TABLE_FORMATS = tuple(kind for kind in INPUT_FORMATS if kind != "txt")  # those for results
 
@@ -24,7 +25,7 @@ TABLE_FORMATS = tuple(kind for kind in INPUT_FORMATS if kind != "txt")  # those 
 class TableFormat(Protocol):
     is_binary: bool  # so it cannot go to standard output
 
-    def read(self, path: Path, reading: Reading) -> Table: ...
+    def read(self, source: Source, reading: Reading) -> Table: ...
 
     def write(self, stream: BinaryIO, columns: Sequence[str], rows: Iterable[Values]) -> None: ...
 
@@ -33,18 +34,31 @@ def table_format(kind: str) -> TableFormat:
     return pkgutil.resolve_name(f"{__package__}.{INPUT_FORMATS[kind]}")()
 
 
-def read_table(path: Path, reading: Reading, *, variant: TableFormat | None = None) -> Table:
+def is_compressible(kind: str) -> bool:
+    return kind in TABLE_FORMATS and not table_format(kind).is_binary
+
+
+def read_table(
+    file: Path | Source, reading: Reading, *, variant: TableFormat | None = None
+) -> Table:
     """`variant` reads it in place of the format that its ending names."""
-    if kind_of(path) not in INPUT_FORMATS or not path.is_file():
-        raise Failure(f"{path} must be a file that ends in one of .{', .'.join(INPUT_FORMATS)}.")
-    if not path.stat().st_size:
-        raise Failure(f"{path} is empty.")
-    table = (variant or table_format(kind_of(path))).read(path, reading)
+    source = Source.of(file)
+    if source.kind not in INPUT_FORMATS:
+        raise Failure(f"{source} must be a file that ends in one of .{', .'.join(INPUT_FORMATS)}.")
+    format = variant or table_format(source.kind)
+    with source.decompressed() as stream:
+        is_empty = not stream.read(1)
+    if is_empty and format.is_binary:
+        raise Failure(f"{source} is empty.")
+    return SpooledTable([], reading) if is_empty else format.read(source, reading)
+
+
+def require_texts(source: Source, table: Table, reading: Reading) -> None:
     if not table.count:
-        raise Failure(f"{path} has no rows.")
+        raise Failure(f"{source} {'has no rows' if table.columns else 'is empty'}.")
     if not table.texts:
-        raise Failure(f"{path} has no text in its column {reading.wanted!r}.")
-    return table
+        wanted = "recordings" if reading.recordings else f"text in its column {reading.wanted!r}"
+        raise Failure(f"{source} has no {wanted}.")
 
 
 def write_table(
@@ -56,5 +70,5 @@ def write_table(
     variant: TableFormat | None = None,
     backup: bool = False,
 ) -> None:
-    with writing(file, backup=backup) as stream:
+    with writing(file, backup=backup) as whole, compressing(whole, file) as stream:
         (variant or table_format(kind)).write(stream, columns, rows)

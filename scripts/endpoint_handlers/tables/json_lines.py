@@ -3,14 +3,14 @@
 import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, BinaryIO
 
 from endpoint_handlers.console import Failure
 from endpoint_handlers.outputs import to_utf8
+from endpoint_handlers.sources import Source
 from endpoint_handlers.tables.cells import to_json
 from endpoint_handlers.tables.header import matching
-from endpoint_handlers.tables.table import Reading, Row, Table, Values, no_such_column
+from endpoint_handlers.tables.table import Reading, Row, SpooledTable, Table, Values, no_such_column
 from endpoint_handlers.tables.text_files import TextFile
 
 _DEEPEST = 100  # whatever stores or writes a row goes down it by recursion
@@ -58,16 +58,16 @@ class JsonLines:
                 first, last = first or line, line
                 yield self._row(number, line, reading.wanted)
         if first.startswith("[") and last.endswith("]"):
-            raise Failure(f"{file.path} holds a JSON array. Write one object on each line.")
+            raise Failure(f"{file.source} holds a JSON array. Write one object on each line.")
 
-    def read(self, path: Path, reading: Reading) -> Table:
-        table = Table(self._rows(TextFile.open(path, reading.encoding), reading), reading)
-        if table.texts or matching(table.columns, reading.wanted):
+    def read(self, source: Source, reading: Reading) -> Table:
+        table = SpooledTable(self._rows(TextFile.open(source, reading.encoding), reading), reading)
+        if table.texts or not table.count or matching(table.columns, reading.wanted):
             return table
         for number, _, _, problem in itertools.islice(table, 1):
             if problem:
-                raise Failure(f"{path}, line {number}: {problem}. Write an object on each line.")
-        raise no_such_column(path, reading.column, table.columns)
+                raise Failure(f"{source}, line {number}: {problem}. Write an object on each line.")
+        raise no_such_column(source, reading.column, table.columns)
 
     def write(self, stream: BinaryIO, columns: Sequence[str], rows: Iterable[Values]) -> None:
         stream.writelines(to_utf8(f"{to_json(row)}\n") for row in rows)

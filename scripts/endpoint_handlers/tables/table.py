@@ -1,17 +1,19 @@
-"""A table that has been read once and kept on disk, so that it can be of any length."""
+"""What every format's table offers, and how a file is to be read as one."""
 
 import itertools
+import os
 import pickle
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
 from endpoint_handlers.console import Failure, note
+from endpoint_handlers.sources import Source
 from endpoint_handlers.tables.header import (
     DEFAULT_COLUMN,
     HEAD_ROWS,
@@ -57,6 +59,7 @@ class Reading(TableOptions):
     """How to read a file as a table."""
 
     verbatim: bool = False  # white space is part of a text
+    recordings: bool = False  # the column holds recordings, or their paths
 
     @property
     def wanted(self) -> str:
@@ -75,13 +78,48 @@ class Reading(TableOptions):
         named = self.header <= len(head) and matching(head[self.header - 1], self.wanted)
         return self.header - 1 if named else None
 
-    def note_rows_above(self, file: Path, head: Sequence[Cells], header: int | None) -> None:
+    def note_rows_above(self, file: Source, head: Sequence[Cells], header: int | None) -> None:
         if header and any(map(filled, head[:header])) and not self.header:
             left_out = "what is above it is left out. --header names another"
             note(f"{file}: the header is row {header + 1}, and {left_out}.")
 
 
-class Table:
+class Table(ABC):
+    """Rows that can be gone through any number of times."""
+
+    columns: list[str]
+    count: int
+    texts: int  # the rows that have one
+    unit: str  # what a row's number counts
+    separator: str | None = None
+    schema: Any = None  # Arrow's, if the file has types
+
+    @abstractmethod
+    def rows(self, columns: Collection[str] | None = None) -> Iterator[Row]:
+        """A row's values include those of `columns`, and may leave out the others."""
+
+    def __iter__(self) -> Iterator[Row]:
+        return self.rows()
+
+
+class _Spool:
+    """One temporary file serves all the tables that exist together, as there may be thousands."""
+
+    _shared: Callable[[], "_Spool | None"] = staticmethod(lambda: None)
+
+    def __init__(self) -> None:
+        self.file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
+
+    @classmethod
+    def get(cls) -> "_Spool":
+        cls._shared = weakref.ref(spool := cls._shared() or cls())
+        return spool
+
+
+class SpooledTable(Table):
+    """It is read once and kept on disk, so that it can be of any length."""
+
     def __init__(
         self,
         rows: Iterable[Row],
@@ -93,22 +131,27 @@ class Table:
     ) -> None:
         """Columns come as in `order`, which `rows` may add to, and then as they first appear."""
         self.separator, self.unit, self.count, self.texts = separator, unit, 0, 0
-        self._spool = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self._spool.close)
+        self._spool, self._starts = _Spool.get(), []
         seen: dict[str, Any] = {}
         rows = iter(rows)
         while chunk := list(itertools.islice(rows, _ROWS_AT_ONCE)):
-            pickle.dump(chunk, self._spool)
+            self._starts.append(self._spool.file.seek(0, os.SEEK_END))
+            pickle.dump(chunk, self._spool.file)
             self.count += len(chunk)
             for _, values, text, _ in chunk:
                 seen.update(values)
                 self.texts += reading.is_text(text)
-        self.columns = [name for name in dict.fromkeys((*order, *seen)) if name in seen]
+        names = dict.fromkeys((*order, *seen))
+        self.columns = [name for name in names if name in seen or not self.count]
 
-    def __iter__(self) -> Iterator[Row]:
-        self._spool.seek(0)
-        for _ in range(0, self.count, _ROWS_AT_ONCE):
-            yield from pickle.load(self._spool)
+    def rows(self, columns: Collection[str] | None = None) -> Iterator[Row]:
+        for start in self._starts:
+            self._spool.file.seek(start)
+            yield from pickle.load(self._spool.file)
+
+
+class MissingColumn(Failure):
+    """The table lacks the column to read."""
 
 
 def listed(names: Iterable[Any]) -> str:
@@ -116,20 +159,20 @@ def listed(names: Iterable[Any]) -> str:
     return ", ".join(shown[:_NAMES_SHOWN])
 
 
-def no_such_column(file: Path, column: str | None, names: Iterable[Any]) -> Failure:
+def no_such_column(file: Source, column: str | None, names: Iterable[Any]) -> Failure:
     if not (shown := listed(names)):
         return Failure(f"{file} is empty.")
     cause = (
         f"has no column {column!r}" if column else f'has no header with "{DEFAULT_COLUMN}" in it'
     )
-    return Failure(
+    return MissingColumn(
         f"{file} {cause}. Its columns seem to be {shown}. Name one with "
         "--column, or the header's row with --header. A file without a header can be a .txt "
         "file, with one text on each line."
     )
 
 
-def no_header(file: Path, reading: Reading, head: Sequence[Cells]) -> Failure:
+def no_header(file: Source, reading: Reading, head: Sequence[Cells]) -> Failure:
     if reading.header is None:
         return no_such_column(file, reading.column, likely_header(head))
     if reading.header > len(head) or not filled(head[reading.header - 1]):
@@ -138,7 +181,7 @@ def no_header(file: Path, reading: Reading, head: Sequence[Cells]) -> Failure:
 
 
 def from_grid(
-    file: Path, grid: Iterator[tuple[int, Cells]], reading: Reading, *, separator: str | None
+    file: Source, grid: Iterator[tuple[int, Cells]], reading: Reading, *, separator: str | None
 ) -> Table:
     """`grid` starts at the header. A workbook has no separator."""
     first, header = next(grid)
@@ -173,4 +216,6 @@ def from_grid(
                     del values[names[index]]
             yield number, values, cells[place], problem
 
-    return Table(rows(), reading, names, separator=separator, unit="line" if separator else "row")
+    return SpooledTable(
+        rows(), reading, names, separator=separator, unit="line" if separator else "row"
+    )

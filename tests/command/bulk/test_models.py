@@ -36,8 +36,14 @@ def test_a_workbook_of_html_adverts_becomes_a_sheet_of_sentences_and_resumes(run
     arguments = ("bert_oja_skillless", "a.xlsx", "--weights", classifier.tiny(), "--out", "b.xlsx")
     arguments += ("--each", "sentence", "-p", "html=true")
     monkeypatch.setattr(blocks, "BLOCK_SIZE", 1)
-    replies = [LocalModel.ask, mock.Mock(side_effect=KeyboardInterrupt)]
-    with mock.patch.object(LocalModel, "ask", lambda *given: replies.pop(0)(*given)):
+    ask = LocalModel.ask
+
+    def until_the_third(model, inputs, parameters):
+        if inputs == [adverts[2]]:
+            raise KeyboardInterrupt
+        return ask(model, inputs, parameters)
+
+    with mock.patch.object(LocalModel, "ask", until_the_third):
         run(*arguments, status=130, **CLASSIFIER)
     assert "Resuming after 2 of 4" in run(*arguments, **CLASSIFIER).err
     rows = sheet_rows("b.xlsx")

@@ -7,13 +7,12 @@ import os
 import random
 import signal
 import subprocess
-import sys
 import time
 
 import psutil
 import pytest
 
-from support.bulk import COMMAND, lists_folder, numbered, rows_of
+from support.bulk import COMMAND, lists_folder, numbered, peak_megabytes, rows_of
 from support.server import wait_until
 from support.toy import append, swap, write
 
@@ -218,19 +217,13 @@ def test_a_dead_model_stops_the_run_and_standard_output_gets_what_was_done(run, 
 @pytest.mark.parametrize("out", ["b.csv", "b.xlsx"])
 def test_200_000_rows_run_in_flat_memory(tmp_path, out):
     folder = lists_folder(tmp_path, batch=2048)
-    # A child's peak starts at its parent's size, so a small process stands between.
-    measure = (
-        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
-        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
-    )
 
-    def peak_megabytes(count):
-        line = [COMMAND, "run", folder, numbered(tmp_path / "a.csv", count), "--out", out]
-        printed = subprocess.check_output([sys.executable, "-c", measure, *line], cwd=tmp_path)
-        return int(printed) / 1024
+    def peak(count):
+        source = numbered(tmp_path / "a.csv", count)
+        return peak_megabytes(COMMAND, "run", folder, source, "--out", out, cwd=tmp_path)
 
-    small = peak_megabytes(10_000)
-    assert peak_megabytes(200_000) < small + 10
+    small = peak(10_000)
+    assert peak(200_000) < small + 10
     if out == "b.csv":
         rows = rows_of((tmp_path / out).read_text())
         assert [row["id"] for row in rows] == list(map(str, range(200_000)))

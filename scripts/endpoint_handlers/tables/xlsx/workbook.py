@@ -6,7 +6,6 @@ import re
 import warnings
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, BinaryIO
 
 from openpyxl.cell.text import Text
@@ -16,6 +15,7 @@ from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
 from openpyxl.xml.functions import iterparse
 
 from endpoint_handlers.console import Failure
+from endpoint_handlers.sources import Source
 from endpoint_handlers.tables.cells import to_grid
 from endpoint_handlers.tables.header import Cells, filled, matching
 from endpoint_handlers.tables.table import Reading, Table, Values, from_grid, no_header
@@ -57,9 +57,9 @@ def _result(formula: Any, saved: Any) -> Any:
     return getattr(formula, "text", None) if hasattr(formula, "ref") else formula
 
 
-def _what_else(path: Path) -> str:
-    with path.open("rb") as stream:
-        start = stream.read(len(_OLE))
+def _what_else(stream: BinaryIO) -> str:
+    stream.seek(0)
+    start = stream.read(len(_OLE))
     if start == _OLE:
         return "it has a password, or the old .xls format. Save it as .xlsx, with no password"
     if start.startswith(b"PK"):
@@ -80,72 +80,76 @@ class Workbook:
         return as_code(value, cell.number_format) or value
 
     def merged_ranges(self, sheet: Any) -> list[Any]:
-        with sheet._get_source() as source:
-            return find_merged(source)
+        with sheet._get_source() as xml:
+            return find_merged(xml)
 
     def _shown(self, value: Any, cell: Any) -> Any:
         if isinstance(value, str):
             return (self.unescaped(value) if "_x" in value else value).replace("\r\n", "\n")
         return self.number(value, cell) if type(value) in (int, float) else value
 
-    def _open(self, path: Path, *, results: bool) -> contextlib.closing[Any]:
-        reader = self.reader(path, read_only=True, data_only=results)
-        reader.read()
-        return contextlib.closing(reader.wb)
+    @contextlib.contextmanager
+    def _open(self, source: Source, *, results: bool) -> Iterator[Any]:
+        with source.open() as stream:
+            try:
+                reader = self.reader(stream, read_only=True, data_only=results)
+                reader.read()
+                with contextlib.closing(reader.wb) as book:
+                    yield book
+            except Failure:
+                raise
+            except Exception as error:
+                cause = f"cannot be read as a workbook ({error})"
+                raise Failure(f"{source} {cause}. Save it as .xlsx, with no password.") from error
 
-    def _rows(self, path: Path, sheet: Any) -> Iterator[Cells]:
+    def _rows(self, source: Source, sheet: Any) -> Iterator[Cells]:
         """A formula gives its saved result, or itself where no spreadsheet has worked it out."""
         with contextlib.ExitStack() as stack:
             results = None  # opened at the first formula, as it doubles the reading
             for index, cells in enumerate(_cells(sheet)):
                 values = [cell.value for cell in cells]
                 if results is None and any(map(_is_formula, values)):
-                    book = stack.enter_context(self._open(path, results=True))
+                    book = stack.enter_context(self._open(source, results=True))
                     results = itertools.islice(_cells(book[sheet.title]), index, None)
                 if results is not None:
                     values = list(map(_result, values, next(results)))
                 yield [self._shown(*pair) for pair in zip(values, cells, strict=False)]
 
-    def _read(self, path: Path, book: Any, reading: Reading) -> Table:
+    def _read(self, source: Source, book: Any, reading: Reading) -> Table:
         name = reading.sheet
         titles = [sheet.title for sheet in book.worksheets]
         visible = [sheet.title for sheet in book.worksheets if sheet.sheet_state == "visible"]
         if not (name or visible):
-            raise Failure(f"{path} has no visible sheet of cells. --sheet names a hidden one.")
+            raise Failure(f"{source} has no visible sheet of cells. --sheet names a hidden one.")
         if not (chosen := matching(titles, name) if name else visible):
-            raise Failure(f"{path} has no sheet {name!r}. It has {', '.join(map(repr, titles))}.")
+            raise Failure(f"{source} has no sheet {name!r}. It has {', '.join(map(repr, titles))}.")
         heads = {
-            title: list(itertools.islice(self._rows(path, book[title]), reading.head_rows))
+            title: list(itertools.islice(self._rows(source, book[title]), reading.head_rows))
             for title in chosen
         }
         headers = {title: reading.find_header(head) for title, head in heads.items()}
         found = {title: header for title, header in headers.items() if header is not None}
         if not found:
             raise no_header(
-                path, reading, max(heads.values(), key=lambda head: sum(map(filled, head)))
+                source, reading, max(heads.values(), key=lambda head: sum(map(filled, head)))
             )
         if len(found) > 1:
             sheets = ", ".join(map(repr, found))
-            raise Failure(f"{path} has the column on the sheets {sheets}. Name one with --sheet.")
+            raise Failure(f"{source} has the column on the sheets {sheets}. Name one with --sheet.")
         ((title, header),) = found.items()
-        reading.note_rows_above(path, heads[title], header)
-        grid = itertools.islice(enumerate(self._rows(path, book[title]), 1), header, None)
+        reading.note_rows_above(source, heads[title], header)
+        grid = itertools.islice(enumerate(self._rows(source, book[title]), 1), header, None)
         # A name that is merged down from the header is no row's value.
         merged = [one for one in self.merged_ranges(book[title]) if one.min_row > header + 1]
-        return from_grid(path, filled_down(grid, merged), reading, separator=None)
+        return from_grid(source, filled_down(grid, merged), reading, separator=None)
 
-    def read(self, path: Path, reading: Reading) -> Table:
-        if not zipfile.is_zipfile(path):
-            raise Failure(f"{path} cannot be read as a workbook: {_what_else(path)}.")
-        try:
-            # openpyxl warns of styles and features that it drops, and only values are wanted.
-            with warnings.catch_warnings(action="ignore"), self._open(path, results=False) as book:
-                return self._read(path, book, reading)
-        except Failure:
-            raise
-        except Exception as error:
-            advice = "Save it as .xlsx, with no password"
-            raise Failure(f"{path} cannot be read as a workbook ({error}). {advice}.") from error
+    def read(self, source: Source, reading: Reading) -> Table:
+        with source.open() as stream:
+            if not zipfile.is_zipfile(stream):
+                raise Failure(f"{source} cannot be read as a workbook: {_what_else(stream)}.")
+        # openpyxl warns of styles and features that it drops, and only values are wanted.
+        with warnings.catch_warnings(action="ignore"), self._open(source, results=False) as book:
+            return self._read(source, book, reading)
 
     def write(self, stream: BinaryIO, columns: Sequence[str], rows: Iterable[Values]) -> None:
         write_workbook(stream, to_grid(columns, rows))

@@ -1,0 +1,1 @@
+"""Parquet, through pyarrow, a batch of rows at a time."""
