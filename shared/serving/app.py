@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -25,6 +24,7 @@ from shared.serving.handshake import KeyEscapingWebSocket
 from shared.serving.inference import add_inference_routes
 from shared.serving.keepalive import ResettingHttp
 from shared.serving.metrics import Metrics
+from shared.serving.model_routes import add_model_routes
 from shared.serving.playground import add_playground
 from shared.serving.protocols import (
     Handler,
@@ -49,23 +49,12 @@ async def _refuse(request: Request, error: Any) -> Response:
     return response
 
 
-def _add_model_routes(app: FastAPI, model: str) -> None:
-    created = int(time.time())
-    card = {"id": model, "object": "model", "created": created, "owned_by": "endpoint-handlers"}
-
-    @app.get("/v1/models")
-    async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [card]}
-
-    @app.get("/v1/models/{id:path}", responses={404: {"description": "No such model"}})
-    async def one_model(id: str) -> dict[str, Any]:
-        if id != model:
-            raise HTTPException(404, f"There is no such model. This server has only {model}")
-        return card
-
-
 def create_app(
-    handler: Handler, model: str, settings: ServerSettings, sample: dict[str, Any] | None = None
+    handler: Handler,
+    model: str,
+    settings: ServerSettings,
+    sample: dict[str, Any] | None = None,
+    weights: str | None = None,
 ) -> FastAPI:
     """`sample` is a request for /docs and the playground to offer. Audio is its file's path."""
     app = FastAPI(title=model, redoc_url=None, exception_handlers={HTTPException: _refuse})
@@ -97,7 +86,7 @@ def create_app(
     async def scrape() -> Response:
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    _add_model_routes(app, model)
+    add_model_routes(app, handler, model, weights)
     add_inference_routes(app, handler)
     kind = None
     if isinstance(handler, SupportsSentences) and handler.splits_sentences:
@@ -138,7 +127,7 @@ def serve(
     weights: str | None = None,
 ) -> None:
     """Serve until SIGTERM or Ctrl-C, and then finish the requests in flight."""
-    app = create_app(handler, model, settings, sample)
+    app = create_app(handler, model, settings, sample, weights)
     logger.info("Serving {} on http://{}:{}", model, interface, port)
     forward_library_logs("uvicorn")
     ping_seconds = min(_PING_SECONDS, settings.keepalive_seconds or _PING_SECONDS)

@@ -1,8 +1,6 @@
 """What Prometheus scrapes from /metrics."""
 
-import contextlib
 import itertools
-import json
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -17,20 +15,19 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
+from shared.serving.fingerprint import publish_record
 from shared.serving.protocols import SupportsStats, SupportsTranscription
 from shared.stats import SECONDS_BUCKETS, EngineStats, batch_sizes, fallbacks
 
 _BATCH_BUCKETS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512, 1024)
 _INCIDENT_STATUSES = (429, 500, 503)
-_PUBLISH_RECORD = Path(__file__).absolute().parents[2] / "endpoint-handlers.json"
+_REPO = Path(__file__).absolute().parents[2]
 _LIBRARIES = ("torch", "transformers", "onnxruntime", "vllm")
 
 
 def _build(model: str) -> dict[str, str]:
     """A checkout has no publish record, and a library that is not in use has no version."""
-    commit = None
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-        commit = json.loads(_PUBLISH_RECORD.read_bytes())["source_commit"]
+    commit = publish_record(_REPO).get("source_commit")
     versions = {name: str(getattr(sys.modules.get(name), "__version__", "")) for name in _LIBRARIES}
     return {"model": model, "commit": str(commit or "unknown"), **versions}
 

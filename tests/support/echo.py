@@ -42,4 +42,5 @@ class Handler:
 
 if __name__ == "__main__":
     configure_logging()
-    serve(Handler(), "echo", ServerSettings.from_env(), "127.0.0.1", int(os.environ["PORT"]))
+    port, weights = int(os.environ["PORT"]), os.environ.get("WEIGHTS")
+    serve(Handler(), "echo", ServerSettings.from_env(), "127.0.0.1", port, weights=weights)

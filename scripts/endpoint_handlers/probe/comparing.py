@@ -25,6 +25,7 @@ BEYOND_TOLERANCE = 3
 _BUSY_SECONDS = 10  # once an endpoint is awake, a status that lasts longer is its answer
 _INPUTS_SHOWN, _DIFFERENCES_SHOWN = 10, 3  # in the terminal
 _EXCERPT, _CONTEXT = 300, 30  # characters
+_UNKNOWN: dict[str, str | None] = {"root": None, "fingerprint": None}
 
 
 class _Remote:
@@ -34,6 +35,10 @@ class _Remote:
         self._endpoint, self.name, self._wait = endpoint, endpoint.shown, min(wait, _BUSY_SECONDS)
         # Without the sample's own parameters, some of which crash the original handlers.
         endpoint.wake(sample, {}, wait)
+
+    def served(self) -> dict[str, str | None]:
+        found = self._endpoint.served()
+        return {"root": found.root, "fingerprint": found.fingerprint} if found else _UNKNOWN
 
     def ask(self, content: Any, parameters: dict[str, Any]) -> Answer:
         answer = self._endpoint.persist(self._endpoint.request(content, parameters), self._wait)
@@ -104,6 +109,26 @@ class _Comparison:
         }
 
 
+def _served_by(side: _Remote | LocalModel) -> dict[str, str | None]:
+    return side.served() if isinstance(side, _Remote) else _UNKNOWN
+
+
+def _identities(report: dict[str, Any]) -> list[str]:
+    """A side that was named by mistake would otherwise pass unnoticed."""
+    lines = []
+    for side in ("old", "new"):
+        root, fingerprint, changed = (report[side][k] for k in ("root", "fingerprint", "changed"))
+        if fingerprint:
+            lines.append(f"The {side} side serves {root}, with the fingerprint {fingerprint}.")
+        if changed:
+            lines.append(f"The {side} side changed its weights or settings midway. Compare again.")
+    if report["old"]["fingerprint"] == (report["new"]["fingerprint"] or ""):
+        lines.append(
+            "Both began with the same weights and settings, and only their code may differ."
+        )
+    return lines
+
+
 def _verdict(report: dict[str, Any]) -> list[str]:
     allowed, remarks = report["tolerance"], []
     if count := report["not_compared"]:
@@ -118,6 +143,7 @@ def _verdict(report: dict[str, Any]) -> list[str]:
         *remarks,
         f"The tolerance is {allowed['score']:g} in a score and {allowed['words'] * 100:g}% of a "
         f"reply's words, and {allowed['inputs'] * 100:g}% of the inputs may be beyond it.",
+        *_identities(report),
     ]
 
 
@@ -179,6 +205,7 @@ def compare(folder: Folder, files: list[Path], options: CompareOptions) -> int:
         else:
             new = LocalModel(folder, options.weights)
             new.start()
+        before = [_served_by(side) for side in (old, new)]
         # One input to a request, since the original handlers do not all take lists.
         answered = in_order(
             lambda one: [side.ask(one.content, inputs.parameters) for side in (old, new)],
@@ -192,6 +219,10 @@ def compare(folder: Folder, files: list[Path], options: CompareOptions) -> int:
         cause = comparison.first_error or "no input could be read"
         raise Failure(f"Neither side answered any input, so nothing was compared: {cause}")
     report = comparison.report(folder.name, (old.name, new.name), inputs.left_out)
+    for name, side, served in zip(("old", "new"), (old, new), before, strict=True):
+        prints = {served["fingerprint"], _served_by(side)["fingerprint"]} - {None}
+        report[name] |= {**served, "changed": len(prints) > 1}
+        report["passed"] &= len(prints) <= 1
     shown = {"verdict": _verdict(report), "table": _sides(report)}
     write_reports(options.reports, report, "compare", **shown)
     _print(report)

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from endpoint_handlers.client.remote import Answer
+from endpoint_handlers.client.remote import Answer, Endpoint, Served
 from endpoint_handlers.probe.differences import find_differences
 from support import classifier
 from support.bulk import Container, Hfendpoints, handler_of
@@ -190,3 +190,19 @@ def test_replies_of_any_shape_are_the_same_only_if_they_are_equal(old, new):
     first, second = Answer(0, reply=old), Answer(0, reply=new)
     both_ways = [find_differences(*x, speech=False) for x in ((first, second), (second, first))]
     assert any(both_ways) == (old != new)
+
+
+@pytest.mark.parametrize(
+    ("fingerprints", "said", "status"),
+    [
+        ("aaaa", "Both began with the same weights and settings", 0),
+        ("abab", "The new side serves lab/model, with the fingerprint b", 0),
+        ("abac", "The new side changed its weights or settings midway", 3),
+    ],
+)
+def test_it_says_what_each_side_serves(compare, lists, monkeypatch, fingerprints, said, status):
+    cards = (Served("lists", "lab/model", one) for one in fingerprints)
+    monkeypatch.setattr(Endpoint, "served", lambda endpoint: next(cards))
+    outcome, report = compare(lists, "a.txt", replying({}), replying({}), status=status)
+    assert said in outcome.out and ("Both began" in outcome.out) == (fingerprints == "aaaa")
+    assert [report[side]["fingerprint"] for side in ("old", "new")] == [*fingerprints[:2]]
