@@ -42,6 +42,7 @@ http {{
             proxy_set_header Host $http_host;
             proxy_set_header Upgrade $http_upgrade;
             proxy_set_header Connection upgrade;
+            {directives}
         }}
     }}
 }}

@@ -69,6 +69,7 @@ export async function stream(path, body, onEvent, options) {
   let ended = false;
   function onText(text) {
     for (let end; (end = text.indexOf("\n\n", read)) >= 0; read = end + 2) {
+      if (text[read] === ":") continue; // a comment, which keeps the connection alive
       const data = text.slice(read + "data: ".length, end);
       if ((ended = data === "[DONE]")) continue;
       const event = JSON.parse(data);
