@@ -29,6 +29,13 @@ def _read_query(socket: WebSocket) -> dict[str, Any]:
     return given
 
 
+def _is_beta(socket: WebSocket) -> bool:
+    """Whether it expects the beta's transcription session. A browser says so by a subprotocol."""
+    in_header = "realtime=v1" in socket.headers.get("openai-beta", "")
+    asked = in_header or "openai-beta.realtime-v1" in socket.scope.get("subprotocols", ())
+    return asked and socket.query_params.get("intent") == "transcription"
+
+
 def add_realtime_route(app: FastAPI, handler: SupportsTranscription, metrics: Metrics) -> None:
     pipeline, limits = handler.pipeline, app.state.settings.live
     abilities = pipeline.engine.abilities
@@ -55,9 +62,8 @@ def add_realtime_route(app: FastAPI, handler: SupportsTranscription, metrics: Me
         sockets.add(socket)
         try:
             read = functools.partial(reader.initial, _read_query(socket))
-            session = Session(
-                reader, await on_thread(server.threads, read), pipeline.chunker.detector
-            )
+            config = await on_thread(server.threads, read)
+            session = Session(reader, config, pipeline.chunker.detector, is_beta=_is_beta(socket))
             # A browser that offers subprotocols needs one in return. The key is never that one.
             offered = socket.scope.get("subprotocols", ())
             await socket.accept(_SUBPROTOCOL if _SUBPROTOCOL in offered else None)

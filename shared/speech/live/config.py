@@ -14,10 +14,15 @@ from shared.speech.live.turns import TurnDetection
 from shared.speech.parameters import read_speech_options
 from shared.speech.pipeline import SpeechPipeline
 
-_INPUT = "session.audio.input"
+INPUT = "session.audio.input"
+
 _TRANSCRIPTION = ("model", "language", "languages", "prompt", "keywords")
 _LOGPROBS = "item.input_audio_transcription.logprobs"
 _LONGEST_MODEL = 200
+# OpenAI's have no turn detection, so their clients commit each turn themselves.
+_MODELS_WITHOUT_TURNS = ("gpt-live-transcribe", "gpt-realtime-whisper")
+# `semantic_vad` gets a longer silence, in milliseconds by its `eagerness`, in place of a model.
+_EAGERNESS = {"auto": 1000, "low": 2000, "medium": 1000, "high": 500}
 
 
 @dataclass(frozen=True)
@@ -58,7 +63,8 @@ class ConfigReader:
     def initial(self, parameters: Mapping[str, Any]) -> SessionConfig:
         """From the query string, which may hold the handler's own parameters."""
         given = {name: value for name, value in parameters.items() if name != "intent"}
-        return SessionConfig(self._options(given), given)
+        detection = None if given.get("model") in _MODELS_WITHOUT_TURNS else TurnDetection()
+        return SessionConfig(self._options(given), given, turn_detection=detection)
 
     def updated(self, config: SessionConfig, session: Any) -> SessionConfig:
         """What is left out keeps its value. A refused update changes nothing."""
@@ -68,13 +74,13 @@ class ConfigReader:
         if "include" in session:
             config = self._include(config, session["include"])
         audio = as_object("session.audio", session.get("audio"))
-        given = as_object(_INPUT, audio.get("input"))
+        given = as_object(INPUT, audio.get("input"))
         self._check_names(session, "type", "audio", "include", "id", "object")
         self._check_names(audio, "input")
         self._check_names(given, *_READERS)
         for name, read in _READERS.items():
             if name in given:
-                path = f"{_INPUT}.{name}"
+                path = f"{INPUT}.{name}"
                 fields = None if given[name] is None else as_object(path, given[name])
                 try:
                     config = read(self, config, fields)
@@ -123,6 +129,9 @@ class ConfigReader:
             changes = {"language": None, "languages": None} | changes  # each replaces the other
         given = {**config.parameters, **changes}
         options = self._options(given, logprobs=config.options.logprobs)
+        model = given.get("model")
+        if model in _MODELS_WITHOUT_TURNS and model != config.parameters.get("model"):
+            config = replace(config, turn_detection=None)  # unless this update also asks for it
         return replace(config, options=options, parameters=given)
 
     def _format(self, config: SessionConfig, fields: Any) -> SessionConfig:
@@ -139,7 +148,9 @@ class ConfigReader:
         if fields is None:
             return replace(config, turn_detection=None)
         given, now = Parameters({"parameters": fields}), config.turn_detection or TurnDetection()
-        given.choice("type", None, ["server_vad"])
+        if given.choice("type", None, ["server_vad", "semantic_vad"]) == "semantic_vad":
+            eagerness = given.choice("eagerness", "auto", list(_EAGERNESS))
+            now = replace(now, silence_duration_ms=_EAGERNESS[eagerness])
         detection = TurnDetection(
             given.number("threshold", now.threshold, 0, 1),
             given.integer("prefix_padding_ms", now.prefix_padding_ms, 0, 5000),

@@ -19,6 +19,7 @@ from shared.speech import quality
 from shared.speech.engine import SpeechOptions
 from shared.speech.family import Outcome
 from shared.speech.formats import logprobs_field
+from shared.speech.live import beta
 from shared.speech.live.agreement import Agreement
 from shared.speech.live.config import ConfigReader, SessionConfig
 from shared.speech.live.stream import AudioStream, Frame
@@ -27,7 +28,11 @@ from shared.speech.live.turns import Cut, Mark, Started, Stopped, Turns
 Event = dict[str, Any]
 
 _BUFFER, _TRANSCRIPTION = "input_audio_buffer.", "conversation.item.input_audio_transcription."
-_CLIENT_EVENTS = ("session.update", f"{_BUFFER}append", f"{_BUFFER}commit", f"{_BUFFER}clear")
+_SESSION, _BETA_SESSION = "session.", "transcription_session."
+_CLIENT_EVENTS = (
+    *(f"{_SESSION}update", f"{_BETA_SESSION}update"),
+    *(f"{_BUFFER}append", f"{_BUFFER}commit", f"{_BUFFER}clear"),
+)
 
 # New speech between partial decodings. They come faster until the first words are out.
 _FIRST_PARTIAL_SECONDS, _EARLY_PARTIAL_SECONDS, _PARTIAL_SECONDS = 1.0, 0.5, 1.0
@@ -94,7 +99,11 @@ class TurnChunk:
 
 
 class Session:
-    def __init__(self, reader: ConfigReader, config: SessionConfig, detector: Any) -> None:
+    def __init__(
+        self, reader: ConfigReader, config: SessionConfig, detector: Any, *, is_beta: bool = False
+    ) -> None:
+        """`is_beta` decides the first event. An update is answered in the form that it came in."""
+        self._is_beta = is_beta
         self._id, self._reader, self._config = _new_id("sess"), reader, config
         self._stream = AudioStream(detector, config.format)
         self._turns = Turns(config.turn_detection)
@@ -106,18 +115,21 @@ class Session:
         self._pending: deque[TurnChunk | _Item] = deque()
 
     def created(self) -> Event:
-        return self._described("session.created")
+        return self._described(
+            f"{_BETA_SESSION if self._is_beta else _SESSION}created", flat=self._is_beta
+        )
 
     def receive(self, event: Mapping[str, Any]) -> Iterator[list[Event]]:
         """Pauses after each second of audio. Raises RequestError for an event that is refused."""
-        kind = values.to_choice("type", event.get("type"), _CLIENT_EVENTS).rpartition(".")[2]
+        name = values.to_choice("type", event.get("type"), _CLIENT_EVENTS)
+        kind = name.rpartition(".")[2]
         if kind == "append":
             content, audio_format = _read_audio(event.get("audio")), self._stream.format
             second = audio_format.rate * audio_format.sample_bytes
             for start in range(0, len(content), second):
                 yield list(self._hear(self._stream.append(content[start : start + second])))
         elif kind == "update":
-            yield list(self._update(self._reader.updated(self._config, event.get("session"))))
+            yield list(self._update(name, event.get("session")))
         elif kind == "clear":
             yield [self._clear()]
         else:
@@ -202,8 +214,10 @@ class Session:
         self._pending.remove(job)
         return list(self._complete())
 
-    def _described(self, kind: str) -> Event:
+    def _described(self, kind: str, *, flat: bool) -> Event:
         session = {"id": self._id, "object": "realtime.transcription_session"}
+        if flat:
+            return server_event(kind, session=session | beta.describe(self._config))
         session |= {"type": "transcription", **self._config.describe()}
         return server_event(kind, session=session)
 
@@ -215,13 +229,16 @@ class Session:
     def _has_chunks(self, item: _Item) -> bool:
         return any(isinstance(job, TurnChunk) and job.item is item for job in self._pending)
 
-    def _update(self, config: SessionConfig) -> Iterator[Event]:
+    def _update(self, name: str, session: Any) -> Iterator[Event]:
+        flat = beta.is_beta(session) or name.startswith(_BETA_SESSION)
+        read = beta.updated if flat else ConfigReader.updated
+        config = read(self._reader, self._config, session)
         if config.format != self._config.format:
             self._stream.reset(config.format)
         if config.options.languages != self._config.options.languages:
             self._language = None
         self._config = config
-        yield self._described("session.updated")
+        yield self._described(f"{name}d", flat=flat)
         yield from self._apply(self._turns.configure(config.turn_detection))
 
     def _clear(self) -> Event:

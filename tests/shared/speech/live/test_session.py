@@ -30,6 +30,10 @@ def said(text, language="en", truncated=False):
     return Outcome([SimpleNamespace(text=text)], truncated, language)
 
 
+def beta_update(**session):
+    return {"type": "transcription_session.update", "session": session}
+
+
 class Client:
     def __init__(self, strict=False, **fields):
         reader = ConfigReader(live.read_options, pipeline(), strict)
@@ -191,7 +195,9 @@ def test_the_language_prompt_and_keywords_carry_through():
         (update(format="pcm16"), ".format"),
         (update(format={"type": "audio/opus"}), ".format.type"),
         (update(format={"type": "audio/pcmu", "rate": 16_000}), ".format.rate"),
-        (update(format={}, turn_detection={"type": "semantic_vad"}), ".turn_detection.type"),
+        (update(format={}, turn_detection={"type": "psychic"}), ".turn_detection.type"),
+        (beta_update(input_audio_format="opus"), "session.input_audio_format"),
+        (beta_update(turn_detection={"threshold": 2}), "session.turn_detection.threshold"),
         (update(turn_detection={"threshold": 2}), ".turn_detection.threshold"),
         (update(transcription={"language": "xx"}), ".transcription.language"),
         (update(noise_reduction={"type": "near_field"}), "noise_reduction"),
@@ -257,3 +263,21 @@ def test_decodings_that_only_grow_give_deltas_that_join_to_the_final(words, leng
     agreement = Agreement()
     deltas = [agreement.update("".join(words[:length])) for length in sorted(lengths)]
     assert "".join(deltas) + agreement.finish("".join(words)) == "".join(words)
+
+
+def detection_after(*events):
+    return Client().send(*events).events[-1]["session"]["audio"]["input"]["turn_detection"]
+
+
+def test_semantic_turns_wait_longer_the_less_eager_they_are():
+    asked = [{"type": "semantic_vad", "eagerness": one} for one in ("high", None, "low")]
+    found = [detection_after(update(turn_detection=one))["silence_duration_ms"] for one in asked]
+    assert found == [500, 1000, 2000]
+
+
+def test_switching_to_a_model_with_no_turn_detection_turns_it_off_unless_it_is_asked_for():
+    model, on = {"model": "gpt-live-transcribe"}, {"type": "server_vad"}
+    assert detection_after(update(transcription=model)) is None
+    both = update(transcription=model, turn_detection=on)
+    assert detection_after(both) and detection_after(both, update(transcription={"prompt": "a"}))
+    assert ConfigReader(live.read_options, pipeline()).initial(model).turn_detection is None
