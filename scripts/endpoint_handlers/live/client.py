@@ -1,33 +1,33 @@
-"""A client of /v1/realtime."""
+"""A client of /v1/realtime, which goes on in a new session if its connection drops."""
 
 import base64
 import contextlib
 import json
 import threading
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable
 from typing import Any
 
-from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
-from websockets.sync.client import ClientConnection, connect
+from websockets.exceptions import ConnectionClosed
+from websockets.frames import CloseCode
+from websockets.sync.client import ClientConnection
 
-from endpoint_handlers.client.parameters import form_fields
-from endpoint_handlers.client.remote import (
-    choose_token,
-    error_message,
-    parse_url,
-    safe_message,
-    shown_url,
-)
-from endpoint_handlers.console import Failure
+from endpoint_handlers.console import Failure, note
+from endpoint_handlers.live.connecting import Connector
 from endpoint_handlers.live.sources import AudioSource
+from endpoint_handlers.live.tape import Tape
 
 Event = dict[str, Any]
 
-_ADVICE = {
-    401: "Set ENDPOINT_TOKEN.",
-    403: "Check --url and the token. Only a speech model on the project's server has this route.",
-    404: "Check --url. Only a speech model on the project's server has this route.",
-}
+# A new session would be closed for the same reason.
+_FINAL_CODES = (CloseCode.NORMAL_CLOSURE, CloseCode.POLICY_VIOLATION, CloseCode.MESSAGE_TOO_BIG)
+_HARMLESS_ERRORS = ("input_audio_buffer_commit_empty", "queue_full")  # the last closes with 1013
+_ATTEMPTS = 8  # sessions in a row that get no further
+_ONSET_SECONDS = 1  # the server finds a turn's start well within this long of it
+# An update that changes nothing. Its answer shows that the server has heard all that came before.
+_MARK = json.dumps({"type": "session.update", "session": {"type": "transcription"}})
+_MARK_SECONDS = 5
+_UNHEARD_SECONDS = 30  # the most that is sent ahead, or a backlog would fill the server's buffer
 
 
 def append_event(audio: bytes) -> str:
@@ -35,88 +35,120 @@ def append_event(audio: bytes) -> str:
     return json.dumps({"type": "input_audio_buffer.append", "audio": encoded})
 
 
-@contextlib.contextmanager
-def connected(url: str, token: str | None, parameters: Event) -> Iterator[ClientConnection]:
-    """`url` is the server's root, its /v1 or the route itself."""
-    text = url.strip()
-    address = parse_url(f"http{text[2:]}" if text.startswith("ws") else text)
-    token = choose_token(address, token)
-    root = address.path.rstrip("/").removesuffix("/realtime").removesuffix("/v1")
-    scheme = address.scheme.replace("http", "ws")
-    address = address.copy_with(scheme=scheme, path=f"{root}/v1/realtime")
-    shown, query = shown_url(address), form_fields(parameters)
-    headers = {"Authorization": f"Bearer {token}"} if token else {}
-    try:
-        socket = connect(str(address.copy_merge_params(query)), additional_headers=headers)
-    except InvalidStatus as refusal:
-        response, status = refusal.response, refusal.response.status_code
-        said = safe_message(error_message(response.body, response.reason_phrase), token)
-        message = f"{shown} answered: {said} (HTTP {status}). {_ADVICE.get(status, '')}"
-        raise Failure(message.strip()) from None
-    except (OSError, WebSocketException) as error:
-        raise Failure(f"Could not connect to {shown}: {error}") from None
-    with socket:
-        yield socket
-
-
 class _Sender(threading.Thread):
-    def __init__(self, socket: ClientConnection, source: AudioSource) -> None:
-        super().__init__(daemon=True)  # it may be waiting for standard input at the end
-        self._socket, self._source = socket, source
-        self._lock = threading.Lock()
-        self.finished = False
-        self.error: Exception | None = None
+    """Plays a tape into one session, and commits the open turn once the tape has stopped."""
+
+    def __init__(self, socket: ClientConnection, tape: Tape) -> None:
+        super().__init__(daemon=True)
+        self._socket, self._tape = socket, tape
+        self.sent = self._heard = tape.start
+        self._marks: deque[int] = deque()
+        self._closed = False
 
     def run(self) -> None:
+        second, marked = self._tape.source.bytes_a_second, self.sent
+        with contextlib.suppress(ConnectionClosed):
+            while audio := self._take(second):
+                self._socket.send(append_event(audio))
+                if self.sent - marked >= _MARK_SECONDS * second:
+                    self._marks.append(marked := self.sent)
+                    self._socket.send(_MARK)
+            # The reply to the clear shows that no more turns will come.
+            for name in () if self._closed else ("commit", "clear"):
+                self._socket.send(json.dumps({"type": f"input_audio_buffer.{name}"}))
+
+    def _take(self, second: int) -> bytes:
+        tape = self._tape
+
+        def is_ready() -> bool:
+            has_room = self.sent - self._heard < _UNHEARD_SECONDS * second
+            return self._closed or (has_room if self.sent < tape.end else tape.stopped)
+
+        with tape.changed:
+            tape.changed.wait_for(is_ready)
+            audio = b"" if self._closed else tape.read(self.sent, second)
+            self.sent += len(audio)
+        return audio
+
+    def mark_answered(self) -> int:
+        """The position up to which the server has now heard."""
+        with self._tape.changed:
+            self._heard = self._marks.popleft() if self._marks else self._heard
+            self._tape.changed.notify_all()
+        return self._heard
+
+    def close(self) -> None:
+        with self._tape.changed:
+            self._closed = True
+            self._tape.changed.notify_all()
+
+
+class Transcription:
+    def __init__(self, source: AudioSource, silence_ms: int, show: Callable[[Event], None]) -> None:
+        self._tape, self._show = Tape(source), show
+        detection = {"type": "server_vad", "silence_duration_ms": silence_ms}
+        audio = {"input": {"format": source.describe(), "turn_detection": detection}}
+        self._settings = {"type": "transcription", "audio": audio}
+        self.failures = 0
+
+    def run(self, connector: Connector) -> None:
+        """Send the audio, and show each event until the last turn is complete."""
+        tape, stalled = self._tape, 0
         try:
-            for message in self._source.paced():
-                with self._lock:
-                    if self.finished:
-                        return
-                    self._socket.send(append_event(message))
-        except ConnectionClosed:
-            return
-        except Exception as error:
-            self.error = Failure(str(error))
-        self.finish()
+            while closed := self._session(connector, start := tape.start):
+                stalled = stalled + 1 if tape.start == start else 0
+                cause = closed.rcvd or "no connection"
+                if stalled >= _ATTEMPTS or (closed.rcvd and closed.rcvd.code in _FINAL_CODES):
+                    raise Failure(f"The session ended early: {cause}")
+                note(f"The session was cut off ({cause}). Reconnecting, with no audio lost.")
+        finally:
+            tape.stop()
+        if tape.error:
+            raise tape.error
 
-    def finish(self) -> None:
-        """Commit the open turn. The reply to the clear then shows that no more turns will come."""
-        with self._lock, contextlib.suppress(ConnectionClosed):
-            if not self.finished:
-                self.finished = True
-                for name in ("commit", "clear"):
-                    self._socket.send(json.dumps({"type": f"input_audio_buffer.{name}"}))
+    def _session(self, connector: Connector, start: int) -> ConnectionClosed | None:
+        with connector.connect() as socket:
+            sender = _Sender(socket, self._tape)
+            try:
+                socket.send(json.dumps({"type": "session.update", "session": self._settings}))
+                self._follow(socket, sender, start)
+            except ConnectionClosed as closed:
+                return closed
+            finally:
+                sender.close()
+        return None
 
+    def _follow(self, socket: ClientConnection, sender: _Sender, start: int) -> None:
+        tape, second = self._tape, self._tape.source.bytes_a_second
+        ends: dict[str, int | None] = {}  # of the turns that have no final text yet, where known
+        cleared = False
+        while ends or not cleared:
+            event = self._receive(socket)
+            kind, item = event["type"].rpartition(".")[2], event.get("item_id", "")
+            if kind == "error" and event["error"].get("code") not in _HARMLESS_ERRORS:
+                raise Failure(event["error"]["message"])
+            if kind == "updated" and sender.ident:
+                heard = sender.mark_answered()
+                if not ends:  # so that hours of silence take no memory
+                    tape.forget_before(heard - _ONSET_SECONDS * second)
+                continue
+            if kind == "updated":
+                sender.start()
+            elif kind in ("speech_started", "committed"):
+                ends.setdefault(item, None)
+            elif kind == "speech_stopped":
+                ends[item] = start + event["audio_end_ms"] * second // 1000
+            elif kind in ("completed", "failed"):
+                tape.forget_before(ends.pop(item, None) or (sender.sent if cleared else 0))
+                self.failures += kind == "failed"
+            cleared |= kind == "cleared"
+            self._show(event)
 
-def transcribe(
-    socket: ClientConnection, source: AudioSource, silence_ms: int, show: Callable[[Event], None]
-) -> int:
-    """Send the audio, and show each event until the last turn is complete. Counts the failures."""
-    detection = {"type": "server_vad", "silence_duration_ms": silence_ms}
-    audio = {"input": {"format": source.describe(), "turn_detection": detection}}
-    update = {"type": "session.update", "session": {"type": "transcription", "audio": audio}}
-    sender, open_items, failures, cleared = _Sender(socket, source), 0, 0, False
-    socket.send(json.dumps(update))
-    while open_items or not cleared:
-        try:
-            event = json.loads(socket.recv())
-        except ConnectionClosed as closed:
-            raise Failure(f"The session ended early: {closed.rcvd or 'no connection'}") from None
-        except KeyboardInterrupt:
-            if sender.finished:
-                raise
-            sender.finish()
-            continue
-        kind = event["type"].rpartition(".")[2]
-        if kind == "error" and event["error"].get("code") != "input_audio_buffer_commit_empty":
-            raise Failure(event["error"]["message"])
-        if kind == "updated":
-            sender.start()
-        open_items += (kind == "committed") - (kind in ("completed", "failed"))
-        failures += kind == "failed"
-        cleared |= kind == "cleared"
-        show(event)
-    if sender.error:
-        raise sender.error
-    return failures
+    def _receive(self, socket: ClientConnection) -> Event:
+        while True:
+            try:
+                return dict(json.loads(socket.recv()))
+            except KeyboardInterrupt:
+                if self._tape.stopped:
+                    raise
+                self._tape.stop()

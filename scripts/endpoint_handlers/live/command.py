@@ -3,7 +3,9 @@
 from pathlib import Path
 
 from endpoint_handlers.client.parameters import parse_parameters
-from endpoint_handlers.live import client, display, sources
+from endpoint_handlers.live import display, sources
+from endpoint_handlers.live.client import Transcription
+from endpoint_handlers.live.connecting import Connector
 from endpoint_handlers.live.options import ListenOptions
 
 
@@ -14,9 +16,8 @@ def listen(file: Path | None, options: ListenOptions) -> int:
         source = sources.standard_input(options.format, options.rate)
     else:
         source = sources.recording(file)
-    with (
-        client.connected(options.url, options.token, parameters) as socket,
-        display.showing(as_json=options.events) as show,
-    ):
-        failures = client.transcribe(socket, source, options.silence, show)
-    return 3 if failures else 0
+    connector = Connector(options.url, options.token, parameters, options.wait)
+    with display.showing(as_json=options.events) as show:
+        transcription = Transcription(source, options.silence, show)
+        transcription.run(connector)
+    return 3 if transcription.failures else 0

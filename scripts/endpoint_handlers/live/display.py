@@ -28,6 +28,8 @@ def showing(*, as_json: bool) -> Iterator[Callable[[dict[str, Any]], None]]:
         kind = event["type"].rpartition(".")[2]
         if kind == "delta":
             partial.append(_CONTROLS.sub(" ", event["delta"]))
+        elif kind == "created":  # a new session hears the open turn again
+            partial.plain = ""
         elif kind in ("completed", "failed"):
             partial.plain = ""
             if kind == "failed":

@@ -19,3 +19,4 @@ class ListenOptions:
     rate: Annotated[int, Option(min=1, help="Of pcm on standard input, in Hz.")] = 24_000
     silence: Annotated[int, Option(metavar="MS", help="The pause that ends a turn.")] = 500
     events: Annotated[bool, Option("--events", help="Print every event, as JSON lines.")] = False
+    wait: arguments.Wait = arguments.WAIT_SECONDS

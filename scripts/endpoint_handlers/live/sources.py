@@ -29,12 +29,20 @@ class AudioSource:
     blocks: Iterable[bytes]
     lead_seconds: float = 0  # how far ahead of the clock it may be sent
 
+    @property
+    def sample_bytes(self) -> int:
+        return 2 if self.format == "pcm" else 1
+
+    @property
+    def bytes_a_second(self) -> int:
+        return self.rate * self.sample_bytes
+
     def describe(self) -> dict[str, Any]:
         return {"type": f"audio/{self.format}", "rate": self.rate}
 
     def paced(self) -> Iterator[bytes]:
         """Short messages, each once its audio would have been spoken."""
-        second = self.rate * (2 if self.format == "pcm" else 1)
+        second = self.bytes_a_second
         size, due = max(1, round(second * _MESSAGE_SECONDS)), time.monotonic() - self.lead_seconds
         for block in self.blocks:
             for start in range(0, len(block), size):
