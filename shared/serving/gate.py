@@ -29,6 +29,7 @@ _KEY_SUBPROTOCOL = "openai-insecure-api-key."  # a browser cannot give a WebSock
 _FIRST_MESSAGES = ("http.response.start", "websocket.http.response.start", "websocket.accept")
 _UPGRADED = 101
 _TURNED_AWAY = (401, 429)
+_NO_KEY = "Send the API key as 'Authorization: Bearer KEY', or as 'X-API-Key: KEY'"
 _QUEUE_FULL = "The queue is full. Try again shortly"
 
 
@@ -138,7 +139,7 @@ class Gate:
         if self._key and not _is_public(scope):
             keys = _given_keys(scope, headers)
             if not any(hmac.compare_digest(key, self._key) for key in keys):
-                raise HTTPException(401, "Send the API key as 'Authorization: Bearer KEY'")
+                raise HTTPException(401, _NO_KEY)
         if not _is_queued(scope):
             return await self._app(scope, receive, send)
         reservation = Reservation(self._queue, receive)
@@ -188,6 +189,8 @@ def _is_queued(scope: Scope) -> bool:
 def _given_keys(scope: Scope, headers: Headers) -> list[bytes]:
     scheme, _, key = headers.get("authorization", "").partition(" ")
     keys = [key.encode("latin-1").strip()] if scheme.lower() == "bearer" else []
+    # A private endpoint's gateway takes Authorization for the Hub token.
+    keys += [key.encode("latin-1").strip() for key in headers.getlist("x-api-key")]
     for protocol in scope.get("subprotocols", ()):
         if protocol.startswith(_KEY_SUBPROTOCOL):
             # A subprotocol cannot hold characters such as / and =, so they come percent-encoded.
