@@ -52,6 +52,7 @@ def _merge(settings, changes):
 class Endpoints(Service):
     def __init__(self):
         super().__init__()
+        self.address = f"{self.url}/run"  # of every endpoint
         self.settings = {}
         self.updates = []
         self.samples = []
@@ -71,7 +72,7 @@ class Endpoints(Service):
     def _describe(self, name):
         state = self.states.pop(0) if len(self.states) > 1 else self.states[0]
         time = "2026-01-01T00:00:00.000Z"
-        status = {"state": state, "createdAt": time, "updatedAt": time, "url": f"{self.url}/run"}
+        status = {"state": state, "createdAt": time, "updatedAt": time, "url": self.address}
         if state in ("failed", "updateFailed"):
             status["errorMessage"] = "Exit code: 3. Reason: out of memory"
         model = self.settings[name]["model"]
