@@ -23,6 +23,16 @@ from shared.runtime.device import Runtime
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _CPU_TOLERANCE = 1e-3
 _CUDA_TOLERANCE = 2e-2  # its products round to TF32
+_REQUIREMENTS = {"12": "requirements.txt", "13": "requirements-cuda13.txt"}  # by CUDA's version
+
+
+def cuda_advice(built_for: str | None, present: str | None) -> str:
+    """ONNX Runtime uses torch's CUDA libraries, so their major versions have to agree."""
+    built, needed = ((version or "").partition(".")[0] for version in (built_for, present))
+    if built == needed or needed not in _REQUIREMENTS:
+        return ""
+    build = f"is for CUDA {built}" if built else "has no CUDA"
+    return f". This build {build}, and torch has {needed}: pip install -r {_REQUIREMENTS[needed]}"
 
 
 class GraphModel:
@@ -41,7 +51,10 @@ class GraphModel:
         # A provider that is offered can still fail to load, with nothing but a warning.
         self.on_gpu = _CUDA in self._session.get_providers()
         if runtime.on_gpu and not self.on_gpu:
-            logger.warning("ONNX Runtime's CUDA provider did not load, so its graph is on the CPU")
+            advice = cuda_advice(getattr(onnxruntime, "cuda_version", ""), torch.version.cuda)
+            logger.warning(
+                "ONNX Runtime's CUDA provider did not load, so its graph is on the CPU{}", advice
+            )
         self.file = file
         self._pad_id = checkpoint.pad_id
         self._padding = checkpoint.padding_allowed(self.on_gpu)
