@@ -1,9 +1,11 @@
 """The segmentation model and the embedding model, on ONNX Runtime."""
 
 import contextlib
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import kaldi_native_fbank
@@ -29,6 +31,21 @@ _LENGTH_STEP = 20
 # On a CPU, larger batches fall out of the cache.
 _BATCH_FRAMES, _BATCH_WINDOWS = {_CPU: 800, _CUDA: 20_000}, {_CPU: 1, _CUDA: 32}
 _MOST_WORKERS = 8
+# In ONNX's protobuf: an AveragePool's count_include_pad of 1, its kernel_shape, and pads of 0.
+_UNPADDED_POOL = re.compile(
+    rb"(\x11count_include_pad\x18)\x01(?=.{7}kernel_shape.{,24}?\x04pads(?:\x40\x00)+\xa0)",
+    re.DOTALL,
+)
+
+
+def repaired(model: Path) -> Path | bytes:
+    """Before 1.29, ONNX Runtime divides a pool's last, shorter window by the full length.
+
+    That silently moves CAM++'s embeddings, to a cosine of 0.85 with the right ones. Builds for
+    CUDA 12 are that old. A pool with no padding is the same without the flag, which avoids it.
+    """
+    content, count = _UNPADDED_POOL.subn(b"\\g<1>\x00", model.read_bytes())
+    return content if count else model
 
 
 def providers(device: str) -> list[Any]:
@@ -56,7 +73,8 @@ class _Session:
         options.intra_op_num_threads = 1
         options.log_severity_level = 3
         options.enable_mem_pattern = False  # it would keep a plan for each shape
-        self._session = onnxruntime.InferenceSession(source.locate(), options, providers(device))
+        model = repaired(source.locate())
+        self._session = onnxruntime.InferenceSession(model, options, providers(device))
         self.provider: str = self._session.get_providers()[0]
         self.metadata: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
         self._input = self._session.get_inputs()[0].name
