@@ -71,7 +71,7 @@ class Call:
             try:
                 await asyncio.wait([work], timeout=self._longest_silence or None)
                 if not work.done():
-                    accepted = asyncio.wrap_future(self._accepted)
+                    accepted: asyncio.Future[Any] = asyncio.wrap_future(self._accepted)
                     await asyncio.wait([work, accepted], return_when=asyncio.FIRST_COMPLETED)
                 return work.result() if work.done() else self._start_early(work)
             finally:

@@ -66,7 +66,7 @@ def fingerprint(weights: str, folder: Path) -> str:
     names = {*_SETTINGS, *manifest.get("run", {}).get("settings", ())} - {"TOKENIZER"}
     given = {name: os.environ.get(name, "").strip() for name in names}
     settings = {name: value for name, value in given.items() if value.lower() not in ("", "auto")}
-    facts = {"files": files, "settings": settings, "gpu": _uses_gpu()}
+    facts: dict[str, Any] = {"files": files, "settings": settings, "gpu": _uses_gpu()}
     if "audio" in manifest.get("smoke", {}):
         facts["speakers"] = _speaker_models()
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]

@@ -66,7 +66,7 @@ class OpenReply(StreamingResponse):
         self,
         content: AsyncIterator[bytes],
         padding: Padding,
-        on_end: Callable[[], Awaitable[None]],
+        on_end: Callable[[], Awaitable[None]] | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(content, 200, {**_UNBUFFERED, **(headers or {})}, padding.media_type)
@@ -82,7 +82,8 @@ class OpenReply(StreamingResponse):
         try:
             await super().__call__(scope, receive, send)
         finally:
-            await self._on_end()
+            if self._on_end:
+                await self._on_end()
 
 
 def _accepts_gzip(scope: Scope) -> bool:
@@ -118,7 +119,7 @@ class ResettingHttp(H11Protocol):
     nginx speaks HTTP/1.0 to its servers by default, and there a plain close means "that was all".
     """
 
-    def connection_made(self, transport: Any) -> None:  # type: ignore[override]
+    def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         app = self.app
 

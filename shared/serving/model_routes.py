@@ -1,20 +1,21 @@
 """OpenAI's /v1/models, which also says which weights are served."""
 
+import asyncio
 import inspect
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Response
 from loguru import logger
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from shared.serving.calls import Call
 from shared.serving.fingerprint import fingerprint, weights_name
+from shared.serving.keepalive import JSON, OpenReply, fill_until
 
 
 def _start_hashing(handler: object, weights: str | None) -> Future[str | None]:
@@ -43,23 +44,28 @@ def add_model_routes(app: FastAPI, handler: object, model: str, weights: str | N
     card |= {"root": None if weights is None else weights_name(weights)}
     hashed = _start_hashing(handler, weights)
 
-    async def respond(request: Request, wrap: Callable[[dict[str, Any]], Any]) -> Response:
-        def reply(_: object = None) -> Response:
+    def respond(wrap: Callable[[dict[str, Any]], Any]) -> Response:
+        def reply() -> Response:
             return JSONResponse(wrap(card | {"fingerprint": hashed.result()}))
 
         if hashed.done():
             return reply()
-        call = Call(request)
-        call.accept()
-        return await call.run(reply)
+
+        async def content() -> AsyncIterator[bytes]:
+            waiting, seconds = asyncio.wrap_future(hashed), app.state.settings.keepalive_seconds
+            async for filler in fill_until(waiting, seconds, JSON.filler):
+                yield filler
+            yield bytes(reply().body)
+
+        return OpenReply(content(), JSON)
 
     @app.get("/v1/models")
-    async def models(request: Request) -> Response:
+    async def models() -> Response:
         """The one model, with its weights as `root`, and the `fingerprint` of what is served."""
-        return await respond(request, lambda card: {"object": "list", "data": [card]})
+        return respond(lambda card: {"object": "list", "data": [card]})
 
     @app.get("/v1/models/{id:path}", responses={404: {"description": "No such model"}})
-    async def one_model(request: Request, id: str) -> Response:
+    async def one_model(id: str) -> Response:
         if id != model:
             raise HTTPException(404, f"There is no such model. This server has only {model}")
-        return await respond(request, dict)
+        return respond(dict)

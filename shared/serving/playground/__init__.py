@@ -39,7 +39,7 @@ def add_playground(app: FastAPI, handler: Any, kind: str, sample: Mapping[str, A
     """`kind` is speech, classifier, completion or chat. The model's routes must be there."""
     files = {file.name: file for file in (_HERE / "static").iterdir()}
     config = describe_controls(app, handler, kind)
-    config["needsKey"] = bool(app.state.settings.api_key)
+    config |= {"model": app.title, "kind": kind, "needsKey": bool(app.state.settings.api_key)}
 
     if isinstance(audio := (sample or {}).get("inputs"), Path) and audio.is_file():
         if (credit := audio.with_name("README.md")).is_file():

@@ -98,6 +98,8 @@ def _controls(
 
 
 def _speech(app: FastAPI, handler: SupportsTranscription) -> dict[str, Any]:
+    from shared.speech.engine import UNSPACED_LANGUAGES  # only speech repos carry the package
+
     abilities, defaults = handler.pipeline.engine.abilities, handler.read_options(Parameters({}))
     fields = body_fields(app, "/v1/audio/transcriptions") | {"translate": _FLAG, "words": _FLAG}
     able = {
@@ -113,6 +115,7 @@ def _speech(app: FastAPI, handler: SupportsTranscription) -> dict[str, Any]:
         "controls": _controls(fields, _SPEECH, (*_NOT_SPEECH, *unable)),
         "layout": _controls(body_fields(app, "/render"), _LAYOUT, ("response_format",)),
         "languages": sorted(abilities.languages),
+        "unspacedLanguages": sorted(UNSPACED_LANGUAGES),
         "defaultLanguage": defaults.language,
         "expectedLanguage": defaults.expected_language,
         "detects": abilities.detection,

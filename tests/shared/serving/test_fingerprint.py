@@ -102,7 +102,7 @@ def test_a_published_repo_is_named_for_its_weights(tmp_path):
     assert weights_name(str(tmp_path)) == "lab/model"
 
 
-def test_the_server_gives_no_path_and_does_not_wait_for_the_hash(tmp_path):
+def test_the_server_gives_both_and_no_path(tmp_path):
     weights = write(tmp_path / "private" / "tuned", {"parts/one.npz": "1", "handler.py": ""})
     with echo_server(WEIGHTS=str(weights)) as server:
         (card,) = server.openai().models.list()
@@ -111,6 +111,14 @@ def test_the_server_gives_no_path_and_does_not_wait_for_the_hash(tmp_path):
     write(weights, {"parts/one.npz": "2"})
     assert of(weights, tmp_path) != card.fingerprint
 
-    os.truncate(weights / "parts/one.npz", 2**40)  # sparse, and far too long to read
+
+@pytest.mark.long
+def test_the_server_starts_and_stops_without_waiting_for_the_hash(tmp_path):
+    weights = write(tmp_path, {"one.npz": ""})
+    os.truncate(weights / "one.npz", 2**40)  # sparse, and far too long to read
     with echo_server(WEIGHTS=str(weights), KEEPALIVE_SECONDS="1") as server:
         assert server.http.post("/", json={"inputs": "x"}).status_code == 200
+        with server.http.stream("GET", "/v1/models") as waiting:
+            assert next(waiting.iter_bytes()) == b" "
+        server.process.terminate()
+        server.process.wait(20)

@@ -33,13 +33,14 @@ TIMEOUT = 0.8 * WORK
 GATEWAYS = {
     "defaults": {},
     "always buffering": {"directives": "proxy_ignore_headers X-Accel-Buffering;"},
-    "HTTP/1.1": {"http_version": "1.1"},
+    "HTTP/1.1": pytest.param({"http_version": "1.1"}, marks=pytest.mark.long),
 }
 
 
 @pytest.fixture(scope="module")
 def server():
     with slow_server() as running:
+        transcribe(running.url, "srt", "hurry")  # the first request imports what it needs
         yield running
 
 
@@ -79,6 +80,7 @@ def text_of(reply, kind):
     return reply.strip() if kind == "text" else reply.text
 
 
+@pytest.mark.long
 def test_without_it_the_gateway_gives_up():
     with echo_server(KEEPALIVE_SECONDS="0") as silent, gateway([silent.port], 0.2) as url:
         assert httpx.post(url, json={"inputs": "x", "seconds": 0.5}).status_code == 504
@@ -104,6 +106,7 @@ def plainly(url, prompt):
         return r.read()
 
 
+@pytest.mark.long
 def test_padding_is_all_that_differs_and_a_quick_reply_has_none(url):
     slow = together(*(functools.partial(transcribe, url, kind) for kind in ("text", "srt", "vtt")))
     for kind, padded in zip(("text", "srt", "vtt"), slow, strict=True):
@@ -118,12 +121,13 @@ def test_a_second_gateway_cannot_hide_a_failure(url):
     assert all(isinstance(one, Exception) for one in results), results
 
 
+@pytest.mark.long
 def test_a_server_that_is_killed_gives_no_success():
-    with slow_server() as doomed, gateway([doomed.port], TIMEOUT) as url:
+    with slow_server() as doomed, gateway([doomed.port]) as url:
 
         def kill():
             wait_until(lambda: doomed.metric("endpoint_open_requests") == 2 + len(FORMATS))
-            time.sleep(WORK)  # so that each reply has begun
+            time.sleep(2 * WORK)  # so that each reply has begun
             doomed.process.kill()
 
         _, *results = together(
@@ -168,6 +172,7 @@ def test_a_late_failure_raises_in_each_client_and_is_counted_as_one(server, url)
     wait_until(lambda: server.metric("endpoint_requests_total", status="500") == before + 4)
 
 
+@pytest.mark.long
 def test_curl_fails_and_shows_why(server):
     command = ["curl", "-sS", server.url + ROUTE, "-F", f"file=@{SAMPLE}", "-F", "prompt=fail"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)

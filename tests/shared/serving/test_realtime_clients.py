@@ -72,6 +72,7 @@ def test_a_beta_client(server, name):
     assert done.transcript.startswith("priority")
 
 
+@pytest.mark.long
 def test_pings_keep_a_quiet_session_open_through_a_gateway(server):
     with gateway([server.port], 1.8) as url, Connector(url, None, {}, 0).connect() as connection:
         assert kind(json.loads(connection.recv())) == "created"

@@ -4,7 +4,7 @@ import { byId, config } from "./dom.js";
 export const base = new URL(".", location.href).href;
 
 const WRONG_KEY = "The API key is missing or wrong.";
-const UNREACHABLE = "The server cannot be reached.";
+export const UNREACHABLE = "The server cannot be reached.";
 const CUT_SHORT = "The connection ended before the reply did.";
 
 const key = () => byId("key").value.trim();
@@ -36,6 +36,7 @@ export async function get(path, signal) {
 // Gives the reply's text. It uses XMLHttpRequest, since fetch cannot report an upload's progress.
 export function post(path, body, { signal, onUpload, onText } = {}) {
   return new Promise((resolve, reject) => {
+    signal?.throwIfAborted();
     const request = new XMLHttpRequest();
     const isForm = body instanceof FormData;
     request.open("POST", base + path);

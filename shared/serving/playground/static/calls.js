@@ -16,6 +16,12 @@ export function python(value) {
 
 export const pythonHeaders = config.needsKey ? `{"Authorization": "Bearer " + ${pythonKey}}` : null;
 
+export const openAiClient = [
+  "from openai import OpenAI",
+  "",
+  `client = OpenAI(base_url=${python(`${base}v1`)}, api_key=${pythonKey})`,
+];
+
 // A call through OpenAI's client. It has arguments for the `known` names, and the rest are extras.
 export function openAiCall(method, options, known, ...first) {
   const given = Object.entries(options);
@@ -23,20 +29,18 @@ export function openAiCall(method, options, known, ...first) {
   const named = given.filter(([name]) => known.includes(name));
   if (extras.length) named.push(["extra_body", Object.fromEntries(extras)]);
   const lines = [...first, 'model="any"', ...named.map(([name, value]) => `${name}=${python(value)}`)];
-  return [
-    "from openai import OpenAI",
-    "",
-    `client = OpenAI(base_url=${python(`${base}v1`)}, api_key=${pythonKey})`,
-    `reply = client.${method}.create(`,
-    ...lines.map((line) => `    ${line},`),
-    ")",
-  ];
+  return [...openAiClient, `reply = client.${method}.create(`, ...lines.map((line) => `    ${line},`), ")"];
+}
+
+export function showCommands(shellTitle, shellLines, pythonLines) {
+  byId("shell-title").textContent = shellTitle;
+  byId("curl").textContent = shellLines.join(" \\\n  ");
+  byId("python").textContent = [...(config.needsKey ? ["import os"] : []), ...pythonLines].join("\n");
 }
 
 export function showCalls(path, curlOptions, pythonLines) {
   const key = config.needsKey ? ['-H "Authorization: Bearer $API_KEY"'] : [];
-  byId("curl").textContent = [`curl ${shellQuoted(base + path)}`, ...key, ...curlOptions].join(" \\\n  ");
-  byId("python").textContent = [...(config.needsKey ? ["import os"] : []), ...pythonLines].join("\n");
+  showCommands("With curl", [`curl ${shellQuoted(base + path)}`, ...key, ...curlOptions], pythonLines);
 }
 
 for (const id of ["curl", "python"]) {

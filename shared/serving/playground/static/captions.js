@@ -30,6 +30,7 @@ class Session {
   #ready = Promise.withResolvers();
   #ended = Promise.withResolvers();
   #cleared = false;
+  failures = 0; // of turns
 
   // Options that `session.update` takes go there, since a browser hides why a socket was refused.
   constructor({ language, languages, prompt, keywords, ...query }, rate, grew) {
@@ -68,7 +69,7 @@ class Session {
   }
 
   #turn(id, start = this.#seconds) {
-    if (!this.#turns.has(id)) this.#turns.set(id, addLine({ start, end: start, text: "" }));
+    if (!this.#turns.has(id)) this.#turns.set(id, addLine({ segment: { start, end: start, text: "" } }));
     return this.#turns.get(id);
   }
 
@@ -76,7 +77,7 @@ class Session {
     const kind = event.type.split(".").at(-1);
     if (kind === "updated") this.#ready.resolve();
     if (kind === "cleared") this.#cleared = true;
-    if (event.error && event.error.code !== "input_audio_buffer_commit_empty") {
+    if (kind === "error" && event.error.code !== "input_audio_buffer_commit_empty") {
       this.#ended.reject(new Error(event.error.message));
     }
     if (!event.item_id) return;
@@ -85,10 +86,12 @@ class Session {
     if (kind === "committed") line.stoppedAt ??= this.#seconds;
     line.segment.end = Math.max(line.segment.start, line.stoppedAt ?? this.#seconds);
     if (kind === "delta") line.grow(event.delta);
-    if (kind === "completed") {
-      line.finish(event.transcript, event.languages?.[0]?.code);
-      this.#turns.delete(event.item_id);
+    if (kind === "completed") line.finish(event.transcript, event.languages?.[0]?.code);
+    if (kind === "failed") {
+      line.fail(event.error.message);
+      this.failures++;
     }
+    if (kind === "completed" || kind === "failed") this.#turns.delete(event.item_id);
   }
 
   // What has been heard of an unfinished turn is kept.
@@ -100,6 +103,7 @@ class Session {
 }
 
 // Captions the stream until `finished`. `onListening` is called as the first sample is taken.
+// Gives a remark for the status line.
 export async function caption(stream, options, { finished, onListening, signal, report, grew }) {
   const context = new AudioContext();
   const session = new Session(options, context.sampleRate, grew);
@@ -113,6 +117,7 @@ export async function caption(stream, options, { finished, onListening, signal, 
     await untilStopped(flush(), signal);
     session.finish();
     await untilStopped(session.ended, signal);
+    return session.failures ? `Turns that failed, and are marked: ${session.failures}.` : "";
   } finally {
     session.close();
     context.close();

@@ -1,14 +1,17 @@
 // The page of a model that holds a conversation. The page keeps the turns, and the server nothing.
 import { stream } from "./api.js";
 import { curlJson, openAiCall, showCalls } from "./calls.js";
-import { byId, element, say } from "./dom.js";
+import { byId, element, excerpt, say } from "./dom.js";
 import { setUpForm } from "./form.js";
+import { addLabel } from "./labels.js";
 import { stop } from "./runs.js";
+import { replaceWork, save } from "./works.js";
 
 const ROUTE = "v1/chat/completions";
 const OPENAI_NAMES = [
   "messages", "max_completion_tokens", "temperature", "top_p", "seed", "stop", "presence_penalty", "frequency_penalty",
 ];
+const SPEAKERS = { user: "You", assistant: "Assistant" };
 const box = byId("message");
 let turns = [];
 let lastSent = null; // the calls repeat it until there is another message to send
@@ -25,21 +28,33 @@ function describe(next) {
   showCalls(ROUTE, curlJson(sent), [...openAiCall("chat.completions", sent, OPENAI_NAMES), printing]);
 }
 
-function addTurn(speaker, content) {
-  const text = element("div", { className: "text" }, content);
-  byId("result").append(element("div", { className: "turn" }, element("strong", { className: "hint" }, speaker), text));
+// Gives the element that holds its text.
+function addTurn(turn) {
+  const text = element("div", { className: "text" }, turn.content);
+  const speaker = element("strong", { className: "hint" }, SPEAKERS[turn.role]);
+  byId("result").append(element("div", { className: "turn" }, speaker, text));
+  turns.push(turn);
   return text;
 }
 
+// If nothing came of the last message, it goes back into its box, before whatever was typed since.
+function takeBackUnanswered() {
+  if (turns.at(-1)?.content !== "") return;
+  const [question] = turns.splice(-2);
+  for (const shown of [...byId("result").children].slice(-2)) shown.remove();
+  box.value = [question.content, box.value].filter(Boolean).join("\n");
+}
+
 async function run(sent, { signal, report, grew }) {
-  const [conversation, question] = [turns, sent.messages.at(-1)];
-  const [asked, answer] = [addTurn("You", question.content), addTurn("Assistant", "")];
+  const answer = { role: "assistant", content: "" };
+  const [, text] = [sent.messages.at(-1), answer].map(addTurn);
   let finishReason = null;
   [lastSent, box.value] = [sent, ""];
-  form.forgetResult();
+  save();
 
   function onEvent({ choices: [choice] }) {
-    answer.append(choice.delta.content);
+    answer.content += choice.delta.content;
+    text.append(choice.delta.content);
     finishReason = choice.finish_reason;
     report("Generating…");
     grew();
@@ -47,19 +62,28 @@ async function run(sent, { signal, report, grew }) {
   try {
     await stream(ROUTE, { ...sent, stream: true }, onEvent, { signal });
   } finally {
-    if (answer.textContent || finishReason) {
-      conversation.push(question, { role: "assistant", content: answer.textContent });
-    } else {
-      // Nothing came of the message, so it goes back into its box.
-      for (const text of [asked, answer]) text.parentElement.remove();
-      box.value ||= question.content;
-    }
+    if (!finishReason) takeBackUnanswered();
     form.refresh();
   }
   return finishReason === "length" ? "It reached the limit of new tokens." : "";
 }
 
-const form = setUpForm({ request, describe, run });
+function snapshot() {
+  const title = turns.length ? excerpt(turns[0].content) || "Conversation" : "";
+  return { title, irreplaceable: turns.length > 0, turns: structuredClone(turns) };
+}
+
+function restore(work) {
+  [turns, lastSent] = [[], null];
+  byId("result").replaceChildren();
+  work.turns?.forEach(addTurn);
+  takeBackUnanswered();
+  byId("result").scrollTop = byId("result").scrollHeight;
+}
+
+const form = setUpForm({ request, describe, run, snapshot, restore });
+addLabel("messages", "Message");
+addLabel("max_new_tokens", "New tokens");
 
 box.onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
@@ -67,10 +91,9 @@ box.onkeydown = (event) => {
   byId("form").requestSubmit();
 };
 
-byId("clear").onclick = () => {
-  stop();
-  [turns, lastSent] = [[], null];
-  byId("result").replaceChildren();
+byId("clear").onclick = async () => {
+  await stop();
+  replaceWork(() => restore({}));
   say("error", "");
   say("status", "Nothing yet.");
   form.refresh();

@@ -1,5 +1,6 @@
 // Builds a control from an option's schema, and reads the values back.
 import { element } from "./dom.js";
+import { addLabel } from "./labels.js";
 
 const labelled = (label, input) => element("label", { className: "field" }, label, input);
 
@@ -57,6 +58,7 @@ function build(control) {
 export function addControls(controls, main, more = main) {
   const readers = controls.map((control) => {
     const { field, read } = build(control);
+    addLabel(control.name, control.label);
     (control.main ? main : more).append(field);
     return [control.name, read];
   });

@@ -1,4 +1,6 @@
 // Small helpers for the page. Users' and models' text only ever goes in as text nodes.
+import { withLabels } from "./labels.js";
+
 export const byId = (id) => document.getElementById(id);
 
 // What the server says about its model: see controls.py.
@@ -13,7 +15,12 @@ export function element(tag, properties = {}, ...children) {
 // Shows an element with this text, or hides it if there is none.
 export const say = (id, text) => Object.assign(byId(id), { textContent: text, hidden: !text });
 
+export const sayError = (error) => say("error", withLabels(error.message)).scrollIntoView({ block: "nearest" });
+
 export const percent = (share) => `${(100 * share).toFixed(share > 0 && share < 0.01 ? 2 : 0)}%`;
+
+// The start of a text, to know a work by.
+export const excerpt = (text) => Array.from(text.trim().slice(0, 200)).slice(0, 60).join("");
 
 export function download(name, text) {
   const href = URL.createObjectURL(new Blob([text]));
@@ -21,11 +28,9 @@ export function download(name, text) {
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
-// `text` may be a promise, since Safari lets a page copy only while it handles the click.
 export async function copy(button, text) {
   if (!navigator.clipboard) throw new Error("Copying needs HTTPS or localhost. Select the text instead.");
-  const blob = Promise.resolve(text).then((whole) => new Blob([whole], { type: "text/plain" }));
-  await Promise.all([blob, navigator.clipboard.write([new ClipboardItem({ "text/plain": blob })])]);
+  await navigator.clipboard.writeText(text);
   button.textContent = "Copied";
   setTimeout(() => (button.textContent = "Copy"), 1500);
 }
@@ -37,7 +42,7 @@ export function onClick(button, work) {
     try {
       await work();
     } catch (error) {
-      say("error", error.message).scrollIntoView({ block: "nearest" });
+      sayError(error);
     }
   };
 }

@@ -13,7 +13,7 @@ export function follower() {
     scheduled = false;
     const boxes = [...byId("output").querySelectorAll(".scrolls")];
     if (document.activeElement.isContentEditable) return; // the user is correcting a line
-    for (const box of boxes) {
+    for (const box of boxes.filter((box) => box.matches(".grows"))) {
       const wasAtEnd = box.scrollTop + box.clientHeight >= Math.min(heights.get(box) ?? 0, box.scrollHeight) - SLACK;
       if (wasAtEnd) box.scrollTop = box.scrollHeight;
       heights.set(box, box.scrollHeight);

@@ -1,9 +1,14 @@
 // Languages by name, and the choices that the model offers.
 import { config } from "./dom.js";
 
-const names = new Intl.DisplayNames("en", { type: "language" });
+const names = new Intl.DisplayNames("en", { type: "language", fallback: "none" });
+const UNKNOWN_TO_CHROMIUM = { ba: "Bashkir", bo: "Tibetan" };
 
-export const languageName = (code) => names.of(code);
+// MMS has codes such as "urd-script_arabic", on which `Intl` throws.
+export function languageName(code) {
+  const [language] = code.match(/^[a-z]{2,3}\b/) ?? [];
+  return (language && names.of(language)) ?? UNKNOWN_TO_CHROMIUM[code] ?? code;
+}
 
 // Pairs of a label and a value. The first is the model's default, for which nothing is sent.
 export function languageChoices() {

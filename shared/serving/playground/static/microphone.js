@@ -3,24 +3,12 @@ import { byId } from "./dom.js";
 import { untilStopped } from "./runs.js";
 
 const UNAVAILABLE = "The microphone is not available. It needs your permission, and HTTPS or localhost.";
-const SOURCES = ["sources", "sample", "record", "live"];
+const SOURCES = ["sources", "sample", "record", "live", "undo", "saved"]; // all that could replace the audio
 let finish = null; // ends the use in progress
 
 export const microphoneInUse = () => finish !== null;
 
 const release = (stream) => stream?.getTracks().forEach((track) => track.stop());
-
-// Records from now on. Gives a function that ends the recording, and gives it as a file.
-export function startRecording(stream) {
-  const recorder = new MediaRecorder(stream);
-  const recorded = new Promise((resolve) => (recorder.ondataavailable = ({ data }) => resolve(data)));
-  recorder.start();
-  return async () => {
-    recorder.stop(); // harmless if the stream has ended, and stopped it
-    const data = await recorded;
-    return new File([data], `recording.${data.type.match(/\/(\w+)/)?.[1] ?? "webm"}`);
-  };
-}
 
 // Calls `work(stream, finished)`. The promise `finished` resolves at a press of `button`, or of Stop.
 export async function withMicrophone(button, busyLabel, { signal, atStop }, work) {

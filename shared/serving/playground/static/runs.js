@@ -1,12 +1,18 @@
 // One run at a time, with its status, its progress and the Stop button.
-import { byId, percent, say } from "./dom.js";
+import { byId, percent, say, sayError } from "./dom.js";
 import { follower } from "./follow.js";
 
 let current = null; // the AbortController of the run in progress
 let finish = null; // what the next press of Stop does in place of aborting the run
+let ended = null; // settles when the last run has
 
 export const isRunning = () => current !== null;
-export const stop = () => current?.abort();
+
+// Gives a promise, for a caller that must wait until the run has tidied up.
+export function stop() {
+  current?.abort();
+  return ended;
+}
 
 // Settles as `promise` does, but fails as soon as the run is stopped.
 export function untilStopped(promise, signal) {
@@ -31,9 +37,7 @@ function showBusy(busy) {
   showProgress();
 }
 
-// Replaces the run in progress. `work` may give a remark for the status line.
-export async function start(work) {
-  stop();
+async function run(work) {
   finish = null;
   const own = (current = new AbortController());
   const started = performance.now();
@@ -48,21 +52,26 @@ export async function start(work) {
   showBusy(true);
   report("Working…");
   grew();
-  let [status, failure] = ["", ""];
+  let [status, failure] = ["", null];
   try {
     const remark = (await work({ signal: own.signal, report, grew, atStop })) ?? "";
     status = `Done in ${((performance.now() - started) / 1000).toFixed(1)} s. ${remark}`;
   } catch (error) {
     if (own.signal.aborted) status = "Stopped.";
-    else failure = error.message;
+    else failure = error;
   }
   if (current !== own) return;
   current = null;
   showBusy(false);
   say("status", status);
-  say("error", failure);
-  if (failure) byId("error").scrollIntoView({ block: "nearest" });
+  if (failure) sayError(failure);
   else grew();
+}
+
+// Replaces the run in progress. `work` may give a remark for the status line.
+export function start(work) {
+  stop();
+  ended = run(work);
 }
 
 byId("stop").onclick = ({ detail: clicks }) => {

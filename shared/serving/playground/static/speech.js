@@ -1,22 +1,24 @@
 // The page of a speech model: audio from a file, the sample or the microphone, and its transcript.
 import { get, stream } from "./api.js";
+import { audioFile, currentAudio, showAudio, useFile, useRecording } from "./audio.js";
 import { openAiCall, python, shellQuoted, showCalls } from "./calls.js";
 import { caption } from "./captions.js";
 import { byId, config } from "./dom.js";
 import "./exports.js";
-import { setUpForm } from "./form.js";
+import { setUpForm, startSaving } from "./form.js";
 import { languageChoices } from "./languages.js";
-import { microphoneInUse, onMicrophoneButton, startRecording, withMicrophone } from "./microphone.js";
-import { load, play } from "./player.js";
+import { describeLive, liveOptions, lockOptions } from "./live.js";
+import { microphoneInUse, onMicrophoneButton, withMicrophone } from "./microphone.js";
+import { play } from "./player.js";
 import { start } from "./runs.js";
-import { addLine, clearTranscript } from "./transcript.js";
+import { addLine, clearTranscript, hasLines, isCorrected, restoreTranscript, transcriptSnapshot } from "./transcript.js";
+import { replaceWork } from "./works.js";
 
 const OPENAI_NAMES = {
   transcriptions: ["response_format", "prompt", "temperature", "language", "timestamp_granularities"],
   translations: ["response_format", "prompt", "temperature"],
 };
-const FOR_FILES_ONLY = /speakers$|^(channels|audio_track|response_format|timestamp_granularities)$/;
-let file = null;
+let live = null; // the options of the live session under way
 
 function request({ translate, words, ...options }) {
   const fields = { response_format: "verbose_json", ...(words && { timestamp_granularities: ["word"] }), ...options };
@@ -27,7 +29,8 @@ const formFields = (fields) =>
   Object.entries(fields).map(([name, value]) => [Array.isArray(value) ? `${name}[]` : name, String(value)]);
 
 function describe({ route, fields }) {
-  const name = file?.name ?? "recording.mp3";
+  if (live) return describeLive(live);
+  const name = currentAudio()?.name ?? "recording.mp3";
   const curlName = `"${name.replace(/["\\]/g, "\\$&")}"`; // or curl would read a ; or a , in it
   const curlFields = formFields(fields).map((field) => `--form-string ${shellQuoted(field.join("="))}`);
   const call = openAiCall(`audio.${route}`, fields, OPENAI_NAMES[route], `file=open(${python(name)}, "rb")`);
@@ -41,16 +44,28 @@ function beginTranscript(name, { route, fields }) {
 }
 
 async function run(sent, { signal, report, grew }) {
+  const file = await audioFile();
   if (!file) throw new Error("Choose or record some audio first.");
   const body = new FormData();
   for (const field of [["file", file], ["stream", "true"], ...formFields(sent.fields)]) body.append(...field);
-  beginTranscript(file.name, sent);
-  let reply;
+  let [begun, reply] = [false, null];
+
+  // The earlier transcript stays until there is something to replace it with.
+  function begin() {
+    begun = true;
+    const change = () => {
+      beginTranscript(file.name, sent);
+      form.setShown(sent);
+    };
+    if (hasLines()) replaceWork(change);
+    else change();
+  }
   function onEvent(event) {
-    if (event.type === "transcript.progress") report("Transcribing…", event.progress);
+    if (event.type === "transcript.progress") return report("Transcribing…", event.progress);
+    if (!begun) begin();
     if (event.type === "transcript.text.done") reply = event;
     if (event.type !== "transcript.text.delta") return;
-    addLine(event.segment, event.words).finish(undefined, event.language);
+    addLine(event).finish(undefined, event.language);
     grew();
   }
   const onUpload = (share) => (share < 1 ? report("Uploading…", share) : report("Transcribing…"));
@@ -59,66 +74,77 @@ async function run(sent, { signal, report, grew }) {
   return reply.truncated ? "Some text was cut short at the token limit." : "";
 }
 
+function snapshot() {
+  const [audio, corrected] = [currentAudio(), isCorrected()];
+  const title = audio && `${audio.name}${corrected ? ", corrected" : ""}`;
+  return { title, irreplaceable: corrected || audio?.origin === "microphone", audio, transcript: transcriptSnapshot() };
+}
+
+function restore({ audio, transcript }) {
+  showAudio(audio);
+  restoreTranscript(transcript);
+}
+
 const controls = config.controls.map((one) => (one.name === "language" ? { ...one, choices: languageChoices() } : one));
-const form = setUpForm({ controls, request, describe, run });
+const form = setUpForm({ controls, request, describe, run, snapshot, restore });
 
-// `origin` is "file", "sample" or "microphone".
-function setFile(chosen, origin) {
-  file = chosen;
-  load(file, { canSave: file !== null && origin !== "file" });
-  byId("credit").hidden = !(origin === "sample" && config.sample.hasCredit);
-  byId("file-name").textContent = file?.name ?? "The microphone is on";
-  form.refresh();
+// Begins a work with the audio that `use` sets, and gives what `use` gives.
+function replaceAudio(use) {
+  let given;
+  replaceWork(() => {
+    clearTranscript();
+    given = use();
+    form.setShown(null);
+  });
+  return given;
 }
 
-function replaceFile(chosen, origin) {
-  clearTranscript();
-  form.forgetResult();
-  setFile(chosen, origin);
-}
-
-function transcribe(chosen, origin) {
-  replaceFile(chosen, origin);
+// Settles when the player has the file.
+function transcribe(file, origin) {
+  const loaded = replaceAudio(() => useFile(file, origin));
   form.submit();
+  return loaded;
 }
 
 async function playSample({ signal }) {
   const audio = await (await get("sample", signal)).blob();
-  transcribe(new File([audio], config.sample.name), "sample");
+  await transcribe(new File([audio], config.sample.name), "sample");
   play();
 }
 
 async function record(context) {
   await withMicrophone(byId("record"), "Finish recording", context, async (microphone, finished) => {
-    const endRecording = startRecording(microphone);
-    replaceFile(null, "microphone");
+    const endRecording = replaceAudio(() => useRecording(microphone));
     context.report("Recording…");
     await finished;
-    setFile(await endRecording(), "microphone");
+    await endRecording();
   });
   form.submit();
+}
+
+function showLive(options) {
+  live = options;
+  lockOptions(options);
+  form.refresh();
 }
 
 // The audio is recorded as well, to be heard again, or transcribed whole with speakers.
 async function captionLive(context) {
   const sent = form.now();
-  const options = Object.fromEntries(Object.entries(sent.fields).filter(([name]) => !FOR_FILES_ONLY.test(name)));
-  if (sent.route === "translations") {
-    if (!config.translatesLive) throw new Error("This model translates files, but not live captions.");
-    options.task = "translate";
-  }
+  const options = liveOptions(sent);
   await get("v1/models", context.signal); // shows a wrong key, which a refused socket would not
-  await withMicrophone(byId("live"), "Finish captions", context, async (microphone, finished) => {
+  return withMicrophone(byId("live"), "Finish captions", context, async (microphone, finished) => {
     let endRecording;
     function onListening() {
-      endRecording = startRecording(microphone);
-      replaceFile(null, "microphone");
+      endRecording = replaceAudio(() => useRecording(microphone));
       beginTranscript("captions", sent);
     }
+    showLive(options);
     try {
-      await caption(microphone, options, { ...context, finished, onListening });
+      return await caption(microphone, options, { ...context, finished, onListening });
     } finally {
-      if (endRecording) setFile(await endRecording(), "microphone");
+      await endRecording?.();
+      showLive(null);
     }
   });
 }
@@ -137,6 +163,5 @@ document.ondragover = document.ondragleave = document.ondrop = (event) => {
 };
 byId("sample").hidden = !config.sample;
 byId("sample").onclick = () => start(playSample);
-onMicrophoneButton(byId("record"), () => start(record));
-onMicrophoneButton(byId("live"), () => byId("form").reportValidity() && start(captionLive));
-clearTranscript();
+onMicrophoneButton(byId("record"), () => startSaving(record));
+onMicrophoneButton(byId("live"), () => byId("form").reportValidity() && startSaving(captionLive));

@@ -2,26 +2,15 @@
 import { byId, element, percent, say } from "./dom.js";
 import { languageName } from "./languages.js";
 import { play } from "./player.js";
+import { resetSpeakers, speakerName, speakerPicker, typedNames } from "./speakers.js";
 
 const UNSURE_BELOW = 0.5; // the legend in speech.html says so
 
-let lines, nameFields, languages, source;
+let [lines, languages, source] = [[], new Set(), {}];
 
 function clock(seconds) {
   const time = new Date(1000 * seconds).toISOString().slice(11, 19);
   return time.replace(/^0(0:0?)?/, ""); // 0:07, 12:07 or 1:12:07
-}
-
-const speakerName = (speaker) => nameFields.get(speaker)?.value.trim() || speaker;
-
-function addSpeaker(speaker) {
-  const input = element("input", { placeholder: speaker, maxLength: 100, autocomplete: "off" });
-  input.oninput = () => {
-    for (const line of lines) if (line.segment.speaker === speaker) line.nameTag.textContent = speakerName(speaker);
-  };
-  nameFields.set(speaker, input);
-  byId("speakers").append(element("label", { className: "field" }, `Name of speaker ${speaker}`, input));
-  byId("speakers").hidden = false;
 }
 
 // The text as nodes, with each unsure word in a mark.
@@ -39,15 +28,26 @@ function* marked(text, words) {
   yield text.slice(shown);
 }
 
+function dimRepeatedSpeaker(index) {
+  lines[index]?.node.classList.toggle("same-speaker", lines[index].segment.speaker === lines[index - 1]?.segment.speaker);
+}
+
 class Line {
-  constructor(segment, words) {
-    Object.assign(this, { segment, words });
-    const time = clock(segment.start);
+  // `typed` says that its text is the user's, and `moved` that its speaker is.
+  constructor({ segment: { start, end, text, speaker }, words = [], typed = false, moved = false }) {
+    const segment = { start, end, text, speaker };
+    Object.assign(this, { segment, words, typed, moved });
+    const time = clock(start);
     const button = element("button", { type: "button", className: "time", ariaLabel: `Play from ${time}` }, time);
     button.onclick = () => play(segment.start, segment.end);
-    this.nameTag = element("strong", { className: "speaker", hidden: !segment.speaker }, speakerName(segment.speaker) ?? "");
-    this.text = element("div", { className: "said", dir: "auto" }, ...marked(segment.text.trim(), words));
-    this.node = element("div", { className: "line" }, button, element("div", {}, this.nameTag, this.text));
+    const picker = speaker ? [speakerPicker(speaker, `Speaker at ${time}`, (picked) => this.#move(picked))] : [];
+    this.text = element("div", { className: "said", dir: "auto" }, ...marked(text.trim(), words));
+    this.node = element("div", { className: "line" }, button, element("div", {}, ...picker, this.text));
+  }
+
+  #move(speaker) {
+    [this.segment.speaker, this.moved] = [speaker, true];
+    lines.forEach((_, index) => dimRepeatedSpeaker(index));
   }
 
   // A live caption's text so far, which may yet change.
@@ -56,16 +56,26 @@ class Line {
     this.text.textContent = this.segment.text += delta;
   }
 
+  // A live turn that the model failed on. It keeps what was heard, and the rest can be typed.
+  fail(reason) {
+    this.failure = reason;
+    this.text.before(element("p", { className: "failure" }, `This turn failed: ${reason}`));
+    this.finish();
+  }
+
   // From now on its text is the user's to correct.
   finish(text, language) {
     const { segment } = this;
     if (text !== undefined) this.text.textContent = segment.text = text;
     this.node.classList.remove("partial");
-    this.node.hidden = !segment.text.trim();
+    this.node.hidden = !(segment.text.trim() || this.typed || this.failure);
     if (this.node.hidden) return;
     Object.assign(this.text, { contentEditable: "plaintext-only", spellcheck: false, role: "textbox" });
     this.text.ariaLabel = `Text at ${clock(segment.start)}`;
-    this.text.oninput = () => (segment.text = this.text.innerText.replace(/\s+/g, " ").trim());
+    this.text.oninput = () => {
+      segment.text = this.text.innerText.replace(/\s+/g, " ").trim();
+      this.typed = true;
+    };
     byId("exports").hidden = byId("legend").hidden = false;
     if (this.words.length) byId("unsure-legend").hidden = false;
     if (language) this.#setLanguage(language);
@@ -81,31 +91,46 @@ class Line {
 }
 
 // `next` says where the coming lines are from: the file's `name`, `translated` and `detects`.
-export function clearTranscript(next = {}) {
-  [lines, nameFields, languages, source] = [[], new Map(), new Set(), next];
+export function clearTranscript(next = {}, names = []) {
+  [lines, languages, source] = [[], new Set(), next];
   byId("result").replaceChildren();
-  byId("speakers").replaceChildren();
-  for (const id of ["speakers", "exports", "legend", "unsure-legend", "detected"]) byId(id).hidden = true;
+  resetSpeakers(names);
+  for (const id of ["exports", "legend", "unsure-legend", "detected"]) byId(id).hidden = true;
 }
 
-export function addLine({ start, end, text, speaker }, words = []) {
-  if (speaker && !nameFields.has(speaker)) addSpeaker(speaker);
-  const line = new Line({ start, end, text, speaker }, words);
-  line.node.classList.toggle("same-speaker", speaker === lines.at(-1)?.segment.speaker);
-  lines.push(line);
+export function addLine(fields) {
+  const line = new Line(fields);
+  dimRepeatedSpeaker(lines.push(line) - 1);
   byId("result").append(line.node);
   return line;
 }
 
+export const hasLines = () => lines.length > 0;
+export const isCorrected = () => lines.some((line) => line.typed || line.moved) || typedNames().some(([, name]) => name);
 export const transcriptName = () => source.name.replace(/(?<=.)\.[^.]*$/, "");
 
-// What is on screen, as the verbose_json that /render takes.
-export function editedTranscript() {
+export function transcriptSnapshot() {
+  const plain = ({ segment, words, typed, moved, failure }) => ({ segment: { ...segment }, words, typed, moved, failure });
+  return { source, names: typedNames(), lines: lines.map(plain) };
+}
+
+export function restoreTranscript({ source, names, lines = [] } = {}) {
+  clearTranscript(source, names);
+  for (const stored of lines) {
+    const line = addLine(stored);
+    if (stored.failure) line.fail(stored.failure);
+    line.finish(undefined, stored.segment.language);
+  }
+}
+
+// What is on screen, as the verbose_json that /render takes. A corrected line's old words time its cues.
+export function editedTranscript({ withOldWords = true } = {}) {
   const kept = lines.filter(({ segment }) => segment.text.trim());
-  const renamed = (entry) => ({ ...entry, speaker: speakerName(entry.speaker) });
+  const named = (entry, { segment }) => ({ ...entry, speaker: speakerName(segment.speaker) });
+  const timed = kept.filter((line) => withOldWords || !line.typed);
   return {
     task: source.translated ? "translate" : "transcribe",
-    segments: kept.map(({ segment }) => renamed(segment)),
-    words: kept.flatMap(({ words }) => words.map(renamed)),
+    segments: kept.map((line) => named(line.segment, line)),
+    words: timed.flatMap((line) => line.words.map((word) => named(word, line))),
   };
 }

@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from support.audio import ENGLISH, joined, wav
-from support.pages import PHONE
+from support.pages import PHONE, ready
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 
@@ -36,7 +36,7 @@ def tab(browser):
 
 @pytest.fixture
 def visit(tab):
-    """Opens a server's page at phone width, and checks what must hold on every page."""
+    """Opens a server's page on a phone with nothing stored, and checks what must always hold."""
     faults, requests, hosts = [], [], []
     listeners = {
         "pageerror": lambda error: faults.append(error),
@@ -46,13 +46,17 @@ def visit(tab):
     for event, listener in listeners.items():
         tab.on(event, listener)
     tab.set_viewport_size(PHONE)
+    devtools = tab.context.new_cdp_session(tab)
 
     def open_page(server):
         if model := getattr(server, "model", None):
             model.reset()
         hosts.append(server.url)
+        storage = {"origin": server.url, "storageTypes": "indexeddb"}
+        tab.goto("about:blank")  # or the last test's page could store its work again
+        devtools.send("Storage.clearDataForOrigin", storage)
         tab.goto(f"{server.url}/playground")
-        return tab
+        return ready(tab)
 
     yield open_page
     markup = tab.locator("main img, main b").count()
@@ -60,6 +64,7 @@ def visit(tab):
     for event, listener in listeners.items():
         tab.remove_listener(event, listener)
     tab.unroute_all()
+    devtools.detach()
     tab.evaluate("() => document.getElementById('stop')?.click()")
     assert not (faults or markup or too_wide)
     assert all(url.startswith((*hosts, "data:")) for url in requests)

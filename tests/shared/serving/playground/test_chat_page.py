@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from support.llama import SMOLLM2
-from support.pages import MARKUP, assert_accessible, button, done, run_curl, run_python
+from support.pages import MARKUP, assert_accessible, button, done, reload, run_curl, run_python
 
 
 @pytest.fixture
@@ -46,6 +46,25 @@ def test_each_message_goes_with_the_turns_before_it(page):
     button(page, "New conversation").click()
     assert turns(page) == []
     assert send(page, "Hello") == [("system", "Be brief."), ("user", "Hello")]
+
+
+def test_a_conversation_survives_a_reload_and_a_new_one(page):
+    page.fill("#system", "Be brief.")
+    send(page, "Hello")
+    done(page)
+    said = turns(page)
+    page.route("**/v1/chat/completions", lambda route: None, times=1)  # it gets no answer
+    send(page, "Unanswered")
+    page.fill("#message", "Half typed")
+    reload(page)
+    assert turns(page) == said
+    assert page.input_value("#message") == "Unanswered\nHalf typed"
+
+    button(page, "New conversation").click()
+    expect(page.locator(".turn")).to_have_count(0)
+    button(page, "Undo").click()
+    expect(page.locator(".turn")).to_have_count(2)
+    assert [text for _, text in send(page, "Why?")] == ["Be brief.", *said, "Why?"]
 
 
 def test_a_refused_message_comes_back_and_a_stopped_reply_is_kept(page):

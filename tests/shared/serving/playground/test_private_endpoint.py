@@ -73,6 +73,7 @@ class Elsewhere(Service):
         return Reply({}, 307, headers)
 
 
+@pytest.mark.long
 def test_the_page_streams_and_captions_with_both_keys(private, visit):
     assert httpx.get(f"{private.gateway}/playground").status_code == 401
     page = visit(private)
@@ -125,6 +126,7 @@ def test_another_sites_request_is_refused(private, headers):
             connect(f"ws{private.url[4:]}/v1/realtime", additional_headers=headers)
 
 
+@pytest.mark.long
 def test_a_real_browser_on_another_site_reaches_nothing(browser):
     with Elsewhere() as endpoint, Elsewhere() as site, proxied(endpoint.url) as local:
         site.page = f"""<iframe src="{local}/playground"></iframe><img src="{local}/playground">

@@ -9,11 +9,15 @@ from support.audio import ENGLISH, joined, wav, words
 from support.pages import (
     MARKUP,
     assert_accessible,
+    box,
     button,
     done,
     downloaded,
+    ready,
+    reload,
     run_curl,
     run_python,
+    settle,
 )
 
 ADVERT = f'🙂 What a wonderful team!\n• The pay is "terrible", sadly.\n• {MARKUP}\n• =1+1 is bad.'
@@ -131,10 +135,53 @@ def test_scores_are_marked_as_old_until_they_agree_with_the_input(classifier):
     assert page.locator("#label option").all_inner_texts() == ["LABEL_0", "LABEL_1"]
 
 
+def test_a_long_advert_opens_at_its_start_and_survives_a_failure_and_a_reload(classifier):
+    page, result = classifier, classifier.locator("#result")
+    score(page, advert := "We offer fruit.\n" * 40)
+    settle(page)
+    assert result.evaluate("box => box.scrollHeight > box.clientHeight && box.scrollTop === 0")
+    expect(page.locator(".sentence").first).to_be_in_viewport()
+    page.select_option("#label", "NEGATIVE")
+    page.fill("#advert", "Typed since.")
+    page.route(lambda url: url.endswith("/"), lambda route: route.abort(), times=1)
+    button(page, "Score sentences").click()
+    expect(page.locator("#error")).to_have_text("The server cannot be reached.")
+    expect(result).to_have_text(advert)
+    reload(page)
+    expect(result).to_have_text(advert)
+    expect(page.locator("#stale")).to_be_visible()
+    assert [page.input_value(field) for field in ("#advert", "#label")] == [
+        "Typed since.",
+        "NEGATIVE",
+    ]
+
+
+def test_a_rounded_score_agrees_with_its_mark(classifier):
+    page, sentence = classifier, classifier.locator(".sentence")
+    score(page, "What a wonderful team!")
+    exact = run_curl(page)[0][0]["scores"][1]["score"]
+    assert sentence.get_attribute("data-score") == "1.00" and exact < 1
+    for label, threshold, marks in (("POSITIVE", 1, 0), ("NEGATIVE", (1 - exact) / 2, 1)):
+        page.select_option("#label", label)
+        box(page, "Threshold").fill(f"{threshold:.9f}")
+        assert page.locator("#result mark").count() == marks
+        assert (float(sentence.get_attribute("data-score")) >= threshold) == marks
+
+
+def test_pasted_html_gets_a_hint(classifier):
+    page, hint = classifier, classifier.get_by_text("This looks like HTML")
+    page.fill("#advert", "You know List<String>, and that a < b > c.")
+    expect(hint).to_be_hidden()
+    page.fill("#advert", "<p>You know SQL.</p>")
+    expect(hint).to_be_visible()
+    page.get_by_label("The advert is HTML").check()
+    expect(hint).to_be_hidden()
+
+
 def test_csv_suits_a_spreadsheet_with_a_decimal_comma(served, browser):
     with browser.new_context(locale="fr-FR") as context:
         page = context.new_page()
         page.goto(f"{served('bert_oja_skillless').url}/playground")
-        score(page, "Good; very good.")
+        score(ready(page), "Good; very good.")
         _, row = csv.reader(io.StringIO(downloaded(page, "csv")[1]), delimiter=";")
     assert row[0] == "Good; very good." and row[4].startswith("0,99")

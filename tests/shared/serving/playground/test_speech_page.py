@@ -4,7 +4,6 @@ import json
 import re
 
 import httpx2 as httpx
-import numpy as np
 import pysubs2
 import pytest
 from playwright.sync_api import expect
@@ -17,12 +16,16 @@ from support.pages import (
     MARKUP,
     assert_accessible,
     button,
+    call,
     clipboard,
     done,
     downloaded,
+    lines,
     run_curl,
     settle,
     shows_its_end,
+    speakers,
+    upload,
 )
 from support.server import wait_until
 from support.stand_ins import UNSURE, Transcriber, serving_here
@@ -59,23 +62,8 @@ def page(server, visit):
     return page
 
 
-def upload(page, content, name="talk.wav"):
-    page.set_input_files("#file", {"name": name, "mimeType": "", "buffer": content})
-
-
 def long_talk(rounds):
     return wav(joined(list(ENGLISH) * rounds, 1)[0], subtype="ULAW")
-
-
-def call(rounds=1):
-    """Two channels that speak in turn."""
-    clip = np.concatenate([samples("en-all-circuits-busy-now"), silence(1)])
-    left = np.tile(np.concatenate([clip, 0 * clip]), rounds)
-    return wav(np.stack([left, np.roll(left, len(clip))], 1))
-
-
-def lines(page):
-    return page.locator(".line:visible .said").all_inner_texts()
 
 
 def cues(page, kind):
@@ -111,7 +99,9 @@ def test_downloads_are_the_text_on_screen_and_run_no_model(server, page):
     page.get_by_label("Shortest cue").fill("5")
     page.get_by_label("Longest cue").fill("2")
     button(page, "Download .srt").click()
-    expect(page.locator("#error")).to_contain_text("at most max_cue_seconds")
+    expect(page.locator("#error")).to_have_text(
+        "“Shortest cue, in seconds” must be at most “Longest cue, in seconds”, which is 2, got 5.0"
+    )
     assert len(server.model.asked) == 1
 
 
@@ -177,7 +167,7 @@ def test_speakers_are_renamed_and_unsure_words_marked(page):
     done(page)
     page.get_by_label("Name of speaker A").fill(MARKUP)
     page.get_by_label("Name of speaker B").fill("Zoé")
-    assert page.locator(".speaker").all_inner_texts() == [MARKUP, "Zoé"] * 2
+    assert speakers(page) == [MARKUP, "Zoé"] * 2
     turns = [f"{name}: {line}" for name, line in zip([MARKUP, "Zoé"] * 2, lines(page), strict=True)]
     assert downloaded(page, "txt")[1].splitlines() == turns
     assert "<v Zoé>" in downloaded(page, "vtt")[1]
@@ -232,6 +222,16 @@ def test_speakers_and_languages_are_asked_for(server, page):
     page.get_by_label("Number of speakers").fill("3")
     button(page, "Transcribe").click()
     expect(page.locator("#error")).to_contain_text("leave out the number of speakers")
+
+
+def test_every_language_has_a_name(visit):
+    from transformers.models.whisper.tokenization_whisper import LANGUAGES
+
+    codes = frozenset({*LANGUAGES, "urd-script_arabic"})
+    with serving_here(Transcriber(Abilities(1, languages=codes))) as server:
+        names = visit(server).locator("[name=language] option").all_text_contents()
+    assert len(names) == len(codes) + 1 and not codes & set(names)
+    assert {"Bashkir", "Tibetan"} < set(names)
 
 
 def test_a_model_is_offered_only_what_it_can_do(visit):
@@ -355,5 +355,5 @@ def test_live_captions_say_why_they_are_refused(page):
     page.get_by_role("combobox", name="Language").select_option(label="German")
     page.get_by_label("Label the languages").check()
     button(page, "Live captions").click()
-    expect(page.locator("#error")).to_contain_text("language or multilingual, not both")
+    expect(page.locator("#error")).to_contain_text("Send “Language” or “Label the languages”, not")
     assert microphones(page) == ["ended"]
