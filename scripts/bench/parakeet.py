@@ -1,6 +1,7 @@
 """Parakeet or wav2vec2: clips beside the peers, and the same clips joined into a recording."""
 
 import argparse
+import itertools
 import random
 import statistics
 from collections.abc import Sequence
@@ -9,9 +10,10 @@ from pathlib import Path
 from bench.harness import Contender, alternate, print_table, started, worth_timing
 from bench.joined_audio import join_clips
 from bench.speech import Clip, compare_words, error_rate, paired_gap, read_clips
+from endpoint_handlers.bulk.references import plain_words
 
 _ENGINES = ("ours", "float32", "bfloat16", "onnx-int8", "onnx-float32")
-_LOST_SHARE = 0.5  # a sentence is lost if more of its words than this are left out
+_LOST_SHARE = 0.5  # a sentence is lost if more of the words that it has alone are left out
 
 
 def _contender(engine: str, weights: str) -> Contender:
@@ -57,16 +59,16 @@ def _clips(data: Path, options: argparse.Namespace) -> None:
     print_table(f"{options.weights}, a clip at a time", rows)
 
 
-def _lost_sentences(clips: Sequence[Clip], text: str) -> int:
-    (changes,) = compare_words(" ".join(clip.text for clip in clips), text).alignments
+def _lost_sentences(sentences: Sequence[str], text: str) -> list[str]:
+    (changes,) = compare_words(" ".join(sentences), text).alignments
     gone = [one for one in changes if one.type == "delete"]
     left_out = {word for one in gone for word in range(one.ref_start_idx, one.ref_end_idx)}
-    lost = first = 0
-    for clip in clips:
-        count = len(compare_words(clip.text, "").references[0])
-        lost += len(left_out.intersection(range(first, first + count))) > _LOST_SHARE * count
-        first += count
-    return lost
+    ends = itertools.accumulate((len(plain_words(one)) for one in sentences), initial=0)
+    return [
+        sentence
+        for sentence, (first, end) in zip(sentences, itertools.pairwise(ends), strict=True)
+        if len(left_out.intersection(range(first, end))) > _LOST_SHARE * (end - first)
+    ]
 
 
 def _joined(data: Path, options: argparse.Namespace) -> None:
@@ -87,7 +89,7 @@ def _joined(data: Path, options: argparse.Namespace) -> None:
                     "Times real time": round(spans[-1][1] / seconds, 1),
                     "WER alone": round(error_rate(references, [r["text"] for r, _ in alone]), 2),
                     "WER joined": round(error_rate([" ".join(references)], [reply["text"]]), 2),
-                    "Sentences lost": _lost_sentences(clips, reply["text"]),
+                    "Sentences lost": _lost_sentences([r["text"] for r, _ in alone], reply["text"]),
                 }
             )
     print_table("Clips joined into one recording", rows)

@@ -59,7 +59,8 @@ def listening(command: Sequence[str], environment: dict[str, str]) -> Iterator[i
 def running(command: Sequence[str], environment: dict[str, str]) -> Iterator[tuple[int, int]]:
     """Run a server that takes --port, and give its process id and port once it is healthy."""
     port = free_port()
-    environment = os.environ | {"LOG_LEVEL": "WARNING"} | environment
+    # `send_all` reads only replies that state their length, which one that starts early does not.
+    environment = os.environ | {"LOG_LEVEL": "WARNING", "KEEPALIVE_SECONDS": "0"} | environment
     with subprocess.Popen([*command, "--port", str(port)], env=environment, stdout=2) as process:
         try:
             deadline = time.monotonic() + _START_SECONDS
