@@ -72,11 +72,16 @@ def answers(port):
 @pytest.mark.long
 @pytest.mark.parametrize("page", [page for page in PAGES if list(commands(page))], ids=name_of)
 def test_a_guide_prints_what_it_shows(page, tmp_path):
-    for entry in ROOT.glob("[!.]*"):
+    is_outside = "$CHECKOUT" in page.read_text()
+    for entry in () if is_outside else ROOT.glob("[!.]*"):
         (tmp_path / entry.name).symlink_to(entry)
     port = free_port()
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    shell = {"shell": True, "cwd": tmp_path, "env": os.environ | {"PATH": path, "COLUMNS": "200"}}
+    shell = {
+        "shell": True,
+        "cwd": tmp_path,
+        "env": os.environ | {"PATH": path, "COLUMNS": "200", "CHECKOUT": str(ROOT)},
+    }
     with contextlib.ExitStack() as stack:
         for command, shown in commands(page):
             command = command.replace("127.0.0.1:8000", f"127.0.0.1:{port}")

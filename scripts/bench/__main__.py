@@ -13,6 +13,7 @@ def main() -> None:
     models = [
         *folders,
         "parakeet",
+        "sweep",
         "serving",
         "costs",
         "host",

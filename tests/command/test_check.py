@@ -73,6 +73,7 @@ BREAKS = [
     ("module names", add("peft.py"), "would hide the installed module peft"),
     ("module names", add("to_onnx.py"), "matches *onnx*"),
     ("module names", add("tfidf.py"), "matches tf*"),
+    ("card", change("endpoint.toml", 'model_types = ["word_scores"]', ""), "describes the toy"),
     ("card", add("README.md", "# No front matter"), "has no front matter"),
     ("card", change("README.md", "license: apache-2.0", "license: Apache 2"), "lower-case ids"),
     ("card", change("README.md", "tags:", "language: [en, no]\ntags:"), "a list of names"),

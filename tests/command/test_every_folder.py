@@ -15,7 +15,8 @@ from endpoint_handlers.hub.options import DeployOptions
 from endpoint_handlers.project import hub_client
 from endpoint_handlers.project.card import Card
 from endpoint_handlers.project.folders import find_folder
-from endpoint_handlers.project.staging import stage_code
+from endpoint_handlers.project.record import PublishRecord
+from endpoint_handlers.project.staging import Staged, stage_code, write_card
 from endpoint_handlers.project.weights import find_weights
 from shared.entry import matches
 from support import host
@@ -140,8 +141,10 @@ def test_what_it_adds_to_a_container_stops_below_the_next_major_version(folder, 
     assert {one.name for one in required} == bounded
 
 
-def test_its_card_has_the_recipe_that_deploy_sends(folder):
-    card = (folder.path / "README.md").read_text()
+def test_its_card_has_the_recipe_that_deploy_sends(folder, tmp_path):
+    (file := tmp_path / "README.md").write_bytes((folder.path / "README.md").read_bytes())
+    write_card(Staged(folder, tmp_path, {}, None, None), None, Card.parse(b""), PublishRecord())
+    card = file.read_text()
     for instance in ("nvidia-l4", "intel-spr"):
         options = DeployOptions(server=True, instance_type=instance)
         settings = endpoint_settings.for_creation(folder, options)

@@ -10,7 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from endpoint_handlers.hub.endpoint_settings import SERVER_IMAGES
+from endpoint_handlers.project.server_container import SERVER_IMAGES
 from shared.errors import RequestError, StartupError
 from shared.models.whisper.rules import TokenRules, apply_rules
 from shared.settings import Settings
@@ -60,8 +60,7 @@ def test_every_recipe_has_the_pinned_version():
     here = ROOT / "whisper_vllm"
     (pinned,) = re.findall(r"^vllm==(.+)", (here / "requirements-vllm.txt").read_text(), re.M)
     assert SERVER_IMAGES["gpu"] == f"vllm/vllm-openai:v{pinned}"
-    for name in ("README.md", "Dockerfile"):
-        assert re.findall(r"vllm-openai:v([\d.]+)", (here / name).read_text()) == [pinned]
+    assert re.findall(r"vllm-openai:v([\d.]+)", (here / "Dockerfile").read_text()) == [pinned]
     assert f'vllm = ["vllm=={pinned}"]' in (ROOT / "pyproject.toml").read_text()
 
 

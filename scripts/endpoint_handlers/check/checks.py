@@ -10,12 +10,13 @@ from typing import Any
 from huggingface_hub import get_token
 
 from endpoint_handlers.check import containers, requirement_checks
-from endpoint_handlers.project import card, hub_client, speaker_models
+from endpoint_handlers.project import card, hub_client, scaffold, speaker_models
 from endpoint_handlers.project.card import Card
 from endpoint_handlers.project.files import LARGE, size_of
 from endpoint_handlers.project.folders import MANIFEST, Folder
 from endpoint_handlers.project.imports import Modules
-from endpoint_handlers.project.staging import START_SCRIPT, Staged
+from endpoint_handlers.project.server_container import START_SCRIPT
+from endpoint_handlers.project.staging import Staged
 from endpoint_handlers.project.weights import Weights, matching, named_by, tensor_files, weight_like
 
 _ESSENTIAL = ("handler.py", requirement_checks.NAME, card.NAME)
@@ -98,6 +99,9 @@ def model_card(staged: Staged, modules: Modules) -> Iterator[str]:
         yield f"{card.NAME} has no front matter. Start it with `---`, a `license:` line and `---`."
     if not ours.text.strip():
         yield f"{card.NAME} has no text. Say how to deploy the endpoint, and how to call it."
+    is_toy = scaffold.TOY_TYPE in staged.folder.table("weights").get("model_types", ())
+    if scaffold.TOY_DESCRIPTION in ours.text and not is_toy:
+        yield f"{card.NAME} still describes the toy that `new` made. Describe your model."
     for name in ("license", "library_name", "pipeline_tag"):
         value = ours.metadata.get(name, "none")
         if not (isinstance(value, str) and re.fullmatch(r"[a-z0-9._-]+", value)):

@@ -15,7 +15,7 @@ from endpoint_handlers.hub.trying import FAILED
 from endpoint_handlers.hub.variables import API_KEY, Variables
 from endpoint_handlers.project.folders import Folder
 from endpoint_handlers.project.hub_client import Snapshot
-from endpoint_handlers.project.staging import START_SCRIPT
+from endpoint_handlers.project.server_container import START_SCRIPT
 
 CALLERS = {
     "private": "only its owner, or the members of the organisation that owns it",

@@ -9,16 +9,15 @@ from typing import Any
 from endpoint_handlers.console import Failure, warn
 from endpoint_handlers.hub.options import DeployOptions
 from endpoint_handlers.project.folders import MANIFEST, Folder
-from endpoint_handlers.project.staging import START_SCRIPT
+from endpoint_handlers.project.server_container import (
+    SERVER_COMMAND,
+    SERVER_ENV,
+    SERVER_IMAGES,
+    SERVER_PORT,
+)
 
 IDLE_MINUTES = 15
 
-# Images that need no building. The start script installs what each lacks.
-SERVER_IMAGES = {"gpu": "vllm/vllm-openai:v0.35.0", "cpu": "python:3.14-slim"}
-SERVER_COMMAND = ["sh", f"/repository/{START_SCRIPT}"]
-SERVER_PORT = 8000
-
-_SERVER_ENV = {"MODEL_ID": "/repository", "PORT": str(SERVER_PORT)}
 _DEFAULT_IMAGE: dict[str, Any] = {"huggingface": {}}
 _HARDWARE = ("accelerator", "instance_type", "instance_size")
 _METRICS = {"pending": "pendingRequests", "hardware": "hardwareUsage"}
@@ -53,7 +52,7 @@ def _container(folder: Folder, accelerator: str, *, server: bool) -> dict[str, A
     if server or table.get("server"):
         url = server_image(accelerator)
         image = {"url": url, "port": SERVER_PORT, "healthRoute": "/health"}
-        env |= _SERVER_ENV
+        env |= SERVER_ENV
         return {"custom_image": image, "container_command": SERVER_COMMAND, "env": env}
     image = _DEFAULT_IMAGE
     if "image" in table:
@@ -156,7 +155,7 @@ def _replace_container(
     folder: Folder, present: dict[str, Any], container: dict[str, Any]
 ) -> dict[str, Any]:
     """Also clear what the old container needed. The user's own variables stay."""
-    was_ours = _SERVER_ENV | folder.table("deploy").get("gpu_env", {})
+    was_ours = SERVER_ENV | folder.table("deploy").get("gpu_env", {})
     kept = {name: value for name, value in present["env"].items() if was_ours.get(name) != value}
     changes: dict[str, Any] = {"env": kept | container["env"]}  # an update replaces the table
     return container | changes | ({"container_args": []} if present["container_args"] else {})
@@ -172,7 +171,7 @@ def _asked_changes(
     if options.server or (moves and runs_server(present)):
         container = _container(folder, accelerator, server=True)
         if runs_server(present):  # it has had the folder's variables, and may have changed them
-            stays = present["env"].keys() - _SERVER_ENV.keys()
+            stays = present["env"].keys() - SERVER_ENV.keys()
             container["env"] |= {name: present["env"][name] for name in stays & {*container["env"]}}
         changes |= _replace_container(folder, present, container)
     if (options.min_replicas, options.max_replicas) != (None, None):

@@ -11,6 +11,8 @@ from endpoint_handlers.console import Failure, say
 from endpoint_handlers.project.files import place
 from endpoint_handlers.project.folders import list_files
 
+TOY_TYPE, TOY_DESCRIPTION = "word_scores", "It scores a text by the words in it."
+
 _TEMPLATE = Path(__file__).with_name("template")
 _WORD_SCORES = {"bad": -2.0, "broken": -2.0, "slow": -1.0, "fast": 1.0, "good": 2.0, "works": 2.0}
 
@@ -27,7 +29,7 @@ def scaffold(name: str, parent: Path) -> Path:
 
     smoke = folder / "smoke"
     smoke.mkdir()
-    config = {"model_type": "word_scores", "words": list(_WORD_SCORES)}
+    config = {"model_type": TOY_TYPE, "words": list(_WORD_SCORES)}
     (smoke / "config.json").write_text(json.dumps(config, indent=2) + "\n", "utf-8")
     scores = np.array(list(_WORD_SCORES.values()), dtype=np.float32)
     save_file({"scores": scores}, smoke / "model.safetensors")

@@ -14,9 +14,8 @@ from endpoint_handlers.project.imports import SERVER, Modules
 from endpoint_handlers.project.preparing import prepare_weights
 from endpoint_handlers.project.processes import run_staged, staging_folder
 from endpoint_handlers.project.record import PublishRecord
+from endpoint_handlers.project.server_container import START_SCRIPT, STEPS_MARK, steps_to_deploy
 from endpoint_handlers.project.weights import LICENCES, Weights, find_weights, pickled_tensors
-
-START_SCRIPT = "serve.sh"
 
 # The server's files that belong at the top of a repo, and their names there.
 _AT_TOP = {"requirements.txt": "requirements-server.txt", START_SCRIPT: START_SCRIPT}
@@ -181,6 +180,8 @@ def write_card(
         ours = Card.parse(file.read_bytes() if file.exists() else b"")
     except ValueError as error:
         raise Failure(f"{staged.folder.name}/{card.NAME} is not a valid card: {error}") from error
+    steps = steps_to_deploy(staged.folder.name, staged.folder.table("deploy"))
+    ours = replace(ours, text=ours.text.replace(STEPS_MARK, steps))
     composed, added = card.compose(ours, credit, existing, earlier.card_fields)
     if file.exists():  # `check` reports one that is missing
         file.write_bytes(composed.encode())

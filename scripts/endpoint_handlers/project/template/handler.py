@@ -7,6 +7,10 @@ import sys
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _ROOT = _HERE if os.path.isdir(os.path.join(_HERE, "shared")) else os.path.dirname(_HERE)
 sys.path[:0] = [folder for folder in dict.fromkeys((_HERE, _ROOT)) if folder not in sys.path]
+if not os.path.isdir(os.path.join(_ROOT, "shared")):  # outside it, the command has a copy
+    from endpoint_handlers.project.folders import make_shared_importable
+
+    make_shared_importable()
 
 import json
 import math
@@ -26,7 +30,7 @@ from shared.settings import Settings, env_integer
 
 
 def load_scores(folder: Path) -> dict[str, float]:
-    """For a torch model, see shared/checkpoint.py and shared/runtime/worker.py."""
+    """For a torch model that batches across requests, see the project's docs/own-model.md."""
     try:
         words = json.loads((folder / "config.json").read_bytes())["words"]
         scores = load_file(folder / "model.safetensors")["scores"]
