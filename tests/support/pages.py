@@ -5,8 +5,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect
+
+from support.audio import samples, silence, wav
 
 MARKUP = """<img src=x onerror="document.title='broken'"><b>it's $(bold)</b>"""
 PHONE, DESKTOP = {"width": 375, "height": 700}, {"width": 1200, "height": 800}
@@ -20,8 +23,30 @@ def done(page):
     expect(page.locator("#error")).to_be_hidden()
 
 
+def ready(page):
+    """Wait until the page has shown what the browser had stored."""
+    page.locator("#output:not([aria-busy])").wait_for()
+    return page
+
+
+def reload(page):
+    page.reload()
+    ready(page)
+
+
+def saved_work(page):
+    """The titles, newest first."""
+    titles = page.locator("#works li > :first-child")
+    return titles.evaluate_all("all => all.map(one => one.firstChild.data)")
+
+
 def button(page, name):
     return page.get_by_role("button", name=name, exact=True)
+
+
+def confirmed(page, name):
+    page.once("dialog", lambda dialog: dialog.accept())
+    button(page, name).click()
 
 
 def downloaded(page, extension):
@@ -43,6 +68,30 @@ def run_curl(page, folder=None):
 def run_python(page, folder=None):
     command = [sys.executable, "-c", page.inner_text("#python")]
     return subprocess.check_output(command, cwd=folder, text=True)
+
+
+def box(page, name):
+    return page.get_by_role("spinbutton", name=name)
+
+
+def upload(page, content, name="talk.wav"):
+    page.set_input_files("#file", {"name": name, "mimeType": "", "buffer": content})
+
+
+def lines(page):
+    return page.locator(".line:visible .said").all_inner_texts()
+
+
+def speakers(page):
+    """The name on each line."""
+    return page.locator(".speaker option:checked").all_text_contents()
+
+
+def call(rounds=1):
+    """Two channels that speak in turn."""
+    clip = np.concatenate([samples("en-all-circuits-busy-now"), silence(1)])
+    left = np.tile(np.concatenate([clip, 0 * clip]), rounds)
+    return wav(np.stack([left, np.roll(left, len(clip))], 1))
 
 
 def shows_its_end(box):
