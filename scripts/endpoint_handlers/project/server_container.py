@@ -1,4 +1,4 @@
-"""The container that runs the project's server. `deploy` asks for it, and each card describes it."""
+"""The container that runs our server. `deploy` asks for it, and each card describes it."""
 
 from typing import Any
 
