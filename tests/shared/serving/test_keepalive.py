@@ -3,6 +3,7 @@
 import functools
 import io
 import json
+import math
 import subprocess
 import time
 import urllib.request
@@ -197,18 +198,22 @@ def test_a_client_that_leaves_a_padded_reply_frees_its_place(server):
     assert server.metric("endpoint_requests_total", route=ROUTE, status="499") == 1
 
 
-@pytest.mark.long
-def test_ten_minutes_of_mp3_in_each_format(tmp_path):
+@pytest.fixture(scope="module")
+def whisper(tmp_path_factory):
+    """On one thread, so that the work outlasts KEEPALIVE_SECONDS on any machine."""
+    write_stand_in(voices := tmp_path_factory.mktemp("voices") / "voices.graph")
+    settings = {"KEEPALIVE_SECONDS": "3", "THREADS": "1", "SPEAKER_MODEL": str(voices)}
     speech, _ = joined(ENGLISH, 1.0)
-    repeats = -(-600 * RATE // len(speech))
+    repeats = math.ceil(600 * RATE / len(speech))
     mp3 = encode(np.tile(speech, repeats), "mp3", "libmp3lame")
-    write_stand_in(voices := tmp_path / "voices.graph")
-    settings = {"KEEPALIVE_SECONDS": "3", "SPEAKER_MODEL": str(voices)}
-    kinds = (*FORMATS, "diarized_json")
     with serving("whisper_vllm", TINY, **settings) as real, gateway([real.port]) as url:
-        # Side by side, so that each outlasts the gateway's 8 s on any machine.
-        replies = together(*(functools.partial(transcribe, url, k, audio=mp3) for k in kinds))
-        assert real.metric("endpoint_request_seconds_bucket", route=ROUTE, le="8.0") == 0
-    for kind, reply in zip(kinds, replies, strict=True):
-        assert not isinstance(reply, Exception), (kind, reply)
-        assert 0.9 * repeats <= words(text_of(reply, kind)).count("password") <= repeats, kind
+        yield real, url, mp3, repeats
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", [*FORMATS, "diarized_json"])
+def test_ten_minutes_of_mp3(whisper, kind):
+    real, url, mp3, repeats = whisper
+    said = words(text_of(transcribe(url, kind, audio=mp3), kind))
+    assert 0.9 * repeats <= said.count("password") <= repeats
+    assert real.metric("endpoint_request_seconds_bucket", route=ROUTE, le="3.0") == 0
