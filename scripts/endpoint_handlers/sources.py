@@ -49,7 +49,17 @@ class Source:
 
     @property
     def kind(self) -> str:
-        return self.format or kind_of(Path(without_compression(str(self))))
+        return self.format or self.ending
+
+    @property
+    def ending(self) -> str:
+        return kind_of(Path(without_compression(self.inner_name)))
+
+    @property
+    def inner_name(self) -> str:
+        """Its name, less any archive that holds it."""
+        protocol, slashes, rest = str(self).partition("://")
+        return protocol + slashes + rest.partition("::")[0]
 
     @property
     def is_folder(self) -> bool:
@@ -72,21 +82,26 @@ class Source:
             cause = cause.replace(self.location, str(self)).strip().rstrip(".")
             raise Failure(f"{self} cannot be read: {cause}.") from error
 
-    def _remote(self, method: str, *arguments: Any) -> Any:
+    def _store(self) -> tuple[Any, str]:
+        """The file system of an address, and its path there."""
         from fsspec import url_to_fs
 
+        return tuple(url_to_fs(self.location))
+
+    def _remote(self, method: str) -> Any:
         with self._naming_failures():
-            store, path = url_to_fs(self.location)
-            return getattr(store, method)(path, *arguments)
+            store, path = self._store()
+            return getattr(store, method)(path)
 
     @contextlib.contextmanager
-    def open(self) -> Iterator[BinaryIO]:
-        """Its bytes as they are stored. Any error inside is a Failure that names it."""
-        with (
-            self._naming_failures(),
-            self.path.open("rb") if self.path else self._remote("open", "rb") as stream,
-        ):
-            yield stream
+    def open(self, **options: Any) -> Iterator[BinaryIO]:
+        """Its stored bytes. An error inside is a Failure that names it. `options` are fsspec's."""
+        with self._naming_failures():
+            store, path = (None, "") if self.path else self._store()
+            with (
+                store.open(path, "rb", **options) if store else open(self.location, "rb") as stream
+            ):
+                yield stream
 
     @contextlib.contextmanager
     def decompressed(self) -> Iterator[BinaryIO]:
@@ -122,13 +137,13 @@ class Source:
 
     def _sibling(self, path: str) -> str:
         """The address of another path in the same store."""
-        from fsspec import url_to_fs
-
-        own = url_to_fs(self.location)[1].rstrip("/")
-        before, found, after = self.location.partition(own.lstrip("/"))
-        if not (own and found):
-            return str(url_to_fs(self.location)[0].unstrip_protocol(path))
-        return before + path.lstrip("/") + after.lstrip("/")
+        store, own = self._store()
+        protocol, _, rest = self.location.partition("://")
+        typed, *outer = rest.split("::")  # as in zip://shards::s3://bucket/all.zip
+        if not typed.rstrip("/").endswith(own := own.strip("/")):
+            return str(store.unstrip_protocol(path))
+        host = typed.rstrip("/").removesuffix(own) if own else typed.rstrip("/") + "/"
+        return "::".join([f"{protocol}://{host}{path.lstrip('/')}", *outer])
 
     def files(self) -> list["Source"]:
         """Those in a folder at any depth, in order, except the hidden ones."""
@@ -196,7 +211,7 @@ def short_names(sources: Sequence[Source], given: Sequence[Source] = ()) -> list
     """Each file's path from the one folder that holds them, or that holds all that was `given`."""
 
     def full(source: Source) -> str:
-        return os.path.abspath(str(source) if source.path else f"/{source}")
+        return os.path.abspath(str(source) if source.path else f"/{source.inner_name}")
 
     def folder(source: Source) -> str:
         if source.root:

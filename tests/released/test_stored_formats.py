@@ -55,6 +55,16 @@ def test_the_classifiers_graph(logged):
     )
 
 
+def test_the_result_cache(tmp_path):
+    shutil.copy(STORED / "cache-1.db", tmp_path)
+    (tmp_path / "a.txt").write_text("four\nété\n")
+    arguments = ("run", STORED.with_name("folders") / "lengths", "a.txt", "--cache", "cache-1.db")
+    unset = dict.fromkeys(["DEVICE", "DTYPE"], "")
+    done = host.run(sys.executable, bulk.COMMAND, *arguments, cwd=tmp_path, **unset)
+    assert done.stdout == "text\tscore\terror\nfour\t8.0\t\nété\t6.0\t\n"
+    assert "Loading" not in done.stderr
+
+
 def test_the_interrupted_run(tmp_path):
     shutil.copy(STORED / "b.csv.resume", tmp_path)
     arguments = ("run", bulk.lists_folder(tmp_path), bulk.numbered(tmp_path / "a.csv", 20))

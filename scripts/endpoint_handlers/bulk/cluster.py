@@ -173,7 +173,9 @@ def _job(bulk: BulkRun, model: Model, out: Path) -> Job:
     """A worker starts in another folder, so no path may be relative."""
     parameters = with_samples(bulk.given_parameters).items()
     typed = [f"{name}={json.dumps(value)}" for name, value in parameters]
-    options = replace(bulk.options, out=f"{out}/", parameter=typed, cache=model.spec.cache)
+    options = replace(
+        bulk.options, out=f"{out}/", parameter=typed, cache=model.spec.cache, token=None
+    )
     with model:
         return Job(type(bulk), bulk.folder, options, model, model.describe(), out / _UNFINISHED)
 

@@ -7,24 +7,19 @@ from pathlib import Path
 
 from endpoint_handlers.bulk.recordings import is_recording
 from endpoint_handlers.console import Failure, note
-from endpoint_handlers.file_names import kind_of, without_compression
 from endpoint_handlers.sources import Source
 from endpoint_handlers.tables.formats import INPUT_FORMATS, TABLE_FORMATS
-
-
-def _ending(source: Source) -> str:
-    return kind_of(Path(without_compression(str(source))))
 
 
 def _tables_in(folder: Source) -> list[Source]:
     """Spark and others name their own files and folders with a _ first. A .txt may be a note."""
     files = [one for one in folder.files() if not (one.has_part("_") or str(one).endswith("~"))]
     if folder.format:
-        tables = [one for one in files if _ending(one) == folder.format] or files
+        tables = [one for one in files if one.ending == folder.format] or files
     else:
         tables = [one for one in files if one.kind in TABLE_FORMATS]
         tables = tables or [one for one in files if one.kind in INPUT_FORMATS]
-    if skipped := Counter(_ending(one) or "no ending" for one in {*files} - {*tables}):
+    if skipped := Counter(one.ending or "no ending" for one in {*files} - {*tables}):
         kinds = ", ".join(f"{kind} ({count})" for kind, count in sorted(skipped.items()))
         note(f"Not taken for tables in {folder}, unless you name them: {kinds}")
     return tables

@@ -93,7 +93,7 @@ class Model:
             raise Failure(f"pair_column needs a model that takes pairs, unlike {folder.name}.")
         self.spec = ModelSpec(
             folder=folder,
-            weights=(weights and (os.fspath if in_process else _absolute)(weights)) or None,
+            weights=_absolute(weights) if weights else None,
             url=url,
             token=url and (token or os.environ.get("ENDPOINT_TOKEN")),
             parameters=with_samples(dict(parameters or {})),

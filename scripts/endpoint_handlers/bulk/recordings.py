@@ -25,7 +25,7 @@ _RECORDINGS = frozenset(_ENDINGS.split())
 
 
 def is_recording(file: Source) -> bool:
-    return kind_of(Path(str(file))) in _RECORDINGS
+    return kind_of(Path(file.inner_name)) in _RECORDINGS
 
 
 def find_recordings(given: Sequence[Path | Source]) -> list[InputItem]:

@@ -226,6 +226,13 @@ class RecordingTableRun(TableRun):
         times = {"return_timestamps": True} if self.options.each else {}
         return times | with_samples(self.given_parameters)
 
+    def read(self) -> None:
+        super().read()
+        if self.options.each and not self.options.keep:
+            first = next((item for item in self.items() if item.content is not None), None)
+            if first and isinstance(first.content, bytes):
+                raise Failure("Each segment's row would repeat its whole recording. Add --keep.")
+
     def parts(self, result: ItemResult, cell: Any) -> list[ItemResult]:
         if self.options.each:
             return transcripts.segment_rows(result)

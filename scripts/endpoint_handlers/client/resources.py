@@ -32,5 +32,6 @@ def _gpus() -> str | None:
 def worker_environment(threads: int | None) -> dict[str, str]:
     """`threads` overrides what the engine gave."""
     count = str(threads) if threads else _threads()
-    found = {"THREADS": count, "RAYON_NUM_THREADS": count, "CUDA_VISIBLE_DEVICES": _gpus()}
+    tokenizers = os.environ.get("RAYON_NUM_THREADS", count)
+    found = {"THREADS": count, "RAYON_NUM_THREADS": tokenizers, "CUDA_VISIBLE_DEVICES": _gpus()}
     return {name: value for name, value in found.items() if value is not None}

@@ -46,10 +46,12 @@ def read_table(
     if source.kind not in INPUT_FORMATS:
         raise Failure(f"{source} must be a file that ends in one of .{', .'.join(INPUT_FORMATS)}.")
     format = variant or table_format(source.kind)
+    if format.is_binary:
+        if source.path and not source.path.stat().st_size:
+            raise Failure(f"{source} is empty.")
+        return format.read(source, reading)
     with source.decompressed() as stream:
         is_empty = not stream.read(1)
-    if is_empty and format.is_binary:
-        raise Failure(f"{source} is empty.")
     return SpooledTable([], reading) if is_empty else format.read(source, reading)
 
 

@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from endpoint_handlers.tables.formats import write_table
-from endpoint_handlers.tables.parquet import reader
+from endpoint_handlers.tables.parquet import reader, writer
 from support import classifier
 from support.bulk import COMMAND, lists_folder, parquet, peak_megabytes, sheet_rows
 from support.toy import read, write
@@ -51,7 +51,8 @@ def test_every_source_column_is_unchanged(run, lists, group):
     assert out["length"].to_pylist() == [9, None, 5]
 
 
-def test_sentences_repeat_the_columns_that_are_kept(run):
+def test_sentences_repeat_the_columns_that_are_kept(run, monkeypatch):
+    monkeypatch.setattr(writer, "_ROWS_AT_ONCE", 2)
     source = parquet("a.parquet", **TYPED)
     arguments = ("bert_oja_skillless", source, "--weights", classifier.tiny(), "--each", "sentence")
     arguments += ("-p", "html=true", "--out", "b.parquet")
@@ -238,8 +239,9 @@ def test_a_speech_model_takes_a_table_of_paths_or_of_audio(run, ears, tmp_path):
     run(ears, "in/a.parquet", "--out", "out/")
     assert column("out", "result_text") == ["three", "one TWO", None]
     assert column("out", "audio") == audio
-    arguments = (ears, "in/a.parquet", "--each", "segment", "--keep", "text", "--out", "b.parquet")
-    run(*arguments)
+    arguments = (ears, "in/a.parquet", "--each", "segment", "--out", "b.parquet")
+    assert "would repeat its whole recording" in run(*arguments, status=1).err
+    run(*arguments, "--keep", "text")
     assert column("b.parquet", "end") == [1, 1, 2, None]
     parquet("shards/a.parquet", audio=[1])
     assert "holds int64, and not recordings" in run(ears, "shards", status=1).err

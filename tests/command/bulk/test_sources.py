@@ -6,6 +6,10 @@ import json
 import os
 import resource
 import subprocess
+import threading
+import zipfile
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
 
 import fsspec
 import pyarrow as pa
@@ -90,6 +94,50 @@ def test_addresses(run, lists, store, tmp_path):
     assert "no file memory://bucket/x.csv" in run(lists, "memory://bucket/x.csv", status=1).err
     assert "nope://a.csv cannot be read" in run(lists, "nope://a.csv", status=1).err
     assert "must be a path" in run(lists, "a.xlsx", "--out", "memory://bucket/", status=1).err
+
+
+class DatasetRepo(BaseHTTPRequestHandler):
+    """What the Hub's file system asks of a dataset whose files are at its top level."""
+
+    def do_GET(self):
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        path, files = urlsplit(self.path).path, self.server.files
+        if "/resolve/" in path:
+            first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+            body = files[path.rpartition("/")[2]][first : last + 1]
+        else:
+            entry = {"type": "file", "oid": "0" * 40}
+            tree = [entry | {"path": name, "size": len(one)} for name, one in files.items()]
+            is_tree = "/tree/" in path
+            body = json.dumps(tree if is_tree else {"id": "ann/jobs", "sha": "0" * 40}).encode()
+        self.send_response(206 if "/resolve/" in path else 200)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+
+def test_a_dataset_on_the_hub(lists, tmp_path):
+    shards = {f"{n}.parquet": parquet(tmp_path / f"{n}.parquet", text=["a" * n]) for n in (1, 2)}
+    with ThreadingHTTPServer(("127.0.0.1", 0), DatasetRepo) as server:
+        server.files = {name: file.read_bytes() for name, file in shards.items()}
+        threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0"}
+        logged_out = {"HF_TOKEN": "", "HF_HOME": str(tmp_path / "home")}
+        line = [COMMAND, "run", lists, "hf://datasets/ann/jobs@main/*.parquet"]
+        printed = subprocess.check_output(line, env=os.environ | hub | logged_out, text=True)
+        server.shutdown()
+    assert [(row["file"], row["length"]) for row in rows_of(printed)] == [
+        ("1.parquet", "1"),
+        ("2.parquet", "2"),
+    ]
+
+
+def test_an_archive(run, lists):
+    with zipfile.ZipFile("all.zip", "w") as archive:
+        archive.writestr("zip/a.txt", "a")
+        archive.write(parquet("b.parquet", text=["bb"]), "zip/b.parquet")
+    rows = run(lists, "zip://zip/*::all.zip", "--format", "csv").rows
+    assert [(row["file"], row["length"]) for row in rows] == [("a.txt", "1"), ("b.parquet", "2")]
 
 
 def test_recordings_at_an_address(run, ears, store, tmp_path):

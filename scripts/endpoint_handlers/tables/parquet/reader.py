@@ -20,6 +20,7 @@ from endpoint_handlers.tables.table import MissingColumn, Reading, Row, Table, l
 _BATCH_ROWS = 32_768
 _BATCH_BYTES = 16 * 2**20
 _READ_BYTES = 2**20  # without a buffer, pyarrow reads a row group's whole column at once
+_REQUEST_BYTES = 8 * 2**20
 _TEXTS = (pa.string(), pa.large_string(), pa.string_view(), pa.null())
 _BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
 
@@ -106,7 +107,8 @@ class ParquetTable(Table):
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[pq.ParquetFile]:
-        with self.source.open() as stream:
+        # Reading ahead would be wasted, since pyarrow goes back and forth between the columns.
+        with self.source.open(cache_type="none") as stream:
             footer = pq.read_metadata(stream)
             # Spark's INT96 times are microseconds. As nanoseconds, the year 9999 would overflow.
             by_arrow = (footer.created_by or "").startswith("parquet-cpp")
@@ -114,7 +116,7 @@ class ParquetTable(Table):
             yield pq.ParquetFile(
                 stream,
                 metadata=footer,
-                buffer_size=_READ_BYTES,
+                buffer_size=_READ_BYTES if self.source.path else _REQUEST_BYTES,
                 pre_buffer=False,
                 coerce_int96_timestamp_unit="ns" if is_fine else "us",
                 page_checksum_verification=True,

@@ -99,13 +99,18 @@ def write_extended(
     """
     schema = _extended(tables[0].schema, own, types.table([], names).schema)
 
-    def extend(batch: pa.RecordBatch) -> pa.Table:
+    def extend(batch: pa.RecordBatch) -> Iterator[pa.Table]:
         lists = list(itertools.islice(additions, len(batch)))
-        rows, columns = list(itertools.chain.from_iterable(lists)), batch.columns
-        if len(rows) > len(batch):
-            places = np.repeat(np.arange(len(batch)), list(map(len, lists)))
-            columns = [_repeated(column, places) for column in columns]
-        return pa.table([*columns, *types.table(rows, names).columns], schema=schema)
+        added = types.table(list(itertools.chain.from_iterable(lists)), names)
+        if len(added) == len(batch):
+            yield pa.table([*batch.columns, *added.columns], schema=schema)
+            return
+        # A few at a time, since a long text is repeated for each of its many sentences.
+        places = np.repeat(np.arange(len(batch)), list(map(len, lists)))
+        step = max(1, min(_ROWS_AT_ONCE, _GROUP_BYTES * len(batch) // max(1, batch.nbytes)))
+        for at in range(0, len(places), step):
+            repeated = [_repeated(column, places[at : at + step]) for column in batch.columns]
+            yield pa.table([*repeated, *added.slice(at, step).columns], schema=schema)
 
     batches = (batch for table in tables for batch in table.batches(own))
     slices = (
@@ -115,4 +120,5 @@ def write_extended(
     )
     # Spark cannot read its times back as the nanoseconds that pyarrow would write.
     int96 = any(table.has_int96 for table in tables)
-    _write(stream, schema, map(extend, slices), use_deprecated_int96_timestamps=int96)
+    extended = itertools.chain.from_iterable(map(extend, slices))
+    _write(stream, schema, extended, use_deprecated_int96_timestamps=int96)
