@@ -151,7 +151,7 @@ def _cache(data: Path, folder: Path, weights: str | None) -> None:
 
 
 def _ray(data: Path, folder: Path, weights: str | None) -> None:
-    weights, shards, size, rows = weights or _STAND_IN, 10, 15, []
+    weights, shards, size, rows = weights or _STAND_IN, 10, 12, []
     texts = adverts(data, shards * size)
     for number in range(shards):
         _shard(folder / f"in/{number}.parquet", texts[number * size : (number + 1) * size])

@@ -21,6 +21,8 @@ _ADDRESS = re.compile(r"(?:\w+::)*[A-Za-z][\w+.-]+://")
 _WILDCARD = re.compile(r"[*?[]")
 _CREDENTIALS = re.compile(r"(?<=://)[^/@]*:[^/]*@")
 _CODECS = {b"\x1f\x8b\x08": "gzip", b"\x28\xb5\x2f": "zstd"}  # by a file's first bytes
+# What stores call a file's version. fsspec's own `ukey` also changes when a file is only read.
+_VERSIONS = ("ETag", "etag", "blob_id", "CRC", "mtime", "last_modified", "created")
 _WEB = ("http://", "https://")
 
 
@@ -117,7 +119,8 @@ class Source:
     def stamp(self) -> str:
         """It changes when the file does, and takes no reading."""
         if self.path is None:
-            return str(self._remote("ukey"))
+            info = self._remote("info")
+            return f"{info.get('size')} {next(filter(None, map(info.get, _VERSIONS)), '')}"
         status = self.path.stat()
         return f"{status.st_size} {status.st_mtime_ns}"
 
