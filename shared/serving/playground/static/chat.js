@@ -70,11 +70,11 @@ async function run(sent, { signal, report, grew }) {
 
 function snapshot() {
   const title = turns.length ? excerpt(turns[0].content) || "Conversation" : "";
-  return { title, irreplaceable: turns.length > 0, turns: structuredClone(turns) };
+  return { title, irreplaceable: turns.length > 0, turns: structuredClone(turns), lastSent };
 }
 
 function restore(work) {
-  [turns, lastSent] = [[], null];
+  [turns, lastSent] = [[], work.lastSent ?? null];
   byId("result").replaceChildren();
   work.turns?.forEach(addTurn);
   takeBackUnanswered();

@@ -51,7 +51,8 @@ export function save() {
 
 export const saveSoon = () => (timer ??= setTimeout(save, SAVE_DELAY));
 
-function forget(deleted) {
+function forget(unwanted) {
+  const deleted = works.filter((work) => unwanted.includes(work));
   works = works.filter((work) => !deleted.includes(work));
   if (deleted.length) deleteWorks(deleted);
   showList();
@@ -75,6 +76,8 @@ function show(work, status) {
 
 async function open(work) {
   await stop();
+  const addsNothing = !current.title && JSON.stringify(current.fields) === JSON.stringify(work.fields);
+  if (addsNothing) forget([current]);
   replaced = current;
   show(work, "Restored.");
   save();

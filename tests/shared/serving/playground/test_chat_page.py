@@ -4,7 +4,16 @@ import pytest
 from playwright.sync_api import expect
 
 from support.llama import SMOLLM2
-from support.pages import MARKUP, assert_accessible, button, done, reload, run_curl, run_python
+from support.pages import (
+    MARKUP,
+    assert_accessible,
+    button,
+    done,
+    reload,
+    run_curl,
+    run_python,
+    saved_work,
+)
 
 
 @pytest.fixture
@@ -64,6 +73,7 @@ def test_a_conversation_survives_a_reload_and_a_new_one(page):
     expect(page.locator(".turn")).to_have_count(0)
     button(page, "Undo").click()
     expect(page.locator(".turn")).to_have_count(2)
+    assert saved_work(page) == ["Hello"]
     assert [text for _, text in send(page, "Why?")] == ["Be brief.", *said, "Why?"]
 
 
