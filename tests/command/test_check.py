@@ -200,7 +200,7 @@ def test_default_weights_out_of_reach_warn_in_check_and_stop_a_publish(cli, toy)
 
 
 def test_what_is_declared_or_harmless_passes(cli, toy):
-    swap(toy / "endpoint.toml", "optional_imports = []", 'optional_imports = ["flash_attn"]')
+    swap(toy / "endpoint.toml", "optional_imports = [", 'optional_imports = ["flash_attn", ')
     swap(toy / "endpoint.toml", "shared = []", 'shared = []\ninclude = ["*.csv"]')
     write(toy, {"words.csv": "a,b", "train_toy.py": "import pandas\n"})
     append(toy / "README.md", "[The code](handler.py), [a site](https://example.org), `a[0](b)`.")

@@ -14,6 +14,7 @@ from tenacity import RetryCallState, Retrying, retry_if_result, wait_random_expo
 from endpoint_handlers.client.models import TIMED_OUT, Answer, error_in
 from endpoint_handlers.client.parameters import form_fields
 from endpoint_handlers.console import Failure, note, redacted, warn
+from endpoint_handlers.pauses import stop_if_paused
 from endpoint_handlers.project.folders import Folder
 
 if TYPE_CHECKING:
@@ -217,6 +218,8 @@ class Endpoint:
 
     def stop_if_unusable(self, answer: Answer) -> None:
         """Raise if the answer is one that every request would get."""
+        if answer.status and answer.status >= 400:
+            stop_if_paused(self.shown, str(answer.error))
         if answer.is_busy:
             raise Failure(f"{self.shown} was not ready within --wait: {answer.message}")
         status = answer.status

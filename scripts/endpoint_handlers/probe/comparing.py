@@ -14,10 +14,11 @@ from endpoint_handlers.client.models import Answer, LocalModel
 from endpoint_handlers.client.remote import Endpoint, may_share_token, parse_url
 from endpoint_handlers.console import Failure, aligned, printable, say, stdout_kept_clean
 from endpoint_handlers.probe.differences import Difference, TextSpan, find_differences
+from endpoint_handlers.probe.identity import serves
 from endpoint_handlers.probe.inputs import ProbeInputs
 from endpoint_handlers.probe.latency import Latency, milliseconds
 from endpoint_handlers.probe.options import CompareOptions, Tolerance
-from endpoint_handlers.probe.reports import check_reports, write_reports
+from endpoint_handlers.probe.reports import Reports
 from endpoint_handlers.project.folders import Folder
 
 BEYOND_TOLERANCE = 3
@@ -79,7 +80,7 @@ class _Comparison:
         elif answered:
             self._same += 1
 
-    def report(self, model: str, names: Sequence[str], left_out: int) -> dict[str, Any]:
+    def report(self, names: Sequence[str], left_out: int) -> dict[str, Any]:
         """An input that both sides refused counts as not compared."""
         inputs, compared = self._count + left_out, self._same + len(self._differing)
         allows = self._allows
@@ -90,7 +91,6 @@ class _Comparison:
             for name, seconds in zip(names, self._seconds, strict=True)
         )
         return {
-            "model": model,
             "passed": 2 * self.answered > inputs and beyond / compared <= self._tolerance.inputs,
             "tolerance": asdict(self._tolerance),
             "inputs": inputs,
@@ -110,7 +110,7 @@ class _Comparison:
 
 
 def _served_by(side: _Remote | LocalModel) -> dict[str, str | None]:
-    return side.served() if isinstance(side, _Remote) else _UNKNOWN
+    return side.served() if isinstance(side, _Remote) else _UNKNOWN | {"root": side._weights}
 
 
 def _identities(report: dict[str, Any]) -> list[str]:
@@ -118,8 +118,7 @@ def _identities(report: dict[str, Any]) -> list[str]:
     lines = []
     for side in ("old", "new"):
         root, fingerprint, changed = (report[side][k] for k in ("root", "fingerprint", "changed"))
-        if fingerprint:
-            lines.append(f"The {side} side serves {root}, with the fingerprint {fingerprint}.")
+        lines.append(f"The {side} side {serves(root, fingerprint)}.")
         if changed:
             lines.append(f"The {side} side changed its weights or settings midway. Compare again.")
     if report["old"]["fingerprint"] == (report["new"]["fingerprint"] or ""):
@@ -185,8 +184,9 @@ def _print(report: dict[str, Any]) -> None:
 
 def compare(folder: Folder, files: list[Path], options: CompareOptions) -> int:
     """The exit status."""
+    reports = Reports(options.reports, folder.name, files, options.parameter)
+    reports.begin()
     inputs = ProbeInputs(folder, files, options.table, options.parameter)
-    check_reports(options.reports, inputs.files)
     url = parse_url(options.url)
     first, second = Endpoint(url, options.token, options.concurrency), None
     if options.against:
@@ -218,12 +218,12 @@ def compare(folder: Folder, files: list[Path], options: CompareOptions) -> int:
     if not comparison.answered:
         cause = comparison.first_error or "no input could be read"
         raise Failure(f"Neither side answered any input, so nothing was compared: {cause}")
-    report = comparison.report(folder.name, (old.name, new.name), inputs.left_out)
+    report = comparison.report((old.name, new.name), inputs.left_out)
     for name, side, served in zip(("old", "new"), (old, new), before, strict=True):
         prints = {served["fingerprint"], _served_by(side)["fingerprint"]} - {None}
         report[name] |= {**served, "changed": len(prints) > 1}
         report["passed"] &= len(prints) <= 1
     shown = {"verdict": _verdict(report), "table": _sides(report)}
-    write_reports(options.reports, report, "compare", **shown)
+    reports.write(report, "compare", **shown)
     _print(report)
     return 0 if report["passed"] else BEYOND_TOLERANCE

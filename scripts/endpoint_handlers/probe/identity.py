@@ -23,6 +23,13 @@ def _fits(folder: Folder, answer: Answer) -> bool:
     return answer.error is None and expected <= _field_names(answer.reply)
 
 
+def serves(root: str | None, fingerprint: str | None) -> str:
+    """The end of a sentence about an endpoint."""
+    if not root:
+        return "does not say which weights it serves"
+    return f"serves {root}" + (f", with the fingerprint {fingerprint}" if fingerprint else "")
+
+
 def refuse_another_model(endpoint: Endpoint, folder: Folder, answer: Answer) -> None:
     """`answer` is to the folder's sample, without the sample's parameters."""
     # A copy of a folder may have any name, so only the name of another model proves anything.

@@ -26,9 +26,7 @@ class ProbeInputs:
         if folder.takes_audio:
             given = given or [folder.path / folder.table("smoke")["audio"]]
             self._items = find_recordings(given)
-            self.files = [item.content for item in self._items]
         else:
-            self.files = given
             self._items = [InputItem("the sample", "", text) for text in samples]
             self._rows = InputRows(folder, given, table, self.parameters) if given else None
         tables = self._rows.tables.values() if self._rows else ()

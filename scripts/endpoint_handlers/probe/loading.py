@@ -12,11 +12,11 @@ from endpoint_handlers.client.models import Answer
 from endpoint_handlers.client.remote import Endpoint, parse_url
 from endpoint_handlers.console import Failure, printable, say, warn
 from endpoint_handlers.probe import workload
-from endpoint_handlers.probe.identity import refuse_another_model
+from endpoint_handlers.probe.identity import refuse_another_model, serves
 from endpoint_handlers.probe.inputs import ProbeInputs
 from endpoint_handlers.probe.latency import milliseconds
 from endpoint_handlers.probe.options import LoadOptions, LoadPlan
-from endpoint_handlers.probe.reports import check_reports, write_reports
+from endpoint_handlers.probe.reports import Reports
 from endpoint_handlers.probe.steps import MOST_ERRORS, LoadStep, best_step, climb, reason_to_stop
 from endpoint_handlers.probe.workload import AUDIO, TEXTS, TOKENS, LoadRequest, WorkUnit
 from endpoint_handlers.project.folders import Folder
@@ -159,8 +159,10 @@ def _measure(
 
 
 def load(folder: Folder, files: list[Path], options: LoadOptions) -> None:
+    reports = Reports(options.reports, folder.name, files, options.parameter)
+    if not options.dry_run:
+        reports.begin()
     inputs = ProbeInputs(folder, files, options.table, options.parameter)
-    check_reports(options.reports, inputs.files)
     endpoint = Endpoint(parse_url(options.url), options.token, options.plan.max_clients)
     work, unit = _choose_work(folder, inputs, options)
     _announce(work, unit, options.plan, endpoint.shown)
@@ -173,12 +175,15 @@ def load(folder: Folder, files: list[Path], options: LoadOptions) -> None:
         else:
             warn(f"{endpoint.shown} did not count tokens in `details`, so the rate is in texts.")
             unit = TEXTS
+    _, root, fingerprint = endpoint.served() or (None, None, None)
     steps = _measure(endpoint, work, inputs.parameters, unit, options)
     best, verdict = best_step(steps), _verdict(steps, unit, options.price)
+    verdict.append(f"The endpoint {serves(root, fingerprint)}.")
     say("\n" + "\n".join(map(printable, verdict)))
     report = {
-        "model": folder.name,
         "url": endpoint.shown,
+        "root": root,
+        "fingerprint": fingerprint,
         "unit": unit.name,
         "batch": options.batch,
         "price_per_hour": options.price,
@@ -191,4 +196,4 @@ def load(folder: Folder, files: list[Path], options: LoadOptions) -> None:
     }
     table = [_header(unit, options.price), *(_row(step, unit, options.price) for step in steps)]
     shown = {"verdict": verdict, "table": table, "plots": _plots(steps, unit)}
-    write_reports(options.reports, report, "load", **shown)
+    reports.write(report, "load", **shown)

@@ -206,3 +206,22 @@ def test_it_says_what_each_side_serves(compare, lists, monkeypatch, fingerprints
     outcome, report = compare(lists, "a.txt", replying({}), replying({}), status=status)
     assert said in outcome.out and ("Both began" in outcome.out) == (fingerprints == "aaaa")
     assert [report[side]["fingerprint"] for side in ("old", "new")] == [*fingerprints[:2]]
+
+
+def test_a_report_says_what_was_run_and_a_failed_run_leaves_none_that_looks_current(
+    compare, command, lists, tmp_path
+):
+    _, report = compare(
+        lists, "a.txt", Container(handler_of(lists)), None, "-p", "scale=1", "--out", "r.html"
+    )
+    assert (report["model"], report["files"], report["parameters"]) == (
+        "lists",
+        ["a.txt"],
+        ["scale=1"],
+    )
+    assert report["date"][:2] == "20" and report["new"]["root"] and report["passed"]
+    page = (tmp_path / "r.html").read_text()
+    assert all(fact in page for fact in (report["date"], "a.txt", "scale=1", report["new"]["root"]))
+    _, failed = compare(lists, "missing.txt", replying({}), None, "--out", "r.html", status=1)
+    assert failed["passed"] is False and "has failed" in (tmp_path / "r.html").read_text()
+    assert (tmp_path / "r.html.~1~").read_text() == page

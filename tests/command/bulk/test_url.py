@@ -163,3 +163,9 @@ def test_a_wrong_address_fails_at_once(run, lists, container, source):
     container.before = lambda number, data: 404
     assert "Check --url" in run(lists, source, "--url", container.url, status=1).err
     assert len(container.requests) == 1
+
+
+def test_a_paused_endpoint_is_explained(run, lists, container, source, monkeypatch):
+    paused = 400, {"error": "The endpoint is paused, ask a maintainer to restart it"}, {}
+    monkeypatch.setattr(container, "answer", lambda *request: paused)
+    assert "no request wakes it" in run(lists, source, "--url", container.url, status=1).err
