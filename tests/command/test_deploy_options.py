@@ -11,6 +11,7 @@ from endpoint_handlers.project.setting_names import find_settings
 from support.handlers import ROOT
 from support.host import FOLDERS
 from support.loopback import Reply
+from support.server import serving
 from support.toy import REPO, append, swap
 
 DEPLOY = ("deploy", "toy", "--yes")
@@ -95,17 +96,23 @@ def test_an_update_loses_no_secret(cli, endpoints, monkeypatch):
     assert "kept the secret HF_ONE" in output
 
 
-def test_a_key_guards_a_public_endpoint_which_says_what_it_serves(cli, endpoints, monkeypatch):
+def test_a_real_server_takes_the_key_and_says_what_it_serves(cli, toy, endpoints, monkeypatch):
     monkeypatch.setenv("API_KEY", "open-sesame")
-    endpoints.card = {"id": "toy", "owned_by": "endpoint-handlers"}
-    endpoints.card |= {"root": "lab/weights", "fingerprint": "f00d"}
     given = (*DEPLOY, "--secret", "API_KEY", "--access", "public")
     assert "anyone could call" in cli(*given, ok=False).output
-    outcome = cli(*given, "--server", "--json")
-    assert "It serves lab/weights, with the fingerprint f00d" in outcome.stderr
-    report = json.loads(outcome.stdout)
-    assert (report["url"], report["fingerprint"]) == (f"{endpoints.url}/run", "f00d")
-    assert "The sample was not sent" in cli(*DEPLOY).output
+    with serving(toy, PYTHONPATH=str(ROOT), API_KEY="open-sesame") as server:
+        endpoints.address = server.url
+        (card,) = server.http.get("/v1/models").json()["data"]
+        outcome = cli(*given, "--server", "--json")
+        assert (
+            f"serves {card['root']}, with the fingerprint {card['fingerprint']}" in outcome.stderr
+        )
+        report = json.loads(outcome.stdout)
+        assert (report["url"], report["fingerprint"]) == (server.url, card["fingerprint"])
+        assert "The sample was not sent" in cli(*DEPLOY).output
+        assert "anyone could call" in cli(*DEPLOY, "--reset", ok=False).output
+        output = cli(*given, "--access", "private").output
+        assert "API_KEY in X-API-Key" in output and "The sample request gave" in output
 
 
 def test_mistakes_are_refused_before_anything_is_made(cli, endpoints):

@@ -37,7 +37,7 @@ def heavy_load(folder, scratch):
     lengths = [450] * 8 if generates else chance.choices([8, 12, 20, 40, 300], k=512)
     texts = (" ".join(chance.choices(words, k=length)) for length in lengths)
     (file := scratch / "texts.txt").write_text("\n".join(texts))
-    generating = ["-p", "num_return_sequences=8", "-p", "max_new_tokens=12"]
+    generating = ["-p", "num_return_sequences=32", "-p", "max_new_tokens=12"]
     return [file, *(generating if generates else ["--batch", 64])]
 
 

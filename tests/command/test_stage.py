@@ -38,7 +38,8 @@ def test_only_the_named_parts_of_shared_and_their_imports_are_vendored(cli, toy,
     cli("stage", "toy", "--out", "out")
     names = read(tmp_path / "out").keys()
     runtime = {name for name in names if name.startswith("shared/runtime")}
-    assert runtime == {f"shared/runtime/{name}.py" for name in ("__init__", "device", "memory")}
+    reached = ("__init__", "device", "footprint", "memory")
+    assert runtime == {f"shared/runtime/{name}.py" for name in reached}
     assert not [name for name in names if name.startswith((".", "__pycache__", "shared/speech"))]
 
 

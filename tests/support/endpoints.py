@@ -56,7 +56,6 @@ class Endpoints(Service):
         self.settings = {}
         self.updates = []
         self.samples = []
-        self.card = None  # what /v1/models gives, as the project's server does
         self.reply = Reply({"label": "positive", "score": 0.95})
         # Each look at an endpoint that is starting shows the next state. The last one lasts.
         self.start_up = ["pending", "initializing", "running"]
@@ -82,13 +81,6 @@ class Endpoints(Service):
     def _start(self, name):
         self.states = list(self.start_up)
         return self._describe(name)
-
-    def _authorise(self, request):
-        """The platform wants a Hub token, unless the endpoint is public and has a key."""
-        *_, last = self.settings.values()
-        key = last["type"] == "public" and last["model"].get("secrets", {}).get("API_KEY")
-        if request.token != (key or WRITE_TOKEN):
-            raise Refusal(401, "No token")
 
     @route("GET", r"/v2/compute/[\w-]+")
     def hardware(self, request):
@@ -124,11 +116,7 @@ class Endpoints(Service):
 
     @route("POST", "/run")
     def infer(self, request):
-        self._authorise(request)
+        if request.token != WRITE_TOKEN:
+            raise Refusal(401, "No token")
         self.samples.append(request.json)
         return self.reply
-
-    @route("GET", "/run/v1/models")
-    def models(self, request):
-        self._authorise(request)
-        return {"data": [self.card]} if self.card else Reply({"error": "Not Found"}, 404)

@@ -153,15 +153,13 @@ def check_container(folder: Folder, plan: DeployPlan, variables: Variables) -> N
         )
     if server and variables.env.get("PORT", str(image.get("port"))) != str(image.get("port")):
         raise Failure(f"The platform looks for the server on port {image['port']}. Leave out PORT.")
-    if API_KEY not in after["env"] | after["secrets"]:
+    touches_key = API_KEY in variables.secrets or {"type", "custom_image"} & plan.changes.keys()
+    if not (touches_key and API_KEY in after["env"] | after["secrets"]):
         return
-    if after["type"] == "public" and plan.in_default_container and API_KEY in variables.secrets:
+    if after["type"] == "public" and plan.in_default_container:
         raise Failure(
             f"The default container ignores {API_KEY}, so anyone could call this endpoint. "
-            "Add --server."
+            f"Add --server, or --unset {API_KEY}."
         )
     if after["type"] != "public" and server:
-        warn(
-            f"The platform wants a Hub token in the Authorization header, where {API_KEY} goes "
-            f"too. Use one of them: --unset {API_KEY}, or --access public."
-        )
+        warn(f"Callers then need a Hub token in Authorization, and {API_KEY} in X-API-Key.")

@@ -102,12 +102,12 @@ def _update(plan: DeployPlan, endpoint: InferenceEndpoint) -> InferenceEndpoint:
 
 
 def _try(folder: Folder, plan: DeployPlan, endpoint: InferenceEndpoint) -> dict[str, Any]:
-    variables, key = plan.after["env"] | plan.after["secrets"], None
-    if plan.after["type"] == "public" and API_KEY in variables and not (key := variables[API_KEY]):
+    variables = {} if plan.in_default_container else plan.after["env"] | plan.after["secrets"]
+    if (key := variables.get(API_KEY, "")) is None:  # a secret that an earlier deploy set
         say(f"The sample was not sent, since that needs the key: --secret {API_KEY}.")
         return {}
-    trying.try_sample(folder, endpoint, key and key.strip())
-    served = trying.ask_what_it_serves(endpoint, key)
+    trying.try_sample(folder, endpoint, key.strip())
+    served = trying.ask_what_it_serves(endpoint, key if plan.after["type"] == "public" else None)
     return {"root": served.root, "fingerprint": served.fingerprint} if served else {}
 
 

@@ -52,10 +52,11 @@ def wait(endpoint: InferenceEndpoint, timeout: int, poll_seconds: float) -> None
                 raise Failure(f"The endpoint is still {shown} after {waited} s. Run again to wait.")
 
 
-def try_sample(folder: Folder, endpoint: InferenceEndpoint, key: str | None) -> None:
-    """`key` is the API_KEY that the endpoint wants in place of the Hub token."""
+def try_sample(folder: Folder, endpoint: InferenceEndpoint, key: str) -> None:
+    """`key` is the endpoint's API_KEY, if it has one."""
     with hub_client.attempt("send the sample request"):
-        request, headers = folder.sample_request(), build_hf_headers(token=key)
+        request, headers = folder.sample_request(), build_hf_headers()
+        headers |= {"X-API-Key": key} if key else {}
         response = get_session().post(str(endpoint.url), json=request, headers=headers)
         reply = response.json() if response.status_code == 200 else None
     first = reply[0] if isinstance(reply, list) and reply else reply
@@ -68,7 +69,7 @@ def try_sample(folder: Folder, endpoint: InferenceEndpoint, key: str | None) -> 
 
 
 def ask_what_it_serves(endpoint: InferenceEndpoint, key: str | None) -> Served | None:
-    """Only the project's server says."""
+    """Only the project's server says. A public one may want its `key` in place of the token."""
     served = Endpoint(parse_url(str(endpoint.url)), key or get_token(), 1).served()
     if served and served.fingerprint:
         say(printable(f"It serves {served.root}, with the fingerprint {served.fingerprint}."))
