@@ -144,7 +144,8 @@ def _through_run(folder: str, weights: str, feature: Feature, inputs: Any) -> fl
         if not isinstance(inputs, Path):
             source, out = (Path(scratch, f"{name}.{feature.table}") for name in ("in", "out"))
             write_table(source, feature.table, ["text"], ({"text": one} for one in inputs))
-        command = [Path(sys.executable).with_name("endpoint-handlers"), "run", folder, source]
+        program = Path(sys.executable).with_name("endpoint-handlers")
+        command: list[str | Path] = [program, "run", folder, source]
         command += ["--weights", weights, "--out", out, *feature.options]
         command += [f"-p{name}={json.dumps(value)}" for name, value in feature.parameters.items()]
         start = time.perf_counter()

@@ -17,7 +17,7 @@ from shared.errors import EngineStoppedError
 from shared.logs import forward_library_logs
 from shared.serving.chat_completions import add_chat_route
 from shared.serving.completions import add_completion_routes
-from shared.serving.docs import complete_docs
+from shared.serving.docs import add_docs
 from shared.serving.failures import ErrorReply
 from shared.serving.gate import Gate, RequestQueue
 from shared.serving.handshake import KeyEscapingWebSocket
@@ -57,7 +57,9 @@ def create_app(
     weights: str | None = None,
 ) -> FastAPI:
     """`sample` is a request for /docs and the playground to offer. Audio is its file's path."""
-    app = FastAPI(title=model, redoc_url=None, exception_handlers={HTTPException: _refuse})
+    app = FastAPI(
+        title=model, docs_url=None, redoc_url=None, exception_handlers={HTTPException: _refuse}
+    )
     metrics = Metrics(handler, model)
     app.state.settings, app.state.queue = settings, RequestQueue(settings)
     app.add_middleware(Gate, queue=app.state.queue, metrics=metrics)
@@ -84,7 +86,7 @@ def create_app(
 
     @app.get("/metrics")
     async def scrape() -> Response:
-        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(metrics), media_type=CONTENT_TYPE_LATEST)
 
     add_model_routes(app, handler, model, weights)
     add_inference_routes(app, handler)
@@ -107,7 +109,7 @@ def create_app(
         kind = kind if handler.chat_defaults is None else "chat"
     if kind:
         add_playground(app, handler, kind, sample)
-    complete_docs(app, sample)
+    add_docs(app, sample)
 
     @app.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
     async def home() -> Response:

@@ -1,6 +1,7 @@
 """What Prometheus scrapes from /metrics."""
 
 import itertools
+import secrets
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -82,10 +83,11 @@ class _ModelCollector(Collector):
         )
 
 
-class Metrics:
+class Metrics(Collector):
     def __init__(self, handler: object, model: str) -> None:
         registry = self.registry = CollectorRegistry()
         self.routes: set[str] = set()
+        self._replica = {"replica": secrets.token_hex(4)}
         Info("endpoint_build", "The code that serves", registry=registry).info(_build(model))
         ProcessCollector(registry=registry)
         registry.register(_ModelCollector(handler))
@@ -105,6 +107,13 @@ class Metrics:
         self.open_bytes = Gauge(
             "endpoint_open_bytes", "The size of their bodies", registry=registry
         )
+
+    def collect(self) -> Iterator[Metric]:
+        """A gateway gives each scrape to any replica, and their counters must not mix."""
+        for family in self.registry.collect():
+            own = [one._replace(labels=one.labels | self._replica) for one in family.samples]
+            family.samples = own
+            yield family
 
     def add_routes(self, routes: Iterable[Any]) -> None:
         for route in routes:

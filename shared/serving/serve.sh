@@ -20,6 +20,11 @@ if grep -Eiq '^torch([^a-z0-9_-]|$)' requirements.txt && lacks_torch; then
         --constraint "$bounds" --requirement requirements.txt
 fi
 install --requirement requirements.txt --requirement requirements-server.txt
+# vLLM's image has CUDA 13, for which a folder may need other builds than the default container's.
+if [ -f requirements-cuda13.txt ] &&
+    python3 -c 'import sys, torch; sys.exit(not (torch.version.cuda or "").startswith("13."))'; then
+    install --requirement requirements-cuda13.txt
+fi
 
 export INTERFACE="${INTERFACE:-0.0.0.0}"
 exec python3 handler.py --serve --weights "${MODEL_ID:-$PWD}"

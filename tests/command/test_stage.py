@@ -170,10 +170,12 @@ def test_the_command_never_imports_torch_or_shared(tmp_path):
     code = (
         "import pkgutil, sys, endpoint_handlers as package\n"
         "for module in pkgutil.walk_packages(package.__path__, 'endpoint_handlers.'):\n"
-        "    __import__(module.name)\n"
-        "print(sorted({'torch', 'shared', 'transformers'} & sys.modules.keys()))"
+        "    if '.client.speech.' not in module.name: __import__(module.name)\n"
+        "heavy = lambda: print(sorted({'torch', 'shared', 'transformers'} & sys.modules.keys()))\n"
+        "heavy(); package.project.folders.make_shared_importable()\n"
+        "import endpoint_handlers.client.speech.sender; heavy()"
     )
-    assert host.run(sys.executable, "-c", code, cwd=tmp_path).stdout == "[]\n"
+    assert host.run(sys.executable, "-c", code, cwd=tmp_path).stdout == "[]\n['shared']\n"
 
 
 def test_a_folder_may_bring_its_own_start_script(cli, toy, tmp_path):

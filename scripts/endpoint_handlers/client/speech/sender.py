@@ -163,11 +163,11 @@ class RecordingSender:
         """That of the first speech, for a request that wants one language throughout."""
         start = (track.chunk_starts or [0])[0]
         opening = start, min(start + CHUNK_SECONDS * SAMPLE_RATE, len(track.frames))
-        seconds: Counter[str] = Counter()
+        spoken: Counter[str] = Counter()
         for chunk in self._kept_or_sent(track, opening, {"multilingual": True}).get("chunks", ()):
             first, last = span_of(chunk)
-            seconds[chunk.get("language")] += last - first
-        return {"language": seconds.most_common()[0][0]} if seconds else {}
+            spoken[chunk.get("language")] += round(1000 * (last - first))
+        return {"language": spoken.most_common()[0][0]} if spoken else {}
 
     def _side_by_side(self, track: Track, parts: list[Piece], parameters: dict[str, Any]) -> Heard:
         # Unlike an executor's, this pool's threads do not keep an interrupted process alive.
@@ -182,7 +182,7 @@ class RecordingSender:
 
     def _kept_or_sent(self, track: Track, piece: Piece, parameters: dict[str, Any]) -> Any:
         """Its reply, or _DIVIDED for a piece that is too much and has a cut."""
-        digest = hashlib.sha256(track.frames[piece[0] : piece[-1]])
+        digest = hashlib.sha256(track.frames[piece[0] : piece[-1]].data)
         digest.update(json.dumps([self._link.identity, parameters], sort_keys=True).encode())
         key, seconds, divides = digest.hexdigest(), seconds_of(piece), len(piece) > 2
         if self._kept is not None and (reply := self._kept.get(key)) is not None:

@@ -89,7 +89,7 @@ class Track:
         frames, file = self.frames[start:end], io.BytesIO()
         peak, channels = max(float(frames.max()), -float(frames.min())), frames.shape[1]
         kind = np.dtype(np.int32 if peak < _QUIET_PEAK else np.int16)
-        full = np.iinfo(kind).max
+        full = 2 ** (8 * kind.itemsize - 1) - 1
         blocks = (
             np.rint(block.frames * ((full + 1) / max(1, peak))).clip(max=full).astype(kind)
             for block in array_blocks(frames, SAMPLE_RATE)
