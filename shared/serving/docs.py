@@ -1,14 +1,22 @@
-"""What /docs needs to send a request as it is filled in: the key, and this model's examples."""
+"""/docs: Swagger UI with no CDN, and the key and examples that let it send each request."""
 
 import base64
+import html
 import io
 import wave
 from collections.abc import Mapping
+from importlib import resources
+from pathlib import Path
+from string import Template
 from typing import Any
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Response
+
+from shared.serving.playground import file_response, page_response
 
 _AUDIO_BODY = "application/octet-stream"
+_PAGE_FILES = Path(__file__).parent / "playground" / "docs"
+_SWAGGER_FILES = ("swagger-ui-bundle.js", "swagger-ui.css")
 
 
 def _short_silence() -> str:
@@ -40,7 +48,25 @@ def _add_key(schema: dict[str, Any]) -> None:
     schema["paths"]["/health"]["get"]["security"] = []
 
 
-def complete_docs(app: FastAPI, sample: Mapping[str, Any] | None) -> None:
+def _add_page(app: FastAPI) -> None:
+    template = Template((_PAGE_FILES / "page.html").read_text(encoding="utf-8"))
+    page = template.substitute(model=html.escape(app.title))
+    files = {name: _PAGE_FILES / name for name in ("start.js", "style.css")}
+
+    @app.get("/docs", include_in_schema=False)
+    async def docs() -> Response:
+        return page_response(page)
+
+    # Under /playground, which needs no key.
+    @app.get("/playground/docs/{name}", include_in_schema=False)
+    def docs_file(name: str) -> Response:
+        if name in _SWAGGER_FILES:
+            return file_response(Path(str(resources.files("fastapi_offline")), "static", name))
+        return file_response(files.get(name))
+
+
+def add_docs(app: FastAPI, sample: Mapping[str, Any] | None) -> None:
+    _add_page(app)
     generate = app.openapi
 
     def openapi() -> dict[str, Any]:

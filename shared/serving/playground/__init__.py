@@ -1,7 +1,7 @@
 """/playground: a page to try the model, which loads nothing from another host.
 
 page.html is the frame, and each kind of model fills it from an HTML file of its own. The scripts
-in static/ are ES modules that the browser loads as they are.
+in static/ are ES modules that the browser loads as they are. docs/ holds the page of /docs.
 """
 
 import html
@@ -22,6 +22,16 @@ _MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".md": "text/plain
 _RESULT_MARK = "<!-- result -->"  # in a kind's file, between its inputs and its result
 _POLICY = "default-src 'self'; media-src blob:; img-src data:"
 _REVALIDATE = {"Cache-Control": "no-cache"}  # or a browser may mix the scripts of two versions
+
+
+def page_response(page: str) -> Response:
+    return HTMLResponse(page, headers={"Content-Security-Policy": _POLICY} | _REVALIDATE)
+
+
+def file_response(file: Path | None) -> Response:
+    if file is None:
+        raise HTTPException(404)
+    return FileResponse(file, headers=_REVALIDATE, media_type=_MEDIA_TYPES.get(file.suffix))
 
 
 def _page(model: str, kind: str, config: Mapping[str, Any]) -> str:
@@ -55,10 +65,8 @@ def add_playground(app: FastAPI, handler: Any, kind: str, sample: Mapping[str, A
 
     @app.get("/playground", include_in_schema=False)
     async def playground() -> Response:
-        return HTMLResponse(page, headers={"Content-Security-Policy": _POLICY} | _REVALIDATE)
+        return page_response(page)
 
     @app.get("/playground/{name}", include_in_schema=False)
     async def static_file(name: str) -> Response:
-        if not (file := files.get(name)):
-            raise HTTPException(404)
-        return FileResponse(file, headers=_REVALIDATE, media_type=_MEDIA_TYPES.get(file.suffix))
+        return file_response(files.get(name))

@@ -1,33 +1,29 @@
-"""Swagger UI, from a package in place of its CDN, sends each request as it is filled in."""
-
-from importlib import resources
+"""Swagger UI loads from the server alone, and sends each request as it is filled in."""
 
 import pytest
 from playwright.sync_api import expect
 
 from support.audio import SAMPLE
 from support.host import FOLDERS
-from support.pages import DESKTOP, button
+from support.pages import DESKTOP, assert_accessible, button
 from support.stand_ins import Transcriber, serving_here
-
-SWAGGER = resources.files("fastapi_offline") / "static"
 
 
 @pytest.fixture
-def open_docs(tab):
-    def from_package(route):
-        file = SWAGGER / route.request.url.rpartition("/")[2]
-        route.fulfill(path=str(file)) if file.is_file() else route.abort()
+def open_docs(browser):
+    faults, requests, hosts = [], [], []
 
     def open_page(server):
-        tab.goto(f"{server.url}/docs")
-        tab.locator(".opblock").first.wait_for()
-        return tab
+        hosts.append(server.url)
+        page.goto(f"{server.url}/docs")
+        page.locator(".opblock").first.wait_for()
+        return page
 
-    tab.set_viewport_size(DESKTOP)
-    tab.route(lambda url: not url.startswith("http://127.0.0.1:"), from_package)
-    yield open_page
-    tab.unroute_all()
+    with browser.new_page(viewport=DESKTOP) as page:
+        page.on("console", lambda said: "Security Policy" in said.text and faults.append(said.text))
+        page.on("request", lambda request: requests.append(request.url))
+        yield open_page
+    assert not faults and all(url.startswith((*hosts, "data:")) for url in requests)
 
 
 def try_out(page, path):
@@ -40,7 +36,6 @@ def try_out(page, path):
     with page.expect_response(lambda response: response.request.resource_type == "fetch") as reply:
         button(block, "Execute").click()
     status, text = reply.value.status, block.locator(".live-responses-table").inner_text()
-    block.locator(".opblock-summary-control").click()
     return status, text
 
 
@@ -54,6 +49,7 @@ def test_a_form_is_sent_as_it_is_filled_in_with_the_key(open_docs):
         page.locator(".modal-ux .btn-done").click()
         status, text = try_out(page, "/v1/audio/transcriptions")
         assert status == 200 and "Take 1" in text, text
+        assert_accessible(page)
         (asked,) = server.model.asked
         assert (asked.prompt, asked.keywords, asked.speakers) == ("", (), None)
 
@@ -66,3 +62,4 @@ def test_every_route_answers_its_example(served, open_docs, folder):
     for path in server.http.get("/openapi.json").json()["paths"]:
         status, text = try_out(page, path)
         assert status == 200 or "cannot translate" in text, (path, text)
+        page.locator(".is-open .opblock-summary-control[aria-expanded=true]").click()
