@@ -48,6 +48,7 @@ def test_a_turn_that_fails_is_marked_and_captions_go_on(server, page, monkeypatc
     reload(page)
     expect(page.locator(".failure")).to_have_count(1)
     assert downloaded(page, "txt")[1].startswith("Typed. Take")
+    assert_accessible(page)
 
 
 def first_line(command):

@@ -174,6 +174,7 @@ def test_pasted_html_gets_a_hint(classifier):
     expect(hint).to_be_hidden()
     page.fill("#advert", "<p>You know SQL.</p>")
     expect(hint).to_be_visible()
+    assert_accessible(page)
     page.get_by_label("The advert is HTML").check()
     expect(hint).to_be_hidden()
 

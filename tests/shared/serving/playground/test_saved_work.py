@@ -176,6 +176,7 @@ def test_captions_and_their_recording_survive_a_reload_and_the_sample(page):
     assert saved_audio(page) == recording
 
 
+@pytest.mark.long
 def test_two_tabs_that_correct_one_transcript_keep_a_copy_each(server, browser):
     with browser.new_context() as context:
         one, other = context.new_page(), context.new_page()
