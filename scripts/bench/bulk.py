@@ -75,7 +75,7 @@ def _run(source: Path, out: Path, weights: str, *options: Any) -> tuple[float, f
     program = Path(sys.executable).with_name("endpoint-handlers")
     line = [program, "run", _FOLDER, source, "--weights", weights, "--out", out, "--overwrite"]
     start = time.perf_counter()
-    peak = subprocess.check_output([sys.executable, "-c", _PEAK, *line, *map(str, options)])
+    peak = subprocess.check_output([sys.executable, "-c", _PEAK, *map(str, [*line, *options])])
     return time.perf_counter() - start, int(peak) / 1024
 
 

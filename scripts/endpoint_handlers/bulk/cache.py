@@ -5,6 +5,7 @@ import hashlib
 import json
 import sqlite3
 import threading
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,8 @@ from endpoint_handlers.console import Failure
 VERSION = 1
 
 _APPLICATION = int.from_bytes(b"EHrc")
-_TABLE = "CREATE TABLE replies (key BLOB PRIMARY KEY, reply TEXT NOT NULL) WITHOUT ROWID"
+_TABLE = "CREATE TABLE replies (key BLOB PRIMARY KEY, reply NOT NULL)"
+_LONGEST_PLAIN = 500  # characters of a reply. Compression does little for a shorter one
 _SECONDS_TO_WAIT = 600  # for another run's write
 _KEYS_AT_ONCE = 500
 
@@ -34,6 +36,15 @@ def cache_keys(scope: Mapping[str, Any], inputs: Sequence[Any]) -> list[bytes]:
     """`scope` is all else that decides a reply."""
     start = content_hash(scope)
     return [hashlib.sha256(start + content_hash(one)).digest() for one in inputs]
+
+
+def _encoded(reply: Any) -> str | bytes:
+    text = json.dumps(reply, separators=(",", ":"))
+    return text if len(text) <= _LONGEST_PLAIN else zlib.compress(text.encode())
+
+
+def _decoded(stored: str | bytes) -> Any:
+    return json.loads(stored if isinstance(stored, str) else zlib.decompress(stored))
 
 
 class ResultCache:
@@ -71,21 +82,21 @@ class ResultCache:
         with self._lock:
             try:
                 yield
-            except (sqlite3.Error, OSError, ValueError) as error:
+            except (sqlite3.Error, zlib.error, OSError, ValueError) as error:
                 raise Failure(f"{self._path} cannot be used as a cache: {error}.") from error
 
     def get(self, keys: Sequence[bytes]) -> dict[bytes, Any]:
-        found: dict[bytes, str] = {}
+        found: dict[bytes, str | bytes] = {}
         with self._naming_failures():
             for start in range(0, len(keys), _KEYS_AT_ONCE):
                 some = keys[start : start + _KEYS_AT_ONCE]
                 query = f"SELECT key, reply FROM replies WHERE key IN ({','.join('?' * len(some))})"
                 found.update(self._base.execute(query, some))
-            return {key: json.loads(reply) for key, reply in found.items()}
+            return {key: _decoded(reply) for key, reply in found.items()}
 
     def put(self, replies: Mapping[bytes, Any]) -> None:
         """All of them or none. Where another run was first, its reply stays."""
-        rows = sorted((key, json.dumps(one, separators=(",", ":"))) for key, one in replies.items())
+        rows = [(key, _encoded(reply)) for key, reply in replies.items()]
         with self._naming_failures(), self._base:
             self._base.executemany("INSERT OR IGNORE INTO replies VALUES (?, ?)", rows)
 

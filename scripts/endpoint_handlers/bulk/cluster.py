@@ -1,18 +1,21 @@
 """`run --ray`: Ray Data hands each shard to a worker, which runs it as one machine would."""
 
 import contextlib
+import importlib.util
 import io
 import json
 import logging
 import os
 import pickle
 import shutil
+import socket
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from endpoint_handlers.arguments import refuse_options
 from endpoint_handlers.bulk.cache import content_hash
 from endpoint_handlers.bulk.journal import Journal, open_journal
 from endpoint_handlers.bulk.model import Model
@@ -28,6 +31,7 @@ from endpoint_handlers.sources import Source
 _UNFINISHED = ".resume-shards"  # a folder, with a resume file for each shard that is under way
 _REMARKS_SHOWN = 20  # for each shard
 _CORES_FOR_A_GPU = 4
+_SECONDS_TO_CONNECT = 10
 
 
 @dataclass(frozen=True)
@@ -167,6 +171,31 @@ def _reports(job: Job, shards: dict[str, Shard]) -> Iterator[dict[str, Any]]:
                 yield from map(json.loads, batch["report"])
         except ray.exceptions.RayError as error:
             raise Failure(f"Ray stopped the run: {error}") from error
+
+
+def _try_address(address: str) -> None:
+    """Ray would go on trying for many minutes."""
+    host, _, port = address.rpartition(":")
+    if "://" in host or not (host and port.isdecimal() and int(port) < 2**16):
+        raise Failure("--ray must be auto, local, or the head node's HOST:PORT.")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _SECONDS_TO_CONNECT).close()
+    except OSError as error:
+        raise Failure(f"Could not reach Ray at {address}: {error}") from error
+
+
+def check_ray(bulk: BulkRun) -> None:
+    options = bulk.options
+    local = {"url": options.url, "truth": options.truth, "references": options.references}
+    refuse_options("cannot go with --ray.", **local)
+    if not bulk.destination.is_folder:
+        raise Failure("--ray writes a file for each input. Give --out a folder.")
+    if any(source.pipe for source in bulk.given):
+        raise Failure("--ray needs files that every node can read, and not a pipe.")
+    if options.ray not in ("auto", "local"):
+        _try_address(str(options.ray))
+    if not importlib.util.find_spec("ray"):
+        raise Failure("--ray needs Ray. Run: pip install 'endpoint-handlers[ray]'")
 
 
 def _job(bulk: BulkRun, model: Model, out: Path) -> Job:

@@ -1,6 +1,5 @@
 """The `run` command: choose the kind of run and where it runs, and report how it ended."""
 
-import importlib.util
 import os
 
 from endpoint_handlers.arguments import refuse_options
@@ -13,7 +12,7 @@ from endpoint_handlers.bulk.runs import BulkRun
 from endpoint_handlers.bulk.speech import SpeechRun
 from endpoint_handlers.bulk.table_runs import RecordingTableRun, TextRun
 from endpoint_handlers.bulk.work import carry_out
-from endpoint_handlers.console import Failure, complain, note
+from endpoint_handlers.console import complain, note
 from endpoint_handlers.project.folders import Folder
 from endpoint_handlers.sources import Source, found_sources
 
@@ -28,18 +27,6 @@ def _plan(folder: Folder, sources: list[Source], options: RunOptions) -> BulkRun
     if are_tables(sources):
         return RecordingTableRun(folder, find_tables(sources, options.out), options)
     return SpeechRun(folder, sources, options)
-
-
-def _check_ray(bulk: BulkRun) -> None:
-    options = bulk.options
-    local = {"url": options.url, "truth": options.truth, "references": options.references}
-    refuse_options("cannot go with --ray.", **local)
-    if not bulk.destination.is_folder:
-        raise Failure("--ray writes a file for each input. Give --out a folder.")
-    if any(source.pipe for source in bulk.given):
-        raise Failure("--ray needs files that every node can read, and not a pipe.")
-    if not importlib.util.find_spec("ray"):
-        raise Failure("--ray needs Ray. Run: pip install 'endpoint-handlers[ray]'")
 
 
 def _carry_out(bulk: BulkRun) -> None:
@@ -59,9 +46,9 @@ def _carry_out(bulk: BulkRun) -> None:
         in_process=not options.ray,
     )
     if options.ray:
-        from endpoint_handlers.bulk.cluster import carry_out_on_ray
+        from endpoint_handlers.bulk.cluster import carry_out_on_ray, check_ray
 
-        _check_ray(bulk)
+        check_ray(bulk)
     else:
         refuse_options("needs --ray.", workers=options.workers)
         bulk.read()

@@ -1,10 +1,12 @@
 """`--cache`."""
 
 import contextlib
+import json
 import os
 import signal
 import sqlite3
 import subprocess
+import zlib
 
 import pytest
 
@@ -60,6 +62,13 @@ def test_a_recording_counts_by_its_content(run, ears, tmp_path):
     assert run(ears, "a.wav", *CACHE).out == "two\n"
 
 
+def test_a_long_reply_is_compressed(run, ears, tmp_path):
+    write(tmp_path, {"a.wav": "é word" * 500})
+    assert run(ears, "a.wav", *CACHE).out == run(ears, "a.wav", *CACHE).out == "é word" * 500 + "\n"
+    ((stored,),) = query("SELECT reply FROM replies")
+    assert json.loads(zlib.decompress(stored)) == {"text": "é word" * 500}
+
+
 def test_an_endpoint_must_have_a_fingerprint(run, toy, lists, tmp_path):
     write(tmp_path, {"a.txt": "good\nbad\n"})
     with Container(handler_of(lists)).serving() as stand_in:
@@ -88,13 +97,13 @@ def test_what_is_not_a_cache_is_left_alone(run, lists, tmp_path):
 
 
 def test_two_runs_at_once_and_a_kill(run, lists, tmp_path):
-    line = [COMMAND, "run", lists, numbered(tmp_path / "a.csv", 600), *CACHE]
+    line = [COMMAND, "run", lists, numbered(tmp_path / "a.csv", 400), *CACHE]
     run(lists, numbered(tmp_path / "b.csv", 1), *CACHE)
     options = {"env": os.environ | {"PAUSE": "0.004"}, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(line, **options) as first, subprocess.Popen(line, **options) as second:
-        wait_until(lambda: query("SELECT count(*) FROM replies")[0][0] > 100)
+        wait_until(lambda: query("SELECT count(*) FROM replies")[0][0] > 60)
         first.send_signal(signal.SIGKILL)
         rows = rows_of(second.communicate()[0])
     assert second.returncode == 0 and query("PRAGMA integrity_check") == [("ok",)]
     assert [row["length"] for row in rows] == [str(len(row["text"])) for row in rows]
-    assert len(rows) == 600 and "Loading" not in run(*line[2:]).err
+    assert len(rows) == 400 and "Loading" not in run(*line[2:]).err

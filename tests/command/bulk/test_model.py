@@ -19,9 +19,12 @@ import soundfile
 
 from endpoint_handlers import Failure, Model
 from endpoint_handlers.bulk.items import recording_item
+from support import classifier
+from support.audio import clip_file
 from support.bulk import Container, ears_folder, handler_of, lists_folder
 from support.server import wait_until
 from support.toy import write
+from support.whisper import TINY, folder
 
 TEXTS = [" one ", None, "refused", "three"]
 LENGTHS = [3, None, None, 5]
@@ -170,10 +173,10 @@ def test_mistakes_are_raised(lists):
 
 
 def test_an_endpoint_and_pairs(tmp_path):
-    folder = lists_folder(tmp_path, run="pairs = true")
+    pairs = lists_folder(tmp_path, run="pairs = true")
     with (
-        Container(handler_of(folder), token="secret").serving() as stand_in,
-        Model(folder, url=stand_in.url, token="secret", column="a", pair_column="b") as model,
+        Container(handler_of(pairs), token="secret").serving() as stand_in,
+        Model(pairs, url=stand_in.url, token="secret", column="a", pair_column="b") as model,
     ):
         assert model({"a": ["x", "y"] * 9, "b": ["z", None] * 9})["length"] == [5, 1] * 9
         assert model([{"text": "x", "text_pair": "z"}])[0]["length"] == 5
@@ -200,3 +203,27 @@ def test_an_array_of_samples_is_sent_without_loss(shape):
     item = recording_item("", "", {"array": samples, "sampling_rate": 8000}, None)
     heard, rate = soundfile.read(io.BytesIO(item.content), dtype="float32")
     assert rate == 8000 and np.array_equal(heard, samples.T if shape[0] == 2 else samples)
+
+
+@pytest.mark.long
+def test_whisper_and_the_classifier_in_one_program():
+    file = clip_file("en-conf-onlyperson")
+    samples, rate = soundfile.read(file)
+    audio = pa.table(
+        {"audio": [{"bytes": content, "path": None} for content in (file.read_bytes(), b"x")]}
+    )
+    dataset = datasets.Dataset(audio).cast_column("audio", datasets.Audio())
+    parameters = {"language": "en", "return_timestamps": True}
+    with (
+        Model("whisper_fr", folder(TINY), parameters=parameters) as ears,
+        Model("bert_oja_skillless", classifier.tiny()) as labeller,
+    ):
+        good, bad = dataset.map(ears, batched=True, remove_columns="audio").map(
+            labeller, batched=True
+        )
+        (decoded,) = ears([{"array": samples, "sampling_rate": rate}])
+    assert "only person" in good["text"] and decoded["text"] == good["text"] and good["chunks"]
+    assert (
+        good["label"] == f"LABEL_{classifier.reference(classifier.tiny(), [good['text']]).argmax()}"
+    )
+    assert bad["error"] and bad["label"] is None

@@ -2,7 +2,10 @@
 
 import contextlib
 import os
+import re
+import shlex
 import signal
+import socket
 import subprocess
 
 import psutil
@@ -12,6 +15,7 @@ import pytest
 from endpoint_handlers.bulk.cluster import worker_resources
 from support.bulk import COMMAND, lists_folder, parquet
 from support.data_engines import engines_environment, two_nodes
+from support.handlers import ROOT
 from support.server import wait_until
 from support.toy import read, write
 
@@ -21,11 +25,22 @@ from support.toy import read, write
     [
         (["--ray", "local", "--out", "b.csv"], "Give --out a folder"),
         (["--ray", "local", "--out", "b/", "--truth", "id"], "--truth cannot go with --ray"),
+        (["--ray", "lcoal", "--out", "b/"], "must be auto, local, or"),
         (["--workers", 2], "--workers needs --ray"),
     ],
 )
 def test_a_mistake_needs_no_cluster(run, lists, arguments, message):
     assert message in run(lists, parquet("a.parquet", text=["a"]), *arguments, status=1).err
+
+
+def test_a_wrong_address_fails_at_once(run, lists):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        options = ("--out", "b/", "--ray", f"127.0.0.1:{closed.getsockname()[1]}")
+        assert (
+            "Could not reach"
+            in run(lists, parquet("a.parquet", text=["a"]), *options, status=1).err
+        )
 
 
 @pytest.mark.parametrize(
@@ -147,3 +162,17 @@ def test_a_worker_gets_the_gpu_that_ray_assigned(tmp_path, environment):
         line = [COMMAND, "run", lists_folder(tmp_path), source, "--out", "out", "--ray", address]
         finished(line, environment)
     assert (tmp_path / "loads").read_text().split()[1:] == ["'1'", "'0'"]
+
+
+@pytest.mark.long
+def test_the_guides_command_gives_what_one_machine_does(tmp_path, environment):
+    (tmp_path / "docs").symlink_to(ROOT / "docs")
+    (command,) = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/adverts.md").read_text(), re.DOTALL)
+    line = [COMMAND, *shlex.split(command.replace("\\\n", ""))[1:]]
+    del environment["HF_HUB_OFFLINE"]
+    finished(line, environment)
+    place = line.index("--out")
+    finished([*line[:place], "--out", "here/", *line[place + 6 :]], environment)
+    on_ray, here = (pq.read_table(out) for out in ("on-ray", "here"))
+    assert on_ray.schema == here.schema and len(here) == 8
+    assert on_ray.to_pylist() == [pytest.approx(row, abs=0.02) for row in here.to_pylist()]
