@@ -84,15 +84,16 @@ def _latency(port: int, data: Path, options: argparse.Namespace) -> None:
 
 def _capacity(port: int, data: Path, options: argparse.Namespace) -> None:
     """Each engine takes more streams until it is too late, and they take turns at each number."""
-    limit, weights = 1.5 if native_bfloat16() else 2.5, faster_whisper_weights(options.weights)
+    limit = 1.5 if native_bfloat16() else 2.5
     peers = [
         Contender(
             f"faster-whisper int8, {workers} at a time",
             "bench.live_peer:turn_loop",
-            {"weights": weights, "workers": workers},
+            {"weights": faster_whisper_weights(options.weights), "workers": workers},
             peer=True,
         )
         for workers in sorted({1, THREADS})
+        if "whisper" in options.weights
     ]
     supply, clips = _streams(read_clips(data, "en"), options.seconds), read_clips(data, "en")
     streams: list[Stream] = []

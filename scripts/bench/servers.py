@@ -121,7 +121,7 @@ def transcription_request(audio: bytes, **fields: str) -> bytes:
 
 
 def send_all(port: int, requests: Sequence[bytes], clients: int) -> list[tuple[Any, float]]:
-    """Each request's JSON reply and latency. A client sends its next once it has an answer."""
+    """Each request's reply and latency. A client sends its next once it has an answer."""
     waiting = iter(enumerate(requests))
     answers: dict[int, tuple[Any, float]] = {}
 
@@ -135,7 +135,8 @@ def send_all(port: int, requests: Sequence[bytes], clients: int) -> list[tuple[A
                 body = await reader.readexactly(int(head.split(b"content-length:")[1].split()[0]))
                 if head.split()[1] != b"200":
                     raise SystemExit(f"The server refused a request: {body!r}")
-                answers[number] = json.loads(body), time.perf_counter() - start
+                reply = json.loads(body) if b"application/json" in head else body.decode()
+                answers[number] = reply, time.perf_counter() - start
 
     async def everyone() -> None:
         await asyncio.gather(*(client() for _ in range(clients)))

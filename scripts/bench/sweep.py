@@ -8,6 +8,7 @@ import argparse
 import base64
 import functools
 import json
+import random
 import subprocess
 import sys
 import tempfile
@@ -74,12 +75,13 @@ def _classifying(data: Path) -> Iterator[Feature]:
     rows = read_table(data / "jobs" / "sentences.tsv")
     found = dict.fromkeys(row["text"].strip(" .") for row in rows if 20 < len(row["text"]) < 200)
     whole = [f"{one[0].upper()}{one[1:]}." for one in found]
+    random.Random(0).shuffle(whole)
 
     def sentences(size: int) -> list[str]:
-        return whole[: 30 * size]
+        return whole[: 10 * size]
 
     def adverts(joint: str) -> Callable[[int], list[str]]:
-        return lambda size: [joint.join(whole[at : at + 10]) for at in range(0, 30 * size, 10)]
+        return lambda size: [joint.join(whole[at : at + 10]) for at in range(0, 10 * size, 10)]
 
     split, each = {"split_sentences": True}, ("--each", "sentence")
     yield Feature(_PLAIN, sentences)
@@ -199,5 +201,5 @@ def main(data: Path, arguments: list[str]) -> None:
         weights, listed = _WORK[folder]
         wanted = options.features and {_PLAIN, *options.features}
         features = [one for one in listed(data) if not wanted or one.name in wanted]
-        rows = [row for one in options.interfaces for row in _sweep(folder, features, one)]
-        print_table(f"{folder} with {weights}", rows)
+        for interface in options.interfaces:
+            print_table(f"{folder} with {weights}", _sweep(folder, features, interface))
