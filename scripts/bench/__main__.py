@@ -14,6 +14,7 @@ def main() -> None:
         *folders,
         "parakeet",
         "sweep",
+        "bulk",
         "serving",
         "costs",
         "host",

@@ -84,7 +84,9 @@ def test_it_depends_on_all_that_the_folders_require():
     ):
         assert names(requirements(file)) <= names(project["dependencies"]), file
     for model in host.FOLDERS:
-        for file in (ROOT / model).glob("requirements-*.txt"):
+        # The start script installs the one for CUDA 13, which would replace a package of ours.
+        own = ROOT / model / "requirements-cuda13.txt"
+        for file in {*(ROOT / model).glob("requirements-*.txt")} - {own}:
             extra = file.stem.removeprefix("requirements-")
             assert project["optional-dependencies"][extra] == requirements(file)
 

@@ -5,11 +5,13 @@ import io
 import itertools
 
 import numpy as np
+import pysubs2
 import pytest
 import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
 
+from endpoint_handlers import cli
 from endpoint_handlers.client import remote
 from endpoint_handlers.client.speech.stitching import stitch
 from endpoint_handlers.client.speech.track import Track, divided, seconds_of
@@ -179,6 +181,29 @@ def test_speakers_have_the_whole_recordings_letters(exact, longest):
     parameters = {"num_speakers": 3}
     assert_as_whole(model_at(exact).ask(content, parameters), content, parameters)
     assert {"speakers": "true", "max_speakers": "3"} in [given for _, given in exact.sent]
+
+
+def test_subtitles_that_the_endpoint_would_lay_out_are_made_from_the_pieces(exact, long):
+    parameters = {"response_format": "srt", "max_line_width": 10}
+    cues = pysubs2.SSAFile.from_string(model_at(exact).ask(long, parameters).reply)
+    assert (
+        " ".join(cue.plaintext for cue in cues).split() == transcribe(long, {})[0]["text"].split()
+    )
+    assert cues[-1].end > 295_000
+    assert [given for _, given in exact.sent] == [{"return_timestamps": "word"}] * 3
+
+
+def test_a_run_that_is_resumed_sends_only_the_pieces_that_it_lacks(exact, long, tmp_path):
+    (file := tmp_path / "a.wav").write_bytes(long)
+    line = ["run", str(ROOT / "whisper_vllm"), str(file), "--url", exact.url, "--wait", "0"]
+    line += ["--concurrency", "1", "--out", str(tmp_path / "a.txt")]
+    for status, sent in ((1, 3), (0, 1)):
+        exact.sent, exact.fault = [], lambda _, fails=status: fails and len(exact.sent) > 2 and 503
+        with pytest.raises(SystemExit) as stopped:
+            cli.main(line)
+        assert (stopped.value.code, len(exact.sent)) == (status, sent)
+    assert (tmp_path / "a.txt").read_text().strip() == transcribe(long, {})[0]["text"]
+    assert sorted(one.name for one in tmp_path.iterdir()) == ["a.txt", "a.wav"]
 
 
 def test_a_new_fingerprint_is_seen_although_the_sample_gets_the_same_reply(exact):

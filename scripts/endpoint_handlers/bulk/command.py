@@ -1,10 +1,12 @@
 """The `run` command: choose the kind of run and where it runs, and report how it ended."""
 
 import os
+from dataclasses import replace
 
 from endpoint_handlers.arguments import refuse_options
 from endpoint_handlers.bulk.inputs import are_tables, find_tables
 from endpoint_handlers.bulk.journal import open_journal
+from endpoint_handlers.bulk.kept_pieces import pieces_beside
 from endpoint_handlers.bulk.model import Model
 from endpoint_handlers.bulk.options import RunOptions
 from endpoint_handlers.bulk.runner import make_importable
@@ -52,7 +54,15 @@ def _carry_out(bulk: BulkRun) -> None:
     else:
         refuse_options("needs --ray.", workers=options.workers)
         bulk.read()
-    with model, open_journal(where.journal, where.path, restart=options.restart) as journal:
+    is_remote_speech = options.url and bulk.folder.takes_audio
+    with (
+        model,
+        open_journal(where.journal, where.path, restart=options.restart) as journal,
+        pieces_beside(
+            where.journal if is_remote_speech else None, restart=options.restart
+        ) as pieces,
+    ):
+        model.spec = replace(model.spec, pieces=pieces)
         (carry_out_on_ray if options.ray else carry_out)(bulk, model, journal)
 
 

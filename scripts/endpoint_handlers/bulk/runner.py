@@ -9,10 +9,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from endpoint_handlers.bulk import columns, transcripts
+from endpoint_handlers.bulk import columns
 from endpoint_handlers.bulk.blocks import BlockSender, InputItem, Refusal, in_blocks, in_order
 from endpoint_handlers.bulk.cache import ResultCache, cache_keys, content_hash
 from endpoint_handlers.bulk.journal import ItemResult
+from endpoint_handlers.bulk.kept_pieces import PieceFile
+from endpoint_handlers.client import transcripts
 from endpoint_handlers.client.models import LocalModel, ModelClient, ModelStopped
 from endpoint_handlers.client.parameters import SPLIT, is_on
 from endpoint_handlers.console import Failure
@@ -34,6 +36,7 @@ class ModelSpec:
     cache: Path | None
     concurrency: int
     wait: int
+    pieces: Path | None = None  # where a run keeps the finished pieces of long recordings
 
     @property
     def batch(self) -> int | None:
@@ -62,7 +65,10 @@ def _client(folder: Folder, spec: ModelSpec) -> ModelClient:
         return LocalModel(folder, spec.weights)
     from endpoint_handlers.client.remote import RemoteModel
 
-    return RemoteModel(folder, spec.url, spec.token, concurrency=spec.concurrency, wait=spec.wait)
+    kept = PieceFile(spec.pieces) if spec.pieces else None
+    return RemoteModel(
+        folder, spec.url, spec.token, concurrency=spec.concurrency, wait=spec.wait, kept=kept
+    )
 
 
 def _opened(content: Any) -> Any:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from endpoint_handlers.arguments import refuse_options
-from endpoint_handlers.bulk import transcripts
 from endpoint_handlers.bulk.blocks import InputItem
 from endpoint_handlers.bulk.journal import ItemResult
 from endpoint_handlers.bulk.options import Destination, RunOptions
@@ -20,6 +19,7 @@ from endpoint_handlers.bulk.recordings import (
 from endpoint_handlers.bulk.references import References
 from endpoint_handlers.bulk.rows import recording_hash
 from endpoint_handlers.bulk.runs import BulkRun, Shard
+from endpoint_handlers.client import transcripts
 from endpoint_handlers.console import Failure, warn
 from endpoint_handlers.file_names import fits, output_names
 from endpoint_handlers.outputs import write_text

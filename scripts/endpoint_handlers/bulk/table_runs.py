@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from endpoint_handlers.arguments import refuse_options
-from endpoint_handlers.bulk import transcripts
 from endpoint_handlers.bulk.blocks import InputItem
 from endpoint_handlers.bulk.columns import SENTENCE_COLUMNS, by_sentence, in_column_order, new_names
 from endpoint_handlers.bulk.journal import ItemResult
@@ -26,6 +25,7 @@ from endpoint_handlers.bulk.table_outputs import (
     write_output,
 )
 from endpoint_handlers.bulk.truth import TrueLabels
+from endpoint_handlers.client import transcripts
 from endpoint_handlers.client.parameters import SPLIT, is_on
 from endpoint_handlers.console import Failure, note
 from endpoint_handlers.project.folders import Folder

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import jiwer
 
 from endpoint_handlers.bulk.references import plain_words
-from endpoint_handlers.bulk.transcripts import as_transcript, is_transcript, spoken_text
 from endpoint_handlers.client.models import Answer
+from endpoint_handlers.client.transcripts import as_transcript, is_transcript, spoken_text
 
 KINDS = ("status", "shape", "label", "sentence", "words", "score")  # worst first
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from endpoint_handlers.bulk.transcripts import is_transcript
 from endpoint_handlers.client.models import Answer
 from endpoint_handlers.client.remote import Endpoint
+from endpoint_handlers.client.transcripts import is_transcript
 from endpoint_handlers.console import Failure
 from endpoint_handlers.project.folders import Folder, all_folders
 

@@ -14,6 +14,7 @@ from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, Protocol
 
+from endpoint_handlers.client import transcripts
 from endpoint_handlers.client.models import Answer
 from endpoint_handlers.client.parameters import is_on
 from endpoint_handlers.client.speech.speakers import link_speakers
@@ -37,6 +38,7 @@ _SMALL_BYTES = 2**21
 _BYTES_A_SECOND = 20_000  # about what FLAC takes for speech at 16 kHz
 _LARGEST_BYTES = 200 * 2**20  # that the project's server takes
 _OF_THE_WHOLE = ("num_speakers", "min_speakers", NAMES, REFERENCES)
+_BARE_TEXTS = ("text", "srt", "vtt")
 _DIVIDED = "divided"  # kept in place of a piece's reply
 
 Heard = list[tuple[float, Reply]]  # each piece's start in seconds, and its reply
@@ -141,6 +143,8 @@ class RecordingSender:
             except _Refused as refused:
                 if not _is_too_much(refused.answer) or len(track.whole) == 2:
                     raise
+        if str(parameters.get("response_format")).strip().lower() in _BARE_TEXTS:
+            return self._laid_out(track, parameters, options)
         own = _for_a_piece(parameters, options.speakers)
         if options.multilingual is False and not is_on(parameters, "language"):
             own |= self._language(track)
@@ -150,6 +154,17 @@ class RecordingSender:
             diarize = functools.partial(self._samples, track.seconds, parameters, options)
             heard = link_speakers(track, heard, diarize, options.speakers.names)
         return stitch(heard, track.seconds)
+
+    def _laid_out(self, track: Track, parameters: dict[str, Any], options: SpeechOptions) -> str:
+        """A bare text cannot be stitched, so it is made here from timed words."""
+        rest = dict(parameters)
+        kind = rest.pop("response_format").strip().lower()
+        rest.pop("timestamp_granularities", None)
+        layout, rest = transcripts.split_layout(rest)
+        if kind == "text":
+            return transcripts.spoken_text(self._track(track, rest, options))
+        reply = self._track(track, rest | {"return_timestamps": "word"}, options)
+        return transcripts.subtitles(reply, kind, layout, by_word="chunks" in reply)
 
     def _samples(
         self, seconds: float, parameters: dict[str, Any], options: SpeechOptions, samples: Track
@@ -208,7 +223,7 @@ class RecordingSender:
     def _send(
         self, content: Callable[[], bytes | None], parameters: dict[str, Any], tries: int = 1
     ) -> Answer | None:
-        """A request that is cut off is sent again. Only its `tries` alone show it to be at fault."""
+        """A request that is cut off is sent again. Only failing `tries` times alone ends that."""
         for attempt in itertools.count():
             with self._window.turn() as turn:
                 if (body := content()) is None:

@@ -3,11 +3,9 @@
 import math
 import re
 from collections.abc import Sequence
-from typing import Any
 
+from endpoint_handlers.client.transcripts import Reply
 from shared.speech.engine import UNSPACED_LETTERS
-
-Reply = dict[str, Any]
 
 TIMED = ("chunks", "segments", "words")
 

@@ -7,13 +7,14 @@ import functools
 import itertools
 from typing import TYPE_CHECKING, Any
 
-from endpoint_handlers.bulk.journal import ItemResult
 from endpoint_handlers.console import Failure
 
 if TYPE_CHECKING:
     from shared.speech.cues import CueLayout
     from shared.speech.segments import Segment
 
+
+Reply = dict[str, Any]
 
 SEGMENT_FIELDS = ("start", "end", "speaker", "language")
 
@@ -40,7 +41,7 @@ def is_transcript(reply: Any) -> bool:
     return isinstance(text, str)
 
 
-def as_transcript(reply: Any) -> ItemResult:
+def as_transcript(reply: Any) -> Reply:
     if not is_transcript(reply):
         raise Failure("The model's reply holds no text. Is it a speech model?")
     result = dict(reply) if isinstance(reply, dict) else {"text": reply}
@@ -48,12 +49,12 @@ def as_transcript(reply: Any) -> ItemResult:
     return {name: value for name, value in result.items() if name != "error"}
 
 
-def require_times(result: ItemResult) -> None:
+def require_times(result: Reply) -> None:
     if not ("chunks" in result or "segments" in result):
         raise Failure("This output needs times, and the model's reply holds no `chunks`.")
 
 
-def _chunks(result: ItemResult) -> list[dict[str, Any]]:
+def _chunks(result: Reply) -> list[dict[str, Any]]:
     """The timed parts of a reply, each with `start` and `end` as in OpenAI's formats."""
     if "chunks" not in result:
         return list(result.get("segments", ()))
@@ -62,7 +63,7 @@ def _chunks(result: ItemResult) -> list[dict[str, Any]]:
     ]
 
 
-def _segments(result: ItemResult, *, by_word: bool = False) -> list["Segment"]:
+def _segments(result: Reply, *, by_word: bool = False) -> list["Segment"]:
     from shared.speech.engine import Word
     from shared.speech.segments import Segment
 
@@ -81,7 +82,7 @@ def _segments(result: ItemResult, *, by_word: bool = False) -> list["Segment"]:
     return segments
 
 
-def spoken_text(result: ItemResult) -> str:
+def spoken_text(result: Reply) -> str:
     """With speakers, a line for each turn."""
     from shared.speech.formats import to_text
 
@@ -90,13 +91,13 @@ def spoken_text(result: ItemResult) -> str:
     return str(result["text"])
 
 
-def subtitles(result: ItemResult, kind: str, layout: "CueLayout", *, by_word: bool) -> str:
+def subtitles(result: Reply, kind: str, layout: "CueLayout", *, by_word: bool) -> str:
     from shared.speech.formats import Format, render_text
 
     return render_text(_segments(result, by_word=by_word), Format(kind, layout))
 
 
-def table_row(result: ItemResult, *, chunks: bool) -> ItemResult:
+def table_row(result: Reply, *, chunks: bool) -> Reply:
     """Without `chunks`, those that came with the speakers are left out, as the text shows them."""
     if "text" not in result:
         return result
@@ -106,7 +107,7 @@ def table_row(result: ItemResult, *, chunks: bool) -> ItemResult:
     return row
 
 
-def segment_rows(result: ItemResult) -> list[ItemResult]:
+def segment_rows(result: Reply) -> list[Reply]:
     """A recording that failed, or has no speech, keeps one row."""
     if "text" not in result:
         return [result]
