@@ -158,7 +158,8 @@ def test_a_model_that_dies_is_loaded_again(lists, loads, monkeypatch):
             model(["fatal"])
         model(["a"])
         os.kill(int(loads()[1][0]), signal.SIGKILL)
-        wait_until(lambda: has_ended(loads()[1][0]))
+        # It shows as a zombie before its last thread has ended, and only then can it be reaped.
+        wait_until(lambda: not model._process.alive)
         assert model(["a"])[0]["length"] == 1
     assert [threads for _, threads, _ in loads()] == ["'2'"] * 3
 
