@@ -55,7 +55,7 @@ class Exact(Service):
     def __init__(self):
         super().__init__()
         self.answered, self.sent, self.types = [], [], set()
-        self.fingerprint, self.takes_bytes = None, True
+        self.fingerprint, self.takes_bytes, self.language = None, True, None
         self.fault = lambda seconds: None  # may give a status, or "drop"
 
     @route("GET", "/v1/models")
@@ -74,6 +74,8 @@ class Exact(Service):
         elif not self.takes_bytes:
             return Reply(b"Internal Server Error", 500)
         reply, seconds = transcribe(content, parameters)
+        if parameters.get("response_format") == "verbose_json":
+            reply["language"] = self.language
         if seconds > 5:  # and so not the folder's sample
             self.sent.append((request, parameters))
             if fault := self.fault(seconds):
@@ -181,6 +183,15 @@ def test_speakers_have_the_whole_recordings_letters(exact, longest):
     parameters = {"num_speakers": 3}
     assert_as_whole(model_at(exact).ask(content, parameters), content, parameters)
     assert {"speakers": "true", "max_speakers": "3"} in [given for _, given in exact.sent]
+
+
+@pytest.mark.parametrize(
+    ("language", "sent"), [("fr", {"language": "fr"}), ("und", {"multilingual": "false"})]
+)
+def test_one_language_throughout_is_that_of_the_first_speech(exact, long, language, sent):
+    exact.language = language
+    model_at(exact).ask(long, {"multilingual": False})
+    assert [given for _, given in exact.sent[1:]] == [sent] * 3
 
 
 def test_subtitles_that_the_endpoint_would_lay_out_are_made_from_the_pieces(exact, long):

@@ -78,7 +78,9 @@ def test_a_kernel_that_cannot_load_is_replaced_logged_and_counted(runtime, logge
         found = fused.kernels_for(runtime).add_norm(*norm_arguments(32, torch.float32))
     torch.testing.assert_close(found[1].mean(), torch.tensor(1.0), atol=0.5, rtol=0)
     assert logged == ["WARNING Plain torch replaces the fused add_norm: No module triton\n"]
-    assert b'endpoint_fallback{part="add_norm"} 1.0' in generate_latest(Metrics(None, "any").registry)
+    assert b'endpoint_fallback{part="add_norm"} 1.0' in generate_latest(
+        Metrics(None, "any").registry
+    )
 
 
 def test_gpu_kernels_can_be_turned_off(runtime, monkeypatch):

@@ -7,7 +7,6 @@ import json
 import math
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
@@ -18,7 +17,7 @@ from endpoint_handlers.client import transcripts
 from endpoint_handlers.client.models import Answer
 from endpoint_handlers.client.parameters import is_on
 from endpoint_handlers.client.speech.speakers import link_speakers
-from endpoint_handlers.client.speech.stitching import Reply, span_of, stitch
+from endpoint_handlers.client.speech.stitching import Reply, stitch
 from endpoint_handlers.client.speech.track import CHUNK_SECONDS, Piece, Track, divided, seconds_of
 from endpoint_handlers.client.speech.window import Window
 from shared.audio import SAMPLE_RATE
@@ -38,6 +37,7 @@ _SMALL_BYTES = 2**21
 _BYTES_A_SECOND = 20_000  # about what FLAC takes for speech at 16 kHz
 _LARGEST_BYTES = 200 * 2**20  # that the project's server takes
 _OF_THE_WHOLE = ("num_speakers", "min_speakers", NAMES, REFERENCES)
+_OF_LANGUAGES = ("multilingual", "languages")
 _BARE_TEXTS = ("text", "srt", "vtt")
 _DIVIDED = "divided"  # kept in place of a piece's reply
 
@@ -147,7 +147,7 @@ class RecordingSender:
             return self._laid_out(track, parameters, options)
         own = _for_a_piece(parameters, options.speakers)
         if options.multilingual is False and not is_on(parameters, "language"):
-            own |= self._language(track)
+            own = self._in_one_language(track, own)
         parts = divided(track.whole, self._piece_seconds / track.frames.shape[1])
         heard = self._side_by_side(track, parts, own)
         if options.speakers:
@@ -174,15 +174,20 @@ class RecordingSender:
             raise RequestError("The gateway's limits are too tight to tell the speakers apart")
         return self._track(samples, parameters, options)
 
-    def _language(self, track: Track) -> dict[str, Any]:
-        """That of the first speech, for a request that wants one language throughout."""
+    def _in_one_language(self, track: Track, parameters: dict[str, Any]) -> dict[str, Any]:
+        """Give every piece the language of the first speech, where the endpoint says which."""
         start = (track.chunk_starts or [0])[0]
         opening = start, min(start + CHUNK_SECONDS * SAMPLE_RATE, len(track.frames))
-        spoken: Counter[str] = Counter()
-        for chunk in self._kept_or_sent(track, opening, {"multilingual": True}).get("chunks", ()):
-            first, last = span_of(chunk)
-            spoken[chunk.get("language")] += round(1000 * (last - first))
-        return {"language": spoken.most_common()[0][0]} if spoken else {}
+        asked = {name: parameters[name] for name in _OF_LANGUAGES if name in parameters}
+        asked["response_format"] = "verbose_json"
+        try:
+            language = self._kept_or_sent(track, opening, asked).get("language")
+        except _Refused:  # it has no such format
+            return parameters
+        if language in (None, "und"):
+            return parameters
+        rest = {name: value for name, value in parameters.items() if name not in _OF_LANGUAGES}
+        return rest | {"language": language}
 
     def _side_by_side(self, track: Track, parts: list[Piece], parameters: dict[str, Any]) -> Heard:
         # Unlike an executor's, this pool's threads do not keep an interrupted process alive.
