@@ -107,18 +107,18 @@ class LocalModel:
     concurrency = 1
 
     def __init__(self, folder: Folder, weights: str | None) -> None:
-        self._folder, self._weights = folder, _choose_weights(folder, weights)
+        self._folder, self.weights = folder, _choose_weights(folder, weights)
 
     def describe(self, earlier: dict[str, Any] | None) -> dict[str, Any]:
         from endpoint_handlers.client.provenance import describe_weights
 
         settings = _set_among(_SETTINGS, self._folder, "settings")
-        return describe_weights(self._weights, self._folder.listed_files) | {"settings": settings}
+        return describe_weights(self.weights, self._folder.listed_files) | {"settings": settings}
 
     def start(self) -> None:
         from shared.errors import StartupError
 
-        note(f"Loading {self._weights}")
+        note(f"Loading {self.weights}")
         os.environ.update(RAISE_ERRORS="1", STRICT_PARAMETERS="1")
         for name in (*_LIMITS, *self._folder.table("run").get("limits", ())):
             os.environ[name] = os.environ.get(name, "").strip() or _NO_LIMIT
@@ -127,7 +127,7 @@ class LocalModel:
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
         try:
-            self._handler = module.EndpointHandler(self._weights)
+            self._handler = module.EndpointHandler(self.weights)
         except StartupError as error:
             raise Failure(str(error)) from error
 

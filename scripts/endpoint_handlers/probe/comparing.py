@@ -110,7 +110,7 @@ class _Comparison:
 
 
 def _served_by(side: _Remote | LocalModel) -> dict[str, str | None]:
-    return side.served() if isinstance(side, _Remote) else _UNKNOWN | {"root": side._weights}
+    return side.served() if isinstance(side, _Remote) else _UNKNOWN | {"root": side.weights}
 
 
 def _identities(report: dict[str, Any]) -> list[str]:
