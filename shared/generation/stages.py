@@ -24,7 +24,7 @@ class Stages(NamedTuple):
     logprobs: bool = True
     top_logprobs: int = MAX_TOP_LOGPROBS
     draws: bool = True
-    top_k: bool = True
+    top_k: int = _EVERY_TOKEN  # the largest among the slots that have one
     top_p: bool = True
     shortlist: int = _EVERY_TOKEN  # how many of the best tokens a draw must see
     on_cpu: bool = False  # so NumPy can stand in for torch's slow sorts
@@ -33,6 +33,7 @@ class Stages(NamedTuple):
     def of(cls, params: SamplingParams, on_cpu: bool) -> "Stages":
         """A GPU rounds the counts up, since it captures a step for each distinct value."""
         top_k, top = 1 if params.greedy else params.top_k, params.top_logprobs
+        top_k = top_k if on_cpu or not top_k else power_of_two(top_k)
         return cls(
             rules=params.rules,
             history=params.reads_history,
@@ -44,9 +45,9 @@ class Stages(NamedTuple):
             logprobs=params.logprobs,
             top_logprobs=top if on_cpu or not top else MAX_TOP_LOGPROBS,
             draws=not params.greedy,
-            top_k=bool(top_k),
+            top_k=top_k,
             top_p=params.top_p < 1,
-            shortlist=(top_k if on_cpu else power_of_two(top_k)) if top_k else _EVERY_TOKEN,
+            shortlist=top_k or _EVERY_TOKEN,
             on_cpu=on_cpu,
         )
 

@@ -88,6 +88,16 @@ def test_a_draw_is_the_same_alone_in_a_batch_and_in_a_captured_step(params, voca
         assert transformers.TopPLogitsWarper(one.top_p)(None, kept)[0, token] > -torch.inf
 
 
+@pytest.mark.parametrize("captured", [False, True])
+@pytest.mark.parametrize("other", [{}, {"temperature": 1, "top_k": 50}], ids=["greedy", "top 50"])
+def test_a_draw_from_every_token_beside_a_narrower_one_sorts_nothing(monkeypatch, other, captured):
+    monkeypatch.setattr("shared.generation.sampler._sorted", None)
+    scores = random_scores(1, 9001).expand(200, -1)
+    params = [SamplingParams(1, **other), SamplingParams(1, temperature=5)] * 100
+    ranks = (scores > scores.gather(1, draw(scores, params, captured)[:, None])).sum(1)
+    assert ranks[::2].max() < other.get("top_k", 1) and ranks[1::2].median() > 1000
+
+
 TOKENS = st.lists(st.integers(0, 4), max_size=12)
 PENALTIES = st.builds(
     SamplingParams,
