@@ -10,6 +10,7 @@ from shared.audio.decode import Samples
 from shared.audio.windows import with_context
 
 _WINDOW, _HOP = 512, 128
+_TAPER = np.hanning(_WINDOW).astype(np.float32)
 _BAND = slice(10, 109)  # 300 to 3,400 Hz, which every telephone carries
 _EARLIEST, _LATEST = -8, 64  # hops by which a copy may follow its source, up to half a second
 _STRETCH = 41  # hops that are judged together, a third of a second
@@ -20,23 +21,25 @@ _FAINT = 0.25  # of the source's power
 _ALIKE = 0.75
 
 
-def _spectrogram(samples: Samples) -> np.ndarray:
-    frames = sliding_window_view(np.pad(samples, _WINDOW // 2), _WINDOW)[::_HOP]
+def _spectra(samples: Samples) -> np.ndarray:
+    """From [samples, channels] to [channels, hops, frequencies]."""
+    padded = np.pad(samples.T, ((0, 0), (_WINDOW // 2,) * 2))
+    frames = sliding_window_view(padded, _WINDOW, axis=1)[:, ::_HOP]
     # Tilted upwards, or the first harmonics alone would decide.
     tilt = np.arange(_WINDOW // 2 + 1, dtype=np.float32)[_BAND]
-    magnitudes: np.ndarray = np.abs(np.fft.rfft(frames * np.hanning(_WINDOW))[:, _BAND]) * tilt
-    return magnitudes
+    return np.stack([np.fft.rfft(one * _TAPER)[:, _BAND] * tilt for one in frames])
 
 
 def _over_stretch(values: np.ndarray) -> np.ndarray:
-    padded = np.pad(values, ((_STRETCH // 2,) * 2, (0, 0)))
-    sums: np.ndarray = sliding_window_view(padded, _STRETCH, axis=0).sum(-1)
+    padded = np.pad(values, ((_STRETCH // 2 + 1, _STRETCH // 2), (0, 0)))
+    running = padded.cumsum(0, dtype=np.float64)
+    sums: np.ndarray = running[_STRETCH:] - running[:-_STRETCH]
     return sums
 
 
-def _is_copy(own: Samples, others: Samples) -> np.ndarray:
+def _is_copy(own: np.ndarray, others: np.ndarray) -> np.ndarray:
     """For each hop. Magnitudes are compared, since codecs and rooms do not keep the waveform."""
-    heard, source = _spectrogram(own), np.pad(_spectrogram(others), ((_LATEST, -_EARLIEST), (0, 0)))
+    heard, source = np.abs(own), np.pad(np.abs(others), ((_LATEST, -_EARLIEST), (0, 0)))
     delays = _LATEST - _EARLIEST + 1
     shared = _over_stretch((heard[:, None] @ sliding_window_view(source, delays, axis=0))[:, 0])
     power = _over_stretch(np.square(heard).sum(1, keepdims=True))
@@ -49,7 +52,8 @@ def _is_copy(own: Samples, others: Samples) -> np.ndarray:
 def without_crosstalk(blocks: Iterable[Samples]) -> Iterator[Samples]:
     """Each block is [samples, channels] at 16 kHz."""
     for samples, core in with_context(blocks, _BLOCK, _CONTEXT):
-        hops, everyone = np.arange(len(samples))[core] / _HOP, samples.sum(1)
-        kept = (~_is_copy(own, everyone - own) for own in samples.T)
+        hops, spectra = np.arange(len(samples))[core] / _HOP, _spectra(samples)
+        everyone = spectra.sum(0)
+        kept = (~_is_copy(own, everyone - own) for own in spectra)
         gains = np.stack([np.interp(hops, np.arange(len(one)), one) for one in kept], 1)
         yield samples[core] * gains.astype(np.float32)

@@ -1,6 +1,7 @@
 """The one entrance for audio: every form that a request's `inputs` may take."""
 
 import binascii
+import contextlib
 import functools
 import io
 from collections.abc import Iterable, Mapping, Sequence
@@ -56,6 +57,9 @@ class AudioLimits:
 
 def decode_base64(text: str | Iterable[str]) -> bytes:
     """Takes line breaks, the URL-safe alphabet, missing padding and a data: URI."""
+    if isinstance(text, str) and len(text) <= _BASE64_BLOCK:
+        with contextlib.suppress(ValueError):  # the usual form, as in each live message
+            return binascii.a2b_base64(text, strict_mode=True)
     if isinstance(whole := text, str):  # a block at a time, since each step copies its input
         text = (whole[at : at + _BASE64_BLOCK] for at in range(0, len(whole), _BASE64_BLOCK))
     content, letters = io.BytesIO(), b""

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from shared.audio.decode import Samples
 from shared.telemetry import turn_off_telemetry
@@ -85,16 +84,19 @@ class Listener:
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._context = np.zeros(_CONTEXT, np.float32)
+        self._context = np.zeros((1, _CONTEXT), np.float32)
         self._hidden = self._cell = np.zeros((1, 1, _STATE_WIDTH), np.float32)
 
     def listen(self, samples: Samples) -> Samples:
         """Each frame's probability of speech."""
-        stream = np.concatenate([self._context, np.pad(samples, (0, -len(samples) % FRAME))])
-        self._context = stream[-_CONTEXT:]
-        frames = sliding_window_view(stream, _CONTEXT + FRAME)[::FRAME]
-        mirrored = np.pad(frames, ((0, 0), (0, _CONTEXT)), mode="reflect")
-        windows = sliding_window_view(mirrored, _SPECTRUM_WINDOW, axis=1)[:, ::_SPECTRUM_HOP]
-        inputs = {"windows": windows.copy(), "hidden": self._hidden, "cell": self._cell}
+        if missing := -len(samples) % FRAME:
+            samples = np.pad(samples, (0, missing))
+        frames = samples.reshape(-1, FRAME)
+        tails = np.concatenate([self._context, frames[:, -_CONTEXT:]])
+        self._context = tails[-1:]
+        rows = np.concatenate([tails[:-1], frames, frames[:, -2 : -2 - _CONTEXT : -1]], 1)
+        starts = range(0, _SPECTRA * _SPECTRUM_HOP, _SPECTRUM_HOP)
+        windows = np.stack([rows[:, at : at + _SPECTRUM_WINDOW] for at in starts], 1)
+        inputs = {"windows": windows, "hidden": self._hidden, "cell": self._cell}
         speech, self._hidden, self._cell = self._model.run(None, inputs)
         return np.asarray(speech).ravel()
