@@ -158,6 +158,8 @@ class Align(_Task):
 class Detect(_Task):
     """Gives the probability of each language, by its code."""
 
+    alone: bool = False  # no other task will use the chunk's encoding
+
 
 @dataclass(frozen=True)
 class DetectSpans(_Task):

@@ -38,9 +38,9 @@ _LEGIBLE, _SLACK = -0.9, 0.15
 _SURE_LANGUAGE, _LOG_PROBABILITY_DROP = 0.8, 0.3
 
 
-def detect(chunk: Chunk, options: SpeechOptions) -> Steps[Chances]:
+def detect(chunk: Chunk, options: SpeechOptions, *, alone: bool = False) -> Steps[Chances]:
     """Among the request's candidates. A prompt would sway the answer, so it is left out."""
-    return _among((yield Detect(chunk, replace(options, prompt="", keywords=()))), options)
+    return _among((yield Detect(chunk, replace(options, prompt="", keywords=()), alone)), options)
 
 
 def _among(chances: Chances, options: SpeechOptions) -> Chances:
@@ -147,7 +147,7 @@ def _detect_apart(
 ) -> Steps[Chances]:
     if len(spans) == 1:
         return detect(chunk, options)
-    return detect(chunk.around(span, spans), replace(options, fast=True))
+    return detect(chunk.around(span, spans), replace(options, fast=True), alone=True)
 
 
 def split_by_language(chunk: Chunk, options: SpeechOptions) -> Steps[Parts]:

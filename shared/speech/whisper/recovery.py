@@ -186,8 +186,10 @@ def _retry_hotter(
     """The best decoding, and its temperature."""
     best, chosen = first, options.temperature
     hotter = (temperature for temperature in _TEMPERATURES if temperature > options.temperature)
+    # A translation has many good wordings, so it is often unsure, and a sample is no better.
+    when_unsure = 0 if options.translate else _RETRIES_WHEN_UNSURE
     for attempt, temperature in enumerate(hotter, 1):
-        unsure = quality.is_unsure(best) and attempt <= _RETRIES_WHEN_UNSURE
+        unsure = quality.is_unsure(best) and attempt <= when_unsure
         if quality.is_not_speech(best) or not (unsure or quality.is_loop(best, chunk.seconds)):
             break
         sampling = replace(options, temperature=temperature, beams=1)

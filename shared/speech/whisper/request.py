@@ -6,7 +6,7 @@ from typing import Any
 from shared.generation.sequence import Request, SamplingParams, Sequence
 from shared.models.whisper.config import WhisperConfig
 from shared.models.whisper.features import SAMPLES_A_POSITION
-from shared.speech.engine import Decode, Task
+from shared.speech.engine import Decode, Detect, Task
 from shared.speech.whisper.prompting import LOOP_CHECK_EVERY, build_decoding, is_stuck
 from shared.speech.whisper.tokens import Vocabulary
 
@@ -14,15 +14,18 @@ Opening = tuple[float, dict[str, float]]  # the chance of no speech, and that of
 
 # With `fast`, in encoder positions of 20 ms. Whisper needs some silence after speech to stop.
 FAST_SHORTEST_WINDOW = 600
+_SHORTEST_TO_DETECT = 400  # tells the language as well, though it would transcribe worse
 _FAST_SILENCE = 100
 _FAST_WINDOW_STEP = 100
 
 
-def window_positions(samples: int, fast: bool, full: int) -> int:
-    if not fast:
+def window_positions(task: Task, full: int) -> int:
+    if not task.options.fast:
         return full
-    needed = -(-samples // SAMPLES_A_POSITION) + _FAST_SILENCE
-    return min(full, max(FAST_SHORTEST_WINDOW, needed + -needed % _FAST_WINDOW_STEP))
+    alone = isinstance(task, Detect) and task.alone
+    shortest = _SHORTEST_TO_DETECT if alone else FAST_SHORTEST_WINDOW
+    needed = -(-len(task.chunk.samples) // SAMPLES_A_POSITION) + _FAST_SILENCE
+    return min(full, max(shortest, needed + -needed % _FAST_WINDOW_STEP))
 
 
 class ChunkRequest(Request):
@@ -38,8 +41,7 @@ class ChunkRequest(Request):
         # Where there are several, the prompt has the first until the prefill has chosen.
         named = (options.language,) if options.language else options.languages
         self.candidates = named or tuple(vocabulary.languages)
-        full = config.audio_positions
-        self.encoder_positions = window_positions(len(task.chunk.samples), options.fast, full)
+        self.encoder_positions = window_positions(task, config.audio_positions)
         prompt = self.opening + vocabulary.instructions(self.candidates[0], options)
         new_tokens = min(options.max_new_tokens, config.text_positions - len(prompt))
         params = SamplingParams(

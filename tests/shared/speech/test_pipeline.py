@@ -98,6 +98,13 @@ def test_low_confidence_keeps_the_likeliest_try():
     assert run(Scripted(said(" A.", score=-1.5)), SHORT, retries=False).text == "A."
 
 
+def test_a_translation_is_retried_for_a_loop_but_not_for_low_confidence():
+    loop = said(" again" * 60, finished=False)
+    engine = Scripted(loop, said(" A.", score=-1.2), said(" B.", score=-0.1))
+    engine.abilities = replace(engine.abilities, translation=True)
+    assert run(engine, SHORT, max_new_tokens=90, translate=True).text == "A."
+
+
 @pytest.mark.parametrize(
     "text",
     [

@@ -4,6 +4,7 @@ import shutil
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -13,7 +14,7 @@ from shared.errors import StartupError
 from shared.kernels import linear
 from shared.kernels.native import library
 from shared.models.whisper import encoder
-from shared.speech.engine import Decode, SpeechOptions
+from shared.speech.engine import Decode, Detect, SpeechOptions
 from shared.speech.whisper.request import FAST_SHORTEST_WINDOW, window_positions
 from support.audio import ENGLISH, RATE, samples, words
 from support.whisper import TINY, decode, folder, load, random_checkpoint, run, tiny
@@ -122,7 +123,11 @@ def test_an_english_only_model_saved_without_tokenizer_json(tmp_path):
     ("seconds", "positions"), [(1, FAST_SHORTEST_WINDOW), (19, 1100), (29, 1500)]
 )
 def test_the_fast_window_follows_the_clip(seconds, positions):
-    assert window_positions(seconds * RATE, True, 1500) == positions
+    chunk, fast = Chunk(0, np.zeros(seconds * RATE, np.float32)), SpeechOptions(fast=True)
+    for task in Decode(chunk, fast), Detect(chunk, fast):  # which can then share an encoding
+        assert window_positions(task, 1500) == positions
+    alone = window_positions(Detect(chunk, fast, alone=True), 1500)
+    assert alone == (400 if seconds == 1 else positions)
 
 
 def _edit_config(path, **changes):
