@@ -107,19 +107,20 @@ def _attend(scale: float, query: Tensor, keys: Tensor, values: Tensor) -> Tensor
 
 
 def _attend_causally(scale: float, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    if (groups := query.shape[1] // keys.shape[1]) > 1:
-        if query.is_cpu and query.dtype == torch.bfloat16:
-            return _attend_in_blocks(scale, query, keys, values)
+    groups, earlier = query.shape[1] // keys.shape[1], keys.shape[2] - query.shape[2]
+    grouped_bfloat16 = groups > 1 and query.dtype == torch.bfloat16
+    if query.is_cpu and (grouped_bfloat16 or earlier > query.shape[2]):
+        return _attend_in_blocks(scale, query, keys, values)
+    if groups > 1:
         keys, values = keys.repeat_interleave(groups, 1), values.repeat_interleave(groups, 1)
     # Blank queries stand for the earlier positions, since the fast kernels take only a square.
-    earlier = keys.shape[2] - query.shape[2]
     padded = F.pad(query, (0, 0, earlier, 0)) if earlier else query
     mixed = F.scaled_dot_product_attention(padded, keys, values, is_causal=True, scale=scale)
     return mixed[:, :, earlier:]
 
 
 def _attend_in_blocks(scale: float, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """On a CPU, SDPA gains nothing from bfloat16, and plain products take half its time."""
+    """For a CPU, where SDPA gains nothing from bfloat16, and would pay for a long prefix again."""
     grouped = query.unflatten(1, (keys.shape[1], -1)).transpose(2, 3)
     future = query.new_full((QUERY_BLOCK, QUERY_BLOCK), -torch.inf).triu_(1)[:, None]
     end, blocks = keys.shape[2] - query.shape[2], []

@@ -112,3 +112,19 @@ def test_an_upload_keeps_each_arrays_values_and_aligns_it(runtime):
     for found, array in zip(upload(runtime, *arrays), arrays, strict=True):
         np.testing.assert_array_equal(found.numpy(), array, strict=True)
         assert found.data_ptr() % 16 == 0
+
+
+@pytest.mark.parametrize("kv_count", [4, 2])
+@pytest.mark.parametrize("asking", [1, 130, 200])
+def test_queries_behind_a_prefix_get_what_the_whole_prompt_gives_them(kv_count, asking):
+    generator = torch.Generator().manual_seed(0)
+    query, keys, values = (
+        torch.randn(300, n, 16, generator=generator) for n in (4, *[kv_count] * 2)
+    )
+
+    def attend(count):
+        packings = [Packing([n], torch.tensor([0, n]), n) for n in (count, 300)]
+        heads = heads_of(4, kv_count, 16)
+        return reference.packed_attention(heads, query[-count:], keys, values, packings, True)
+
+    torch.testing.assert_close(attend(asking), attend(300)[-asking:])
