@@ -29,7 +29,7 @@ _MEL_BINS = 80
 # repeated to a multiple of this many frames, which also keeps the shapes on a GPU few.
 _LENGTH_STEP = 20
 # On a CPU, larger batches fall out of the cache.
-_BATCH_FRAMES, _BATCH_WINDOWS = {_CPU: 800, _CUDA: 20_000}, {_CPU: 1, _CUDA: 32}
+_BATCH_FRAMES, _BATCH_WINDOWS = {_CPU: 1600, _CUDA: 20_000}, {_CPU: 2, _CUDA: 32}
 _MOST_WORKERS = 8
 # In ONNX's protobuf: an AveragePool's count_include_pad of 1, its kernel_shape, and pads of 0.
 _UNPADDED_POOL = re.compile(
