@@ -9,6 +9,7 @@ import base64
 import functools
 import json
 import random
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -28,7 +29,7 @@ from bench.servers import json_request, listening, our_server, send_all
 from bench.speech import read_clips
 from endpoint_handlers.tables.formats import TABLE_FORMATS, write_table
 
-_SIZES = (1, 100)
+_SIZES, _RUNS = (1, 100), 3
 _INTERFACES = ("handler", "server", "run")
 _PLAIN = "plain"
 _KEYWORDS = "Karlsruhe, Montpellier, Nguyen, Saint-Exupéry, Zoë"
@@ -161,7 +162,8 @@ def _rows(interface: str, timer: Timer, features: list[Feature]) -> Iterator[dic
         small, large = map(feature.inputs, _SIZES)
         if interface != "run":
             timer(feature, small)  # which loads what the feature needs
-        seconds = [timer(feature, small), timer(feature, large)]
+        runs = range(1 if interface == "run" else _RUNS)
+        seconds = [statistics.median(timer(feature, one) for _ in runs) for one in (small, large)]
         plain = plain or seconds
         yield {
             "Interface": interface,
