@@ -8,13 +8,14 @@ from pathlib import Path
 from endpoint_handlers.console import Failure, say
 from endpoint_handlers.project import card, hub_client, record, speaker_models
 from endpoint_handlers.project.card import Card, Credit
+from endpoint_handlers.project.card_sections import with_sections
 from endpoint_handlers.project.files import Digest, File, HubFile, digests, place
 from endpoint_handlers.project.folders import MANIFEST, Folder, list_files, source_commit
 from endpoint_handlers.project.imports import SERVER, Modules
 from endpoint_handlers.project.preparing import prepare_weights
 from endpoint_handlers.project.processes import run_staged, staging_folder
 from endpoint_handlers.project.record import PublishRecord
-from endpoint_handlers.project.server_container import START_SCRIPT, STEPS_MARK, steps_to_deploy
+from endpoint_handlers.project.server_container import START_SCRIPT
 from endpoint_handlers.project.weights import LICENCES, Weights, find_weights, pickled_tensors
 
 # The server's files that belong at the top of a repo, and their names there.
@@ -180,8 +181,7 @@ def write_card(
         ours = Card.parse(file.read_bytes() if file.exists() else b"")
     except ValueError as error:
         raise Failure(f"{staged.folder.name}/{card.NAME} is not a valid card: {error}") from error
-    steps = steps_to_deploy(staged.folder.name, staged.folder.table("deploy"))
-    ours = replace(ours, text=ours.text.replace(STEPS_MARK, steps))
+    ours = replace(ours, text=with_sections(ours.text, staged.folder))
     composed, added = card.compose(ours, credit, existing, earlier.card_fields)
     if file.exists():  # `check` reports one that is missing
         file.write_bytes(composed.encode())

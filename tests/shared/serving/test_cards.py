@@ -1,5 +1,6 @@
 """Each card's curl and Python examples, run as they are printed, behind each container's rules."""
 
+import json
 import re
 import subprocess
 
@@ -7,6 +8,8 @@ import pytest
 from huggingface_hub import InferenceClient
 from huggingface_hub.errors import BadRequestError
 
+from endpoint_handlers.project.card_sections import with_sections
+from endpoint_handlers.project.folders import Folder
 from support.audio import FORMATS, SAMPLE_TEXT, samples
 from support.containers import DefaultContainer, HfServe
 from support.handlers import ROOT
@@ -21,9 +24,9 @@ EXPECTED = {
 
 
 def examples(folder):
-    card = (ROOT / folder / "README.md").read_text()
-    blocks = re.findall(r"```(sh|python)\n(.*?)```", card, re.DOTALL)
-    return [(language, code) for language, code in blocks if "URL" in code]
+    card = with_sections((ROOT / folder / "README.md").read_text(), Folder.read(ROOT / folder))
+    assert "<!--" not in card and "hf-serve" in card
+    return re.findall(r"```(sh|python)\n(.*?)```", card, re.DOTALL)
 
 
 @pytest.fixture
@@ -57,7 +60,14 @@ def test_every_example_works_where_its_card_says(served, run, folder):
             assert works == ("Content-Type: audio/" not in code), code
             in_hf_serve |= {language} if works else set()
     assert in_hf_serve == {"sh", "python"}
-    assert "hf-serve" in (ROOT / folder / "README.md").read_text()
+
+
+def test_the_readmes_request_gets_the_reply_that_it_shows(served):
+    readme, server = (ROOT / "README.md").read_text(), served("whisper_fr")
+    ((request, reply),) = re.findall(r"```sh\n(curl .*)\n```\s+```json\n(.*)", readme)
+    request = request.replace("http://127.0.0.1:8000", server.url)
+    answer = subprocess.check_output(request, shell=True, cwd=ROOT)
+    assert json.loads(answer)["text"] == json.loads(reply)["text"]
 
 
 def test_inference_client_sends_m4a_only_with_extra_body(served, tmp_path):
