@@ -1,8 +1,13 @@
-"""The manual's links lead somewhere, and its `console` blocks print what they show."""
+"""The manual's links lead somewhere, and its `console` and `python` blocks print what they show.
+
+Its `sh` blocks need the Hub, an endpoint or Ray, and are run beside the stand-ins for those.
+"""
 
 import contextlib
+import itertools
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -11,9 +16,11 @@ from pathlib import Path
 import httpx2
 import pytest
 
+from bench.harness import PEERS_PYTHON
 from bench.servers import free_port
 from support.handlers import ROOT
 from support.server import wait_until
+from support.speakers import embedding_model
 
 PAGES = sorted(
     [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("[!.]*/README.md")], key=str
@@ -51,17 +58,20 @@ def test_the_readme_leads_to_every_page():
 
 
 def commands(page):
-    """Each command of the page's `console` blocks, with the lines shown after it."""
-    for language, block in FENCE.findall(page.read_text()):
+    """Each command, with the lines shown after it. A program's are in the next `text` block."""
+    blocks = FENCE.findall(page.read_text())
+    for (language, block), (following, text) in itertools.pairwise([*blocks, ("", "")]):
         if language == "console":
             for part in re.split(r"^\$ ", block.replace("\\\n", " "), flags=re.MULTILINE)[1:]:
                 command, *shown = part.splitlines()
                 yield command, [line for line in shown if line.strip() not in ("", "...")]
+        elif language == "python" and page.parent.name == "docs":
+            yield f"python -c {shlex.quote(block)}", text.splitlines() * (following == "text")
 
 
 def masked(text):
-    """Scores and times differ a little between processors."""
-    return " ".join(re.sub(r"-?\d[\d.,]*(e-?\d+)?", "0", text).split())
+    """Scores and times differ a little between processors, and padding between versions."""
+    return "".join(re.sub(r"-?\d[\d.,]*(e-?\d+)?", "0", text).split())
 
 
 def answers(port):
@@ -76,12 +86,10 @@ def test_a_guide_prints_what_it_shows(page, tmp_path):
     for entry in () if is_outside else ROOT.glob("[!.]*"):
         (tmp_path / entry.name).symlink_to(entry)
     port = free_port()
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    shell = {
-        "shell": True,
-        "cwd": tmp_path,
-        "env": os.environ | {"PATH": path, "COLUMNS": "200", "CHECKOUT": str(ROOT)},
-    }
+    path = f"{Path(sys.executable).parent}:{PEERS_PYTHON.parent}:{os.environ['PATH']}"  # lm_eval
+    given = {"PATH": path, "COLUMNS": "200", "CHECKOUT": str(ROOT)}
+    given["SPEAKER_MODEL"] = embedding_model(tmp_path)
+    shell = {"shell": True, "cwd": tmp_path, "env": os.environ | given}
     with contextlib.ExitStack() as stack:
         for command, shown in commands(page):
             command = command.replace("127.0.0.1:8000", f"127.0.0.1:{port}")

@@ -1,6 +1,7 @@
 """Each real folder, with its smoke weights, from the command line to an answer."""
 
 import json
+import re
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -22,6 +23,7 @@ from shared.entry import matches
 from support import host
 from support.handlers import ROOT
 from support.hub import Large
+from support.loopback import Reply
 from support.toy import OLD_HANDLER, OWN_CARD
 
 REPO = "alice/model"
@@ -122,6 +124,27 @@ def test_a_mirror_that_lacks_the_smoke_weights_is_enough(tiny, cli, hub):
     hub.mirror("openai/whisper-tiny", tiny)
     output = cli("publish", ROOT / "whisper_fr", "--weights", "openai/whisper-tiny").output
     assert "openai/whisper-tiny answers the sample" in output and "ok     hf-serve" in output
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("page", ["README.md", "docs/deploying.md", "docs/migrating.md"])
+def test_the_manuals_publishing_commands_run(tiny, cli, hub, endpoints, page):
+    folder = find_folder(str(ROOT / "whisper_fr"))
+    hub.mirror(folder.weights("default"), tiny)
+    hub.push(REPO, {file.name: file for file in tiny.iterdir()} | {"handler.py": OLD_HANDLER})
+    endpoints.reply = Reply(dict.fromkeys(folder.table("smoke")["expect"], "Bonjour"))
+    text = (ROOT / page).read_text().replace("you/your-model", REPO)
+    lines = re.findall(r"(?m)^make ((?:publish|deploy|status|rollback) [^#\n]*)", text)
+    assert len(lines) > 1
+    for line in lines:
+        make = ("make", "--old-file=.venv/.installed", "--silent", "CLI=echo", "YES=1")
+        echoed = host.run(*make, *line.split(), cwd=ROOT, MAKEFLAGS="", ARGS="").stdout
+        command, _, *options = echoed.split()
+        cli(command, folder.path, *options)
+    if "deploy" in "".join(lines):
+        assert endpoints.settings["alice/whisper-fr"]["type"] == "private"
+    else:
+        assert hub.files(REPO)["handler.py"].decode() == OLD_HANDLER
 
 
 def test_it_has_default_weights_and_recommended_hardware(folder):
