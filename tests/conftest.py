@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -8,6 +9,9 @@ from shared.telemetry import turn_off_telemetry
 turn_off_telemetry()
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+# Under nohup, a child would inherit an ignored SIGHUP, and a test that sends one would never end.
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 # Workers share the cores. A thread pool that is given more than its share spins against the others.
 if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):
