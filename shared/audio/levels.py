@@ -4,7 +4,7 @@ import numpy as np
 
 from shared.audio import cuts
 from shared.audio.decode import Samples
-from shared.audio.silero import FRAME
+from shared.audio.silero import FRAME, framed
 
 _QUIET_PEAK, _LOUD_PEAK = 0.1, 2.0
 _MOST_GAIN = 1000.0
@@ -24,17 +24,12 @@ def leveled(samples: Samples) -> Samples:
     return samples * _gain_for(float(np.abs(samples).max(initial=0)))
 
 
-def _frames(samples: Samples) -> Samples:
-    missing = -len(samples) % FRAME
-    return (np.pad(samples, (0, missing)) if missing else samples).reshape(-1, FRAME)
-
-
 def evened(samples: Samples, voice: Samples | None = None) -> Samples:
     """`leveled`, with quiet speech raised towards the rest. A model takes it for background.
 
     Without `voice`, each frame's probability of speech, every long quiet stretch is raised.
     """
-    peaks = np.abs(_frames(samples)).max(1, initial=0)
+    peaks = np.abs(framed(samples)).max(1, initial=0)
     level = _gain_for(float(peaks.max(initial=0)))
     samples, peaks = samples * level, np.maximum(peaks * level, 1e-9)
     loudest, gains = peaks.max(initial=0), np.ones(len(peaks), np.float32)
@@ -56,5 +51,5 @@ def evened(samples: Samples, voice: Samples | None = None) -> Samples:
 
 def loudness(samples: Samples) -> Samples:
     """Each frame's root mean square."""
-    frames = _frames(samples)
+    frames = framed(samples)
     return np.sqrt(np.einsum("ft,ft->f", frames, frames) / FRAME)

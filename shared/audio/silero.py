@@ -79,6 +79,12 @@ def load_model() -> Any:
     return session
 
 
+def framed(samples: Samples) -> Samples:
+    """[frames, FRAME], with silence to fill the last."""
+    missing = -len(samples) % FRAME
+    return (np.pad(samples, (0, missing)) if missing else samples).reshape(-1, FRAME)
+
+
 class Listener:
     """Follows one stream. Every block but the last must be a whole number of frames."""
 
@@ -89,9 +95,7 @@ class Listener:
 
     def listen(self, samples: Samples) -> Samples:
         """Each frame's probability of speech."""
-        if missing := -len(samples) % FRAME:
-            samples = np.pad(samples, (0, missing))
-        frames = samples.reshape(-1, FRAME)
+        frames = framed(samples)
         tails = np.concatenate([self._context, frames[:, -_CONTEXT:]])
         self._context = tails[-1:]
         rows = np.concatenate([tails[:-1], frames, frames[:, -2 : -2 - _CONTEXT : -1]], 1)
