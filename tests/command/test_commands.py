@@ -8,16 +8,10 @@ from pathlib import Path
 import pytest
 
 from support import host
-from support.handlers import ROOT
+from support.host import make
 from support.toy import REPO, read, swap, toy_weights, write
 
 BIN = Path(sys.executable).parent
-
-
-def make(*arguments):
-    """Run a target in this environment, without refreshing it."""
-    command = ("make", "--old-file=.venv/.installed", f"BIN={BIN}", "--silent", *arguments)
-    return host.run(*command, cwd=ROOT, MAKEFLAGS="", ARGS="").stdout
 
 
 def test_make_publish_lands_exactly_what_make_stage_writes(hub, toy, tmp_path):

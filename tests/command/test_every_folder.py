@@ -137,9 +137,7 @@ def test_the_manuals_publishing_commands_run(tiny, cli, hub, endpoints, page):
     lines = re.findall(r"(?m)^make ((?:publish|deploy|status|rollback) [^#\n]*)", text)
     assert len(lines) > 1
     for line in lines:
-        make = ("make", "--old-file=.venv/.installed", "--silent", "CLI=echo", "YES=1")
-        echoed = host.run(*make, *line.split(), cwd=ROOT, MAKEFLAGS="", ARGS="").stdout
-        command, _, *options = echoed.split()
+        command, _, *options = host.make("CLI=echo", "YES=1", *line.split()).split()
         cli(command, folder.path, *options)
     if "deploy" in "".join(lines):
         assert endpoints.settings["alice/whisper-fr"]["type"] == "private"

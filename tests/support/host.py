@@ -99,3 +99,10 @@ def long_except(folder, marks=()):
     return [
         pytest.param(one, marks=marks if one == folder else pytest.mark.long) for one in FOLDERS
     ]
+
+
+def make(*arguments):
+    """Run a target in this environment, without refreshing it."""
+    programs = os.path.dirname(sys.executable)
+    command = ("make", "--old-file=.venv/.installed", f"BIN={programs}", "--silent", *arguments)
+    return run(*command, cwd=ROOT, MAKEFLAGS="", ARGS="").stdout
