@@ -1,6 +1,6 @@
 """The manual's links lead somewhere, and its `console` and `python` blocks print what they show.
 
-Its `sh` blocks need the Hub, an endpoint or Ray, and are run beside the stand-ins for those.
+The `sh` blocks that need the Hub, an endpoint or Ray are run beside the tests of those.
 """
 
 import contextlib
@@ -70,8 +70,8 @@ def commands(page):
 
 
 def masked(text):
-    """Scores and times differ a little between processors, and padding between versions."""
-    return "".join(re.sub(r"-?\d[\d.,]*(e-?\d+)?", "0", text).split())
+    """Scores and times differ a little between processors."""
+    return " ".join(re.sub(r"-?\d[\d.,]*(e-?\d+)?", "0", text).split())
 
 
 def answers(port):
